@@ -1,0 +1,1 @@
+"""What every analysis stands on: running a user's model, checking input, and storing results."""

@@ -1,0 +1,83 @@
+"""Any classifier as one function from inputs to logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import require_count
+from advgeom.core.model import Model, borrowed, owner, placement
+from advgeom.core.outputs import Reader, Selector
+
+CPU_BATCH_BYTES = 24 << 20  # a pass is fastest while its activations stay in the last-level cache
+GPU_BATCH_BYTES = 1 << 30
+
+
+class Classifier:
+    """A borrowed model with its output form, classes, device and batch size worked out."""
+
+    def __init__(self, model: Model, x: Tensor, output: Selector, batch_size: int | None) -> None:
+        if batch_size is not None:
+            require_count("batch_size", batch_size)
+        self.model = model
+        self.device, self.dtype = placement(model, x)
+        sample = x[: min(4, batch_size or 4)] if len(x) else x.new_zeros(1, *x.shape[1:])
+        self.sample = self.place(sample)
+        try:
+            self.read = Reader(model, self.place(sample), output)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise AdvgeomError(
+                f"The model fails on inputs of shape {tuple(x.shape)} ({cause}). Pass inputs shaped as in training."
+            ) from error
+        logits, row_bytes = self._measure()
+        self.classes = logits.shape[1]
+        self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
+        room = CPU_BATCH_BYTES if self.device.type == "cpu" else GPU_BATCH_BYTES
+        self.batch_size = batch_size or min(1024, max(2, 1 << int(room // row_bytes).bit_length() >> 1))
+
+    def place(self, x: Tensor) -> Tensor:
+        """A copy of `x` as the model takes it. The model may then write to its input."""
+        return x.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Logits of one batch, differentiable if autograd is on."""
+        return self.read(self.model, self.place(x))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Logits of any number of inputs, on the device of `x`."""
+        if not len(x):
+            return self(self.sample)[:0].to(x.device)
+        return torch.cat([self(batch) for batch in x.split(self.batch_size)]).to(x.device)
+
+    def _measure(self) -> tuple[Tensor, int]:
+        """The sample's logits, and the bytes of activations per input."""
+        sizes = [self.sample.nbytes]
+        hooks = [
+            part.register_forward_hook(lambda module, args, out: sizes.append(getattr(out, "nbytes", 0)))
+            for part in owner(self.model).modules()
+            if not any(part.children()) and not isinstance(part, torch.jit.ScriptModule)
+        ]
+        try:
+            logits = self(self.sample)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        seen = sum(sizes) if len(sizes) > 1 else 64 * sizes[0]
+        return logits, seen // len(self.sample)
+
+
+def decide(logits: Tensor) -> Tensor:
+    """The predicted classes; -1 where a logit is NaN."""
+    return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
+
+
+@contextmanager
+def classifier(
+    model: Model, x: Tensor, *, output: Selector = None, batch_size: int | None = None, seed: int = 0
+) -> Iterator[Classifier]:
+    """Borrow `model` for inputs like `x`."""
+    with borrowed(model, seed):
+        yield Classifier(model, x, output, batch_size)

@@ -1,0 +1,127 @@
+"""Checks on what users pass in. Every public function sends its arguments through here."""
+
+import math
+import numbers
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+
+Bounds = tuple[Any, Any] | None
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """`value` as a tensor outside any autograd graph. It may share memory: never write to it."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise AdvgeomError(
+            f"{name} is a {type(value).__name__} that is not an array of numbers. Pass a tensor or an array."
+        ) from error
+
+
+def as_inputs(value: Any, name: str = "x") -> Tensor:
+    """A finite floating-point batch of shape (n, ...)."""
+    x = as_tensor(value, name)
+    if x.ndim < 2 or 0 in x.shape[1:]:
+        raise AdvgeomError(
+            f"{name} has shape {tuple(x.shape)}, but needs a batch axis and features: (n, ...). "
+            f"For one input pass {name}[None]."
+        )
+    if not x.is_floating_point():
+        seen = (
+            f" with values from {x.min().item()} to {x.max().item()}" if len(x) and not x.is_complex() else ""
+        )
+        raise AdvgeomError(
+            f"{name} is {x.dtype}{seen}, but must be floating point. For 8-bit images pass {name} / 255."
+        )
+    if len(x) and not all(map(math.isfinite, x.aminmax())):
+        bad = (~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
+        raise AdvgeomError(
+            f"{name} has NaN or infinite values in {len(bad)} rows, first in row {int(bad[0])}. "
+            "Drop those rows or fill the values in."
+        )
+    return x
+
+
+def as_labels(value: Any, n: int, classes: int | None = None, name: str = "y") -> Tensor:
+    """Class indices of shape (n,), as int64, each below `classes` if that is given."""
+    y = as_tensor(value, name)
+    if y.shape not in ((n,), (n, 1)):
+        raise AdvgeomError(
+            f"{name} has shape {tuple(y.shape)}, but {n} inputs need ({n},). "
+            f"Pass one class index per input; for one-hot labels, {name}.argmax(1)."
+        )
+    if y.is_floating_point() and not bool((y == y.round()).all()):
+        raise AdvgeomError(f"{name} has fractional or NaN values. Pass whole class indices.")
+    y = y.reshape(n).long()
+    if n and (int(y.min()) < 0 or (classes is not None and int(y.max()) >= classes)):
+        have = "classes count from 0" if classes is None else f"the model has classes 0 to {classes - 1}"
+        raise AdvgeomError(
+            f"{name} runs from {int(y.min())} to {int(y.max())}, but {have}. "
+            "Number the labels as the model's outputs are."
+        )
+    return y
+
+
+def as_box(bounds: Bounds, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Lower and upper bounds, each shaped like one input, after checking that `x` lies between them."""
+    try:
+        low, high = (None, None) if bounds is None else bounds
+        lower, upper = (
+            torch.as_tensor(default if side is None else side, dtype=x.dtype, device=x.device)
+            .detach()
+            .broadcast_to(1, *x.shape[1:])[0]
+            for side, default in ((low, -math.inf), (high, math.inf))
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise AdvgeomError(
+            "bounds must be None or (lower, upper), each a number or a tensor that broadcasts to "
+            f"one input's shape {tuple(x.shape[1:])}."
+        ) from error
+    if not bool((lower <= upper).all()):
+        raise AdvgeomError("A lower bound is above its upper bound, or is NaN. Pass bounds=(lower, upper).")
+    if len(x) and bool(((x.amin(0) < lower) | (x.amax(0) > upper)).any()):
+        raise AdvgeomError(
+            f"The inputs range from {float(x.min()):.7g} to {float(x.max()):.7g}, and some lie outside the "
+            f"bounds ({float(lower.min()):g}, {float(upper.max()):g}). Scale them into the bounds and move any "
+            "normalisation into the model, or pass the bounds that they have (None for no bounds)."
+        )
+    return lower, upper
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise AdvgeomError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def require_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
+    """Refuse anything but a finite number above zero."""
+    if not isinstance(value, numbers.Real) or not (0 < float(value) < math.inf or (or_zero and value == 0)):
+        least = "0 or more" if or_zero else "above 0"
+        raise AdvgeomError(f"{name} is {value!r}, but must be a finite number, {least}.")
+
+
+def near_chance(predicted: Tensor, labels: Tensor, classes: int) -> str | None:
+    """A sentence to show if the accuracy is so low that the model and the data probably do not match."""
+    if len(labels) < 20:
+        return None
+    accuracy, chance = float((predicted == labels).float().mean()), 1 / classes
+    if accuracy > chance + max(0.05, 2 * math.sqrt(chance * (1 - chance) / len(labels))):
+        return None
+    return (
+        f"Accuracy is {accuracy:.1%}, near chance ({chance:.1%}). Check that the weights are loaded, that "
+        "the inputs are scaled as in training, and that the labels are numbered as the model's outputs are."
+    )
+
+
+def warn_near_chance(predicted: Tensor, labels: Tensor, classes: int) -> None:
+    if message := near_chance(predicted, labels, classes):
+        warnings.warn(message, AdvgeomWarning, stacklevel=3)

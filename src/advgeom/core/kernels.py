@@ -1,0 +1,43 @@
+"""Compiling Numba kernels, and running them on torch's number of threads.
+
+Numba's own `parallel=True` changes torch's thread count and kills forked children, so kernels
+release the GIL and run in plain threads.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numba
+import torch
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first call. Sums may be reordered, but NaN and inf keep their meaning."""
+    flags = {"reassoc", "contract", "nsz", "arcp"}
+    compiled = numba.njit(nogil=True, fastmath=flags, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
+        compiled.enable_caching()
+    return compiled
+
+
+def over_rows(function: Callable[..., None], n: int, *arguments: Any, grain: int = 1) -> None:
+    """Call `function(start, stop, *arguments)` on slices of range(n), each of at least `grain` rows."""
+    threads = max(1, min(torch.get_num_threads(), n // grain))
+    first, *others = pairwise(n * i // threads for i in range(threads + 1))
+    jobs = [_pool(os.getpid()).submit(function, *span, *arguments) for span in others]
+    try:
+        function(*first, *arguments)
+    finally:
+        for job in jobs:
+            job.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process: a forked child inherits none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="advgeom")

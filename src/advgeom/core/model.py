@@ -1,0 +1,58 @@
+"""Borrowing a user's model, and giving it back as it was."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advgeom.core.errors import AdvgeomError
+
+Model = Callable[[Tensor], Any]
+
+
+def owner(model: Model) -> nn.Module:
+    """The module behind a model or one of its bound methods; an empty one for any other function."""
+    module = getattr(model, "__self__", model)
+    return module if isinstance(module, nn.Module) else nn.Identity()
+
+
+def placement(model: Model, x: Tensor) -> tuple[torch.device, torch.dtype]:
+    """The device and type in which the model takes its input: those of its weights, or else of `x`."""
+    module = owner(model)
+    weight = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), x)
+    return weight.device, weight.dtype
+
+
+@contextmanager
+def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
+    """Evaluation mode, frozen weights, a seeded private random stream, and no autograd until asked for.
+
+    Undoes `torch.inference_mode` for the duration, so that gradients can be taken. Every flag is
+    restored on the way out, also after an exception.
+    """
+    if not callable(model):
+        raise AdvgeomError(
+            f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or a function; "
+            "load a state dict into its module first."
+        )
+    module = owner(model)
+    training = [part for part in module.modules() if getattr(part, "training", False)]
+    learning = [weight for weight in module.parameters() if weight.requires_grad]
+    gpus = {weight.get_device() for weight in module.parameters() if weight.is_cuda}
+    try:
+        for part in training:
+            part.training = False
+        for weight in learning:
+            weight.requires_grad = False
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+                generator.manual_seed(int(seed))
+            yield
+    finally:
+        for part in training:
+            part.training = True
+        for weight in learning:
+            weight.requires_grad = True

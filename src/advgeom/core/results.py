@@ -1,0 +1,135 @@
+"""What all results share: settings, versions, saving, loading, rows, plots and notebook display."""
+
+import html
+from dataclasses import dataclass, field, fields
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.storage import PathLike, read_tensors, write_tensors
+from advgeom.core.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Stored kind -> the module that defines it. Files hold only the kind, so classes are free to move.
+HOMES = {
+    "Adversarial": "core.adversarial",
+    "Calibration": "attacks",
+    "Check": "attacks",
+    "Trace": "manifold",
+    "Curvature": "response",
+    "Selectivity": "response",
+    "Audit": "workflows",
+    "Neurons": "workflows",
+}
+_kinds: dict[str, type["Result"]] = {}
+
+
+def versions() -> dict[str, str]:
+    return {"advgeom": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result:
+    """A frozen record whose fields are tensors, JSON values, other results, or containers of those.
+
+    Subclasses are declared with the same `dataclass` options, and define `columns` and `summary`.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=versions)
+
+    def __init_subclass__(cls) -> None:
+        _kinds[cls.__name__] = cls
+
+    def columns(self) -> dict[str, Tensor | list[Any]]:
+        """The table behind `rows`: one-dimensional columns of equal length."""
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Any]:
+        """A few headline values."""
+        raise NotImplementedError
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Plain records, ready for `pandas.DataFrame`."""
+        table = {name: c.tolist() if isinstance(c, Tensor) else c for name, c in self.columns().items()}
+        return [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
+
+    def save(self, path: PathLike) -> Path:
+        """Write one pickle-free file that `advgeom.load` reads."""
+        tensors: dict[str, Tensor] = {}
+        return write_tensors(path, tensors, {"kind": "result", "value": _pack(self, tensors)})
+
+    def plot(self, **options: Any) -> "Figure":
+        """The result's main figure."""
+        # Looked up by name: figures sit above the results that they draw, and matplotlib is slow to import.
+        return import_module("advgeom.report").plot(self, **options)
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={_brief(value)}" for name, value in self.summary().items())
+        return f"{type(self).__name__}({values})"
+
+    def _repr_html_(self) -> str:
+        cells = "".join(
+            f"<tr><th>{html.escape(name)}</th><td>{html.escape(_brief(value))}</td></tr>"
+            for name, value in self.summary().items()
+        )
+        return f"<table><caption>{type(self).__name__}</caption>{cells}</table>"
+
+
+def load(path: PathLike) -> Any:
+    """Read a result that its `save` method wrote."""
+    tensors, header = read_tensors(path)
+    if header["kind"] != "result":
+        raise AdvgeomError(f"{path} holds a {header['kind']}, not a result. For a network use networks.load.")
+    return _unpack(header["value"], tensors)
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """JSON for `value`. Its tensors move into `tensors`, each stored once however often it is used."""
+    match value:
+        case Tensor():
+            name = next((name for name, known in tensors.items() if known is value), str(len(tensors)))
+            tensors[name] = value
+            return {"tensor": name}
+        case Result():
+            content = {f.name: _pack(getattr(value, f.name), tensors) for f in fields(value)}
+            return {"result": type(value).__name__, "fields": content}
+        case dict():
+            return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}
+        case tuple():
+            return {"tuple": [_pack(item, tensors) for item in value]}
+        case list():
+            return [_pack(item, tensors) for item in value]
+        case np.generic():
+            return value.item()
+    return value
+
+
+def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"result": kind, "fields": content}:
+            if kind in HOMES:
+                import_module(f"advgeom.{HOMES[kind]}")
+            if kind not in _kinds:
+                raise AdvgeomError(f"This version does not know results of kind {kind!r}. Upgrade advgeom.")
+            return _kinds[kind](**{name: _unpack(item, tensors) for name, item in content.items()})
+        case {"dict": items}:
+            return {_unpack(key, tensors): _unpack(item, tensors) for key, item in items}
+        case {"tuple": items}:
+            return tuple(_unpack(item, tensors) for item in items)
+        case list():
+            return [_unpack(item, tensors) for item in value]
+    return value
