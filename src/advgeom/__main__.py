@@ -1,0 +1,3 @@
+from advgeom.cli import main
+
+main()

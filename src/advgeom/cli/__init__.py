@@ -1,0 +1,53 @@
+"""The command line: each command parses, calls one function and prints.
+
+Nothing here imports torch until a command runs, so that `--help` is instant.
+"""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from advgeom import AdvgeomError, __version__
+from advgeom.cli import train
+from advgeom.core.progress import console
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(train.train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"advgeom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure how easily a PyTorch model is fooled, at which layer, and whether the number can be trusted."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input ends it with one line on standard error and exit code 1."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="advgeom")
+        except (AdvgeomError, OSError) as error:
+            _say("error", error)
+            sys.exit(1)
+
+
+def _show_warning(message: Any, *origin: Any, **more: Any) -> None:
+    _say("warning", message)
+
+
+def _say(kind: str, message: Any) -> None:
+    console.print(f"{kind}: {' '.join(str(message).split())}", soft_wrap=True, emoji=False)

@@ -1,0 +1,7 @@
+"""Labelled data sets: by name, from an `.npz` file, or from a folder of images."""
+
+from advgeom.data.dataset import Data
+from advgeom.data.published import home
+from advgeom.data.sources import Source, load
+
+__all__ = ["Data", "Source", "home", "load"]

@@ -1,0 +1,170 @@
+"""MNIST, Fashion-MNIST and CIFAR-10, kept in the data folder in their publishers' formats."""
+
+import gzip
+import io
+import os
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pooch
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.progress import progress
+from advgeom.data.dataset import Data
+
+IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+CIFAR_FOLDER = "cifar-10-batches-bin"
+CIFAR_FILES = (*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin")
+CIFAR_RECORD = 1 + 3 * 32 * 32
+
+
+def home() -> Path:
+    """The data folder: `ADVGEOM_DATA`, or else the user's cache folder."""
+    return Path(os.environ.get("ADVGEOM_DATA") or pooch.os_cache("advgeom")).expanduser()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Published:
+    """Where a data set's files come from, and how they are read."""
+
+    address: str
+    folder: str  # within the data folder, as torchvision lays it out
+    checksums: dict[str, str]
+    classes: tuple[str, ...]
+    read: Callable[["Published"], list[np.ndarray]]
+
+    def load(self, name: str) -> Data:
+        return Data.from_arrays(*self.read(self), name=name, classes=self.classes)
+
+    def fetch(self, file: str) -> Path:
+        """The file, downloaded and checked if it is missing.
+
+        One that is there may have been compressed again (Debian's are), so gzip's own check vouches for it.
+        """
+        folder, url = home() / self.folder, self.address + file
+        if (folder / file).is_file():
+            return folder / file
+        try:
+            with _Bar(f"Downloading {file}") as bar:
+                download = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)
+                return Path(pooch.retrieve(url, self.checksums[file], file, folder, downloader=download))
+        except (OSError, ValueError) as error:
+            cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
+            raise AdvgeomError(
+                f"Could not download {url} ({cause}). Try again, or put that file in {folder}. "
+                "ADVGEOM_DATA names the data folder."
+            ) from error
+
+
+class _Bar(ExitStack):
+    """A progress bar with the part of tqdm's interface that pooch calls."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__()
+        self.description, self.total = description, 0
+        self.advance: Callable[[float], None] | None = None
+
+    def update(self, amount: int) -> None:
+        if self.advance is None:
+            self.advance = self.enter_context(progress(self.description, self.total or None))
+        self.advance(amount)
+
+    def reset(self) -> None:
+        """pooch refills the bar when it ends; ours vanishes instead."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gzip.BadGzipFile, zlib.error, tarfile.TarError, EOFError, ValueError, LookupError) as error:
+        raise AdvgeomError(
+            f"{path} is damaged ({error}). Delete it, and it will be downloaded again."
+        ) from error
+
+
+def _read_idx(source: Published) -> list[np.ndarray]:
+    arrays = []
+    for file in IDX_FILES:
+        with _reading(path := source.fetch(file)):
+            raw = gzip.decompress(path.read_bytes())
+            shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
+            arrays.append(np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape))
+    return arrays
+
+
+def _read_cifar(source: Published) -> list[np.ndarray]:
+    """From the unpacked batches if they are there, and otherwise straight from the archive."""
+    folder = home() / CIFAR_FOLDER
+    unpacked = all((folder / file).is_file() for file in CIFAR_FILES)
+    with _reading(path := folder if unpacked else source.fetch(*source.checksums)):
+        if unpacked:
+            raw = {file: (folder / file).read_bytes() for file in CIFAR_FILES}
+        else:
+            with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as archive:
+                raw = {Path(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
+        batches = np.stack([np.frombuffer(raw[file], np.uint8) for file in CIFAR_FILES])
+        splits = batches[:-1].reshape(-1, CIFAR_RECORD), batches[-1].reshape(-1, CIFAR_RECORD)
+    return [part for records in splits for part in (records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0])]
+
+
+def _md5(*digests: str) -> dict[str, str]:
+    return {file: f"md5:{digest}" for file, digest in zip(IDX_FILES, digests, strict=True)}
+
+
+PUBLISHED = {
+    "mnist": Published(
+        address="https://ossci-datasets.s3.amazonaws.com/mnist/",
+        folder="MNIST/raw",
+        checksums=_md5(
+            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "d53e105ee54ea40749a09fcbcd1e9432",
+            "9fb629c4189551a2d022fa330f9573f3",
+            "ec29112dd5afa0611ce80d1b7f02629c",
+        ),
+        classes=tuple("0123456789"),
+        read=_read_idx,
+    ),
+    "fashion-mnist": Published(
+        address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        folder="FashionMNIST/raw",
+        checksums=_md5(
+            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "25c81989df183df01b3e8a0aad5dffbe",
+            "bef4ecab320f06d8554ea6380940ec79",
+            "bb300cfdad3c16e7a12a480ee83cd310",
+        ),
+        classes=(
+            "T-shirt",
+            "trouser",
+            "pullover",
+            "dress",
+            "coat",
+            "sandal",
+            "shirt",
+            "sneaker",
+            "bag",
+            "boot",
+        ),
+        read=_read_idx,
+    ),
+    "cifar10": Published(
+        address="https://www.cs.toronto.edu/~kriz/",
+        folder="",
+        checksums={
+            "cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+        },
+        classes=("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
+        read=_read_cifar,
+    ),
+}

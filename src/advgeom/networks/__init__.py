@@ -1,0 +1,5 @@
+"""Architectures by name, and the files that hold trained ones."""
+
+from advgeom.networks.files import ARCHITECTURES, build, describe, load, save
+
+__all__ = ["ARCHITECTURES", "build", "describe", "load", "save"]

@@ -1,0 +1,5 @@
+"""One resumable training loop."""
+
+from advgeom.training.loop import Adversary, Loss, Schedule, fit
+
+__all__ = ["Adversary", "Loss", "Schedule", "fit"]
