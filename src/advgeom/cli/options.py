@@ -1,8 +1,44 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+import math
+from enum import StrEnum
+from fractions import Fraction
+from typing import Annotated, Any
 
 import typer
+
+
+class Ball(StrEnum):
+    """The norms in which a budget can be given."""
+
+    linf = "linf"
+    l2 = "l2"
+
+    @property
+    def norm(self) -> float:
+        return 2 if self is Ball.l2 else math.inf
+
+
+def number(text: str) -> float:
+    """A decimal or a fraction."""
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError) as error:
+        raise typer.BadParameter(f"{text!r} is not a number such as 0.3 or 8/255.") from error
+
+
+def bounds(text: str) -> tuple[float, float] | None:
+    if text.lower() == "none":
+        return None
+    if text.count(",") != 1:
+        raise typer.BadParameter(f"{text!r} is neither LOW,HIGH nor 'none'.", param_hint="--bounds")
+    low, high = map(number, text.split(","))
+    return low, high
+
+
+def budget(description: str) -> Any:
+    return typer.Option(parser=number, metavar="SIZE", help=f"{description} Such as 0.3 or 8/255.")
+
 
 Data = Annotated[
     str,
@@ -14,3 +50,5 @@ Data = Annotated[
 ]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote to --out.")]
+Norm = Annotated[Ball, typer.Option(help="The norm of --budget.")]
+Bounds = Annotated[str, typer.Option(metavar="LOW,HIGH", help="The range of valid inputs, or 'none'.")]

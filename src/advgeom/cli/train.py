@@ -16,6 +16,10 @@ def train(
     epochs: Annotated[int | None, typer.Option(help="Passes over the training set.")] = None,
     step_size: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Inputs per step.")] = None,
+    budget: Annotated[float | None, options.budget("Train against PGD within this budget.")] = None,
+    norm: options.Norm = options.Ball.linf,
+    steps: Annotated[int, typer.Option(help="PGD steps per batch, with --budget.")] = 7,
+    bounds: options.Bounds = "0,1",
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -27,6 +31,10 @@ def train(
         epochs=epochs,
         step_size=step_size,
         batch_size=batch_size,
+        budget=budget,
+        norm=norm.norm,
+        steps=steps,
+        bounds=options.bounds(bounds),
         seed=seed,
         overwrite=overwrite,
     )

@@ -1,0 +1,53 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from advgeom import AdvgeomError
+from advgeom.training import Schedule, fit, loop
+
+
+def problem():
+    x = torch.rand(96, 1, 6, 6)
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Flatten(), nn.Linear(64, 2)
+    return nn.Sequential(*layers), x, (x[:, 0, :3].sum((1, 2)) > x[:, 0, 3:].sum((1, 2))).long()
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adam"])
+def test_a_resumed_run_ends_with_the_same_weights(optimiser, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    start, x, y = problem()
+    whole, broken, resumed = (copy.deepcopy(start) for _ in range(3))
+    schedule = Schedule(epochs=3, step_size=0.01, batch_size=32, optimiser=optimiser)
+    seen = []
+
+    def interrupt(network, x, y, done):
+        seen.append(done)
+        if len(seen) == 5:
+            raise KeyboardInterrupt
+        return x
+
+    fit(whole, x, y, schedule)
+    with pytest.raises(KeyboardInterrupt):
+        fit(broken, x, y, schedule, adversary=interrupt, checkpoint=tmp_path / "state")
+    fit(resumed, x, y, schedule, adversary=interrupt, checkpoint=tmp_path / "state")
+    assert len(seen) == 9 + 1
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_learns_and_leaves_the_random_stream_alone():
+    network, x, y = problem()
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        fit(network, x, y, Schedule(epochs=20, step_size=0.05, batch_size=32))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not network.training
+    assert (network(x).argmax(1) == y).float().mean() > 0.9
+
+
+def test_divergence_raises():
+    _, x, y = problem()
+    network = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.Linear(8, 2))
+    with pytest.raises(AdvgeomError, match="diverged"):
+        fit(network, x, y, Schedule(epochs=20, step_size=1e12))

@@ -1,0 +1,30 @@
+import math
+
+import pytest
+import torch
+
+import advgeom as ag
+
+
+def test_trains_saves_and_never_overwrites_unasked(tmp_path):
+    out = tmp_path / "new" / "fc.safetensors"
+    ag.train("fc", "digits", out=out, epochs=3)
+    digits, loaded = ag.data.load("digits"), ag.networks.load(out)
+    accuracy = float((loaded(digits.x_test).argmax(1) == digits.y_test).double().mean())
+    assert ag.networks.describe(loaded)["accuracy"] == pytest.approx(accuracy)
+    assert accuracy > 0.85
+    assert list(out.parent.iterdir()) == [out]
+    with pytest.raises(ag.AdvgeomError, match="--overwrite"):
+        ag.train("fc", "digits", out=out)
+
+
+def test_adversarial_training_gives_up_fragile_features():
+    y = torch.arange(600) % 2
+    sign = 2.0 * y[:, None] - 1
+    x = torch.cat([0.5 + 0.3 * sign, 0.5 + 0.05 * sign + 0.02 * torch.randn(600, 100)], 1)
+
+    def median(**options):
+        model = ag.train("fc", (x, y, x, y), epochs=12, batch_size=50, step_size=0.02, **options)
+        return ag.attack(model, x[:20], y[:20], ag.attacks.Minimal(norm=math.inf)).distance.median()
+
+    assert median(budget=0.15, steps=3) > 1.5 * median()
