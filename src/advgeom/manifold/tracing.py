@@ -1,0 +1,196 @@
+"""Tracing examples through a model's layers (Pócoš, Bečková and Farkaš 2022)."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgeom.core.classifier import Classifier, classifier, decide
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import as_labels, require_count, warn_near_chance
+from advgeom.core.layers import Layer, list_layers
+from advgeom.core.model import Model
+from advgeom.core.outputs import Selector
+from advgeom.core.progress import progress
+from advgeom.manifold.activations import Activations
+from advgeom.manifold.hulls import project_indexed
+from advgeom.manifold.passes import Passes
+from advgeom.manifold.reference import InMemory, Reference
+from advgeom.manifold.result import MEASURES, Trace
+from advgeom.manifold.search import Search, as_rows, working_type
+from advgeom.manifold.subjects import Subjects, gather
+
+IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
+
+
+def trace(
+    model: Model,
+    examples: Any,
+    *,
+    reference: Any,
+    labels: Any = None,
+    clean: Any = None,
+    rubbish: bool = False,
+    layers: str | Iterable[str] | None = None,
+    k: int = 100,
+    controls: int | None = 100,
+    images: int | None = 32,
+    memory: int = 640 << 20,
+    output: Selector = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Any:
+    """Follow misclassified examples through the layers, among the activations of `reference`, (x, y).
+
+    `examples` is an attack's result, or a batch with its original `labels` and optionally its `clean`
+    inputs, or a batch of `rubbish`. A dict of these gives a dict of traces, which share their passes
+    over the references. `Trace` defines the measures. They are the paper's, for all class pairs at once.
+
+    `controls` and `images` limit, per set, the rows that get controls and that keep their projected
+    images; None is all. `memory` is the bytes of activations held at a time: more saves passes.
+    """
+    for name, value, least in (
+        ("k", k, 1),
+        ("memory", memory, 1),
+        ("controls", controls, 0),
+        ("images", images, 0),
+    ):
+        if value is not None or least:
+            require_count(name, value, least)
+    source = InMemory(reference)
+    if k > len(source.labels):
+        raise AdvgeomError(f"k is {k}, but there are only {len(source.labels)} references. Lower k.")
+    spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
+    sample = source.take(spread)
+    with classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
+        as_labels(source.labels, len(source.labels), net.classes, "reference y")
+        chosen = list_layers(model, net.sample, layers)
+        named = examples if isinstance(examples, Mapping) else {None: examples}
+        if not named:
+            raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
+        warn_near_chance(decide(net.logits(sample)).cpu(), source.labels[spread], net.classes)
+        sets: dict[tuple[Any, str | None], Subjects] = {}
+        for name, value in named.items():
+            sets[name, None] = subjects = gather(net, value, labels, clean, rubbish)
+            sets |= {(name, kind): control for kind, control in subjects.controls(controls, seed).items()}
+        survey = Survey(net, source, chosen, list(sets.values()), k, memory)
+    settings = {
+        "k": k,
+        "references": len(source.labels),
+        "seed": seed,
+        "kinds": [layer.kind for layer in chosen],
+    }
+    traces = {key: survey.trace(i, 0 if key[1] else images, settings) for i, key in enumerate(sets)}
+    results = {
+        name: replace(
+            traces[name, None], controls={kind: t for (of, kind), t in traces.items() if kind and of == name}
+        )
+        for name in named
+    }
+    return results if isinstance(examples, Mapping) else results[None]
+
+
+class Survey:
+    """All measures for the traced rows of several sets, taken together."""
+
+    def __init__(
+        self,
+        net: Classifier,
+        source: Reference,
+        layers: list[Layer],
+        sets: list[Subjects],
+        k: int,
+        memory: int,
+    ) -> None:
+        self.source, self.layers, self.sets, self.k = source, layers, sets, k
+        self.dtype = working_type(net.sample)
+        firsts = {layer.origin: layer for layer in reversed(layers)}
+        distinct = [layer for layer in layers if firsts[layer.origin] is layer]
+        self.columns = [distinct.index(firsts[layer.origin]) for layer in layers]
+
+        # Examples made from one input have much the same neighbours: side by side, they share the cache.
+        pairs, rows = torch.cat([s.pairs for s in sets]), torch.cat([s.rows for s in sets])
+        keys = pairs[:, 0].where(pairs[:, 0] >= 0, pairs[:, 1] - net.classes)
+        order = (keys * max(len(s.predicted) for s in sets) + rows).argsort(stable=True)
+        self.places = order.argsort().split([len(s.rows) for s in sets])
+        self.pairs = pairs[order]
+        self._require_class_sizes(net.classes)
+
+        shape = len(order), len(distinct)
+        self.measures = {name: torch.full(shape, math.nan, dtype=self.dtype) for name in MEASURES}
+        self.nearest = torch.empty(*shape, k, dtype=torch.int32)
+        self.weights = torch.empty(*shape, k, dtype=self.dtype)
+        if len(order):
+            queries = torch.cat([s.examples for s in sets])[order]
+            passes = Passes(Activations(net, distinct, self.dtype), source, queries, self.pairs, k, memory)
+            with progress("Tracing layers", 1) as advance:
+                self._measure_layers(passes, distinct, advance)
+            del passes, queries
+            with progress("Measuring projections", int((self.pairs >= 0).sum()) * len(distinct)) as advance:
+                for label in self.pairs[self.pairs >= 0].unique().tolist():
+                    self._measure_class(label, advance)
+
+    def trace(self, index: int, images: int | None, settings: dict[str, Any]) -> Trace:
+        """The result for one set."""
+        subjects, places = self.sets[index], self.places[index]
+        n, shown = len(subjects.predicted), subjects.shown(images)
+        blank = torch.full((n, len(self.layers)), math.nan, dtype=self.dtype)
+        measures: dict[str, Any] = {
+            name: blank.index_put((subjects.rows,), values[places][:, self.columns])
+            for name, values in self.measures.items()
+        }
+        nearest, weights = (
+            t[places[shown]][:, self.columns].flatten(0, 1) for t in (self.nearest, self.weights)
+        )
+        return Trace(
+            layers=[layer.name for layer in self.layers],
+            labels=subjects.labels,
+            predicted=subjects.predicted,
+            traced=torch.zeros(n, dtype=torch.bool).index_fill_(0, subjects.rows, True),
+            images=self.source.mix(nearest, weights).view(len(shown), len(self.layers), *self.source.shape),
+            image_rows=subjects.rows[shown],
+            settings=settings,
+            **measures,
+        )
+
+    def _require_class_sizes(self, classes: int) -> None:
+        involved = self.pairs[self.pairs >= 0].unique()
+        sizes = self.source.labels.bincount(minlength=classes)[involved]
+        if len(sizes) and (least := int(sizes.min())) < self.k:
+            cure = (
+                f"Pass k={least} or less, or more references." if least else "Add references of that class."
+            )
+            raise AdvgeomError(
+                f"k is {self.k}, but class {int(involved[sizes.argmin()])} has only {least} references. {cure}"
+            )
+
+    def _measure_layers(self, passes: Passes, layers: list[Layer], advance: Callable[[float], None]) -> None:
+        labels = self.source.labels
+        for found in passes.run(layers, advance):
+            at = found.rows, layers.index(found.layer)
+            original, predicted = self.pairs[found.rows].T[:, :, None]
+            in_pair = labels[found.nearest_in_pair.where(original >= 0, 0)]
+            self.measures["ratio"][at] = self._share(in_pair == original).where(original[:, 0] >= 0, math.nan)
+            self.measures["share_predicted"][at] = self._share(labels[found.nearest] == predicted)
+            self.measures["distance_hull"][at] = found.distances.to(self.dtype)
+            self.nearest[at], self.weights[at] = found.nearest.int(), found.weights.to(self.dtype)
+
+    def _share(self, marks: Tensor) -> Tensor:
+        return marks.sum(1).to(self.dtype) / self.k
+
+    def _measure_class(self, label: int, advance: Callable[[float], None]) -> None:
+        """Distances from projected images to the hull of their k nearest inputs of one class."""
+        inputs = as_rows(self.source.take((self.source.labels == label).nonzero()[:, 0]), self.dtype)
+        involved = (self.pairs == label).any(1).nonzero()[:, 0]
+        for rows in involved.split(max(1, IMAGE_BYTES // (self.nearest.shape[1] * inputs[0].nbytes))):
+            projected = self.source.mix(self.nearest[rows].flatten(0, 1), self.weights[rows].flatten(0, 1))
+            search = Search(projected, self.k)
+            search.add(inputs)
+            distances = project_indexed(projected, inputs, search.finish()[1][:, 0])[0].view(len(rows), -1)
+            for side, name in enumerate(("distance_original", "distance_predicted")):
+                mine = self.pairs[rows, side] == label
+                self.measures[name][rows[mine]] = distances[mine].to(self.dtype)
+            advance(len(projected))

@@ -1,0 +1,138 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from advgeom import AdvgeomError
+from advgeom.manifold import neighbours, search, sketch
+from advgeom.manifold.search import Search
+
+
+def all_distances(queries, reference):
+    return torch.cdist(queries.double(), reference.double(), compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def assert_exact(queries, reference, k):
+    expected = all_distances(queries, reference).sort(stable=True)
+    distances, indices = neighbours(queries, reference, k)
+    assert torch.equal(indices, expected.indices[:, :k])
+    torch.testing.assert_close(distances.double(), expected.values[:, :k], rtol=1e-6, atol=0)
+
+
+def low_rank(n, d=512, rank=6):
+    mixing = torch.randn(rank, d, generator=torch.Generator().manual_seed(1))
+    return torch.randn(n, rank) @ mixing + 0.05 * torch.randn(n, d)
+
+
+@pytest.fixture(params=[True, False], ids=["bfloat16", "float32"])
+def either_hardware(request, monkeypatch):
+    monkeypatch.setattr(sketch, "has_bfloat16", lambda: request.param)
+
+
+@given(n=st.integers(1, 400), d=st.integers(1, 70), share=st.floats(0, 1), levels=st.integers(1, 4))
+def test_ties_go_to_the_lower_index(n, d, share, levels):
+    torch.manual_seed(n)
+    queries, reference = (torch.randint(levels, (rows, d)).float() for rows in (9, n))
+    assert_exact(queries, reference, max(1, int(share * n)))
+
+
+@pytest.mark.parametrize("offset, scale", [(0, 1), (1e4, 1), (0, 1e-30), (0, 1e30), (-3e6, 1)])
+def test_offset_and_scale_do_not_matter(either_hardware, offset, scale):
+    reference = torch.randn(1500, 48) * scale + offset
+    assert_exact(torch.cat([reference[:5], torch.randn(20, 48) * scale + offset]), reference, 10)
+
+
+def test_duplicates_tie_exactly():
+    assert_exact(torch.randn(30, 77), torch.randn(40, 77)[torch.randint(40, (600,))], 37)
+
+
+def test_tight_distant_clusters_and_huge_outliers(either_hardware):
+    centres = 1000 * torch.randn(3, 40)
+    reference = centres[torch.arange(2400) % 3] + 0.01 * torch.randn(2400, 40)
+    reference[1001:1004] = 1e25 * torch.randn(3, 40)
+    assert_exact(torch.cat([centres, reference[1001:1004]]), reference, 2)
+    assert_exact(centres, reference, 20)
+
+
+def test_double_precision_resolves_what_single_cannot():
+    reference = (1 + 1e-11 * torch.randn(500, 40, dtype=torch.float64)) * torch.randn(40)
+    assert_exact(reference[:9], reference, 5)
+
+
+def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace():
+    reference, queries = low_rank(8200), low_rank(260)
+    queries[::10] = 30 * torch.randn(26, 512)
+    assert sketch.sketches(reference, len(queries))[0].basis is not None
+    assert sketch.sketches(torch.randn(8200, 512), len(queries))[0].basis is None
+    assert_exact(queries, reference, 15)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rank", [None, 8])
+def test_bound_is_below_every_distance_and_close_to_it(dtype, rank, monkeypatch):
+    monkeypatch.setattr(sketch, "SLICE", 50)
+    points = low_rank(300, 120) + 50
+    coder = sketch.sketches(points, 1)[-1]
+    if rank:
+        coder = replace(coder, basis=sketch._basis(coder.encode(points).values, rank))
+    coder = replace(coder, dtype=dtype)
+    codes = coder.encode(points)
+    own, products = coder.query_terms(codes, codes), (codes.values @ codes.values.T).float()
+    products += products.abs() / 255 * (dtype == torch.bfloat16)
+    bounds = own[:, :1] + codes.terms[0] - 2 * (products + own[:, 1:] @ codes.terms[1:])
+    squares = (all_distances(points, points) * coder.scale) ** 2
+    assert (bounds <= squares).all()
+    assert bounds.sum() > 0.97 * squares.sum()
+
+
+def test_blocks_tiles_and_class_pairs(either_hardware, monkeypatch):
+    monkeypatch.setattr(search, "CODE_BYTES", 20_000)
+    monkeypatch.setattr(search, "TILE_BYTES", 3_000)
+    queries, reference, labels = torch.randn(25, 40), torch.randn(900, 40), torch.arange(900) // 180
+    pairs = torch.rand(25, 5).argsort(1)[:, :2]
+    found = Search(queries, 12, pairs)
+    for block, classes in zip(reference.split([5, 500, 395]), labels.split([5, 500, 395]), strict=True):
+        found.add(block, classes)
+    distances = all_distances(queries, reference)
+    in_pair = distances.where((labels == pairs[:, :, None]).any(1), math.inf)
+    assert torch.equal(found.finish()[1], torch.stack([distances, in_pair], 1).argsort(2)[..., :12])
+
+
+def test_reduced_precision_settings_are_ignored_and_kept():
+    reference = torch.randn(2, 32)[torch.arange(3000) % 2] * 30 + torch.randn(3000, 32)
+    matmul = torch.backends.mkldnn.matmul
+    try:
+        matmul.fp32_precision = "bf16"
+        with torch.autocast("cpu"):
+            assert_exact(reference[:64] + 0.1, reference, 5)
+        assert matmul.fp32_precision == "bf16"
+    finally:
+        matmul.fp32_precision = "none"
+
+
+def test_other_forms_of_input():
+    reference = torch.randn(60, 6, 4).half().transpose(1, 2).requires_grad_()
+    distances, indices = neighbours(reference[:3].detach().numpy(), reference, 1)
+    assert indices.tolist() == [[0], [1], [2]] and not distances.any()
+    assert neighbours(reference[:0], reference, 4)[1].shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    "queries, reference, k, message",
+    [
+        (torch.ones(2, 3), torch.ones(5, 3), 6, "only 5 references"),
+        (torch.ones(2, 3), torch.ones(5, 3), 0, "at least 1"),
+        (torch.ones(2, 3), torch.ones(5, 4), 1, "same layer"),
+        (torch.ones(2, 3), torch.ones(5, 3).long(), 1, "floating point"),
+        (torch.ones(2, 1), torch.tensor([[0], [math.nan]]), 1, "reference has NaN"),
+        (torch.ones(2, 1), torch.tensor([[0], [math.inf]]), 1, "reference has NaN"),
+        (torch.tensor([[math.nan]]), torch.ones(2, 1), 1, "queries has NaN"),
+        (torch.ones(2, 1), torch.tensor([[1e200], [-1e200]], dtype=torch.float64), 1, "overflow"),
+    ],
+)
+def test_bad_input_is_refused(queries, reference, k, message):
+    with pytest.raises(AdvgeomError, match=message):
+        neighbours(queries, reference, k)
