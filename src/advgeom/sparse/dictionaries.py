@@ -1,0 +1,133 @@
+"""Dictionaries as linear maps between inputs and codes, with whatever is worth computing only once."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from advgeom.sparse.lanes import LANES
+
+POWER_STEPS = 40
+
+
+def pad_last(tensor: Tensor) -> Tensor:
+    """A contiguous copy with zeros added to the last axis, up to a whole number of vectors."""
+    return functional.pad(tensor, (0, -tensor.shape[-1] % LANES)).contiguous()
+
+
+class Dictionary:
+    """Atoms W, one per row of `weight`. The weight must not change: its derived values are kept."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def using(self, weight: Tensor) -> "Dictionary":
+        """The same kind of map with other atoms."""
+        return type(self)(weight)
+
+    def analyse(self, x: Tensor) -> Tensor:
+        """Each atom's product with each input."""
+        return x @ self.weight.T
+
+    def synthesise(self, code: Tensor, shape: torch.Size) -> Tensor:
+        """The inputs, each of this shape, that the codes stand for: the adjoint of `analyse`."""
+        return code @ self.weight
+
+    def correlate(self, code: Tensor, x: Tensor) -> Tensor:
+        """The gradient of <code, analyse(x)> with respect to the weight."""
+        return code.T @ x
+
+    def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
+        """The product with G = W W^T, in whichever form is cheaper for that many codes."""
+        neurons, inputs = self.weight.shape
+        if uses * (2 * inputs - neurons) <= neurons * inputs:
+            return lambda code: self.analyse(self.synthesise(code, shape))
+        return lambda code: code @ self.gram[:neurons, :neurons]
+
+    def probe_shape(self) -> tuple[int, ...]:
+        return (self.weight.shape[1],)
+
+    @cached_property
+    def gain(self) -> float:
+        """The largest eigenvalue of G, from below, by power iteration from a fixed random start."""
+        frozen, shape = self.using(self.weight.detach()), torch.Size(self.probe_shape())
+        vector = torch.from_numpy(np.random.default_rng(0).standard_normal((1, *shape))).to(frozen.weight)
+        for _ in range(POWER_STEPS):
+            vector = vector / vector.abs().amax().clamp_min(torch.finfo(vector.dtype).tiny)
+            vector, before = frozen.synthesise(frozen.analyse(vector), shape), vector
+        return float(vector.norm()) / max(float(before.norm()), 1.0)
+
+    @property
+    def stable_step(self) -> float:
+        """The energy falls at every step of size up to min(1, 2 / gain). This leaves a tenth to spare."""
+        return 1 / max(1.0, self.gain / 1.8)
+
+    @property
+    def default_step(self) -> float:
+        """About min(1, 1 / gain). Rounded to a quarter octave, it has no gradient in the weights."""
+        return 2 ** (-round(4 * math.log2(min(max(1.0, self.gain), 1e300))) / 4)
+
+    @cached_property
+    def atoms(self) -> Tensor:
+        """The atoms as rows, with both axes padded for the kernels."""
+        return functional.pad(pad_last(self.weight.flatten(1)), (0, 0, 0, -len(self.weight) % LANES))
+
+    @cached_property
+    def gram(self) -> Tensor:
+        """G, padded."""
+        return self.atoms @ self.atoms.T
+
+    @cached_property
+    def panels(self) -> Tensor:
+        """The atoms as `lanes.correlate` reads them."""
+        return self.atoms[:, : self.weight[0].numel()].unflatten(0, (-1, LANES)).mT.contiguous()
+
+    @cached_property
+    def norms(self) -> Tensor:
+        """The padded atoms' lengths, and after them the longest."""
+        lengths = self.atoms.norm(dim=1)
+        return torch.cat([lengths, lengths.amax(0, keepdim=True)])
+
+
+class Convolution(Dictionary):
+    """The atoms (neurons, channels, height, width), repeated at every `stride` of a zero-padded image."""
+
+    def __init__(self, weight: Tensor, stride: tuple[int, int], padding: tuple[int, int]) -> None:
+        super().__init__(weight)
+        self.stride, self.padding = stride, padding
+
+    def using(self, weight: Tensor) -> "Convolution":
+        return Convolution(weight, self.stride, self.padding)
+
+    def analyse(self, x: Tensor) -> Tensor:
+        return functional.conv2d(x, self.weight, None, self.stride, self.padding)
+
+    def synthesise(self, code: Tensor, shape: torch.Size) -> Tensor:
+        sides = zip(shape[1:], self.weight.shape[2:], self.stride, self.padding, strict=True)
+        spare = [(side + 2 * pad - size) % stride for side, size, stride, pad in sides]
+        return functional.conv_transpose2d(code, self.weight, None, self.stride, self.padding, spare)
+
+    def correlate(self, code: Tensor, x: Tensor) -> Tensor:
+        return torch.nn.grad.conv2d_weight(x, self.weight.shape, code, self.stride, self.padding)
+
+    def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
+        return lambda code: self.analyse(self.synthesise(code, shape))
+
+    def probe_shape(self) -> tuple[int, ...]:
+        """An image so much wider than an atom that no larger one has a gain higher by a tenth."""
+        sides = zip(self.weight.shape[2:], self.stride, strict=True)
+        return (self.weight.shape[1], *(8 * max(size, stride) for size, stride in sides))
+
+
+def rows_of(values: Tensor, like: Tensor) -> Any:
+    """One value per row, shaped to broadcast against `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def row_sum(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).sum(1)

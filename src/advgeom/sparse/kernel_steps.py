@@ -1,0 +1,239 @@
+"""The Euler steps of `dynamics.evolve` for a dense dictionary, on the few neurons that matter.
+
+Most neurons never fire, and one that does not affects no other. So each input is stepped on a working
+set, whose Gram matrix is copied into a block that fits the cache. The result is exact because a neuron
+joins no later than the step at which it crosses the threshold, which a bound guarantees:
+
+A silent neuron's potential is w.z, where z is the residual x - a W passed through the potentials'
+own low-pass filter. z moves slowly through few dimensions. We keep a small orthonormal basis, know every
+neuron's product with each basis vector, and split z = sum of g_i e_i + rest. Then
+|w.z - sum of g_i (w.e_i)| <= |w| |rest|, and whoever may be past the threshold joins. When the rest
+grows, it becomes a new basis vector: one pass over all neurons, about ten times in a run.
+
+Vectors in input space are never formed. Each is v = c x - m W, held as the share c, the mixture m, and
+its products q = W v on the working set, so that v.v' = c (x.v') - m.q'.
+"""
+
+import numpy as np
+from numpy import ndarray
+
+from advgeom.core.kernels import kernel
+from advgeom.sparse.lanes import (
+    LANES,
+    beyond,
+    combine,
+    dot,
+    enlist,
+    inlined,
+    load,
+    lowest,
+    only,
+    padded,
+    scratch,
+    shrink,
+    store,
+    subtract_rows,
+    total,
+    zeros,
+)
+
+SLACK = 0.1  # the longest rest, in thresholds: longer means fewer passes but more needless members
+BASIS = 24  # when the basis is full, it starts again
+# The rows of an input's table, each over the working set. Its Gram matrix follows them.
+POTENTIAL, CODE, FILTERED, DRIVE, REST_MIXTURE, REST_PRODUCTS, MIXTURES = range(7)
+PRODUCTS = MIXTURES + BASIS
+GRAM = PRODUCTS + BASIS
+# The rows of the basis's numbers: c, x.e, z.e, and what the last projection added to z.e.
+SHARE, OVERLAP, COORDINATE, CHANGE = range(4)
+
+
+@kernel
+def _table(room: int, like: ndarray) -> ndarray:
+    """Rows are an odd number of cache lines long, so that they spread over all of the cache."""
+    return scratch((GRAM + room) * (room + 16), like).reshape(GRAM + room, room + 16)
+
+
+@kernel
+def _extend(table: ndarray, gram: ndarray, members: ndarray, old: int, new: int) -> None:
+    """Grow the working set from `old` to `new` members, keeping zeros up to the next whole vector."""
+    stride = table.shape[1]
+    for j in range(padded(old), padded(new), LANES):
+        for i in range(GRAM + old):
+            store(table, i * stride + j, zeros(table))
+    for k in range(old, new):
+        store(table, (GRAM + k) * stride + padded(new) - LANES, zeros(table))
+        source, target = gram[members[k]], table[GRAM + k]
+        for i in range(new):
+            target[i] = source[members[i]]
+    for i in range(old):
+        for k in range(np.uint64(old), np.uint64(new)):
+            table[GRAM + i, k] = table[np.uint64(GRAM) + k, i]
+
+
+@inlined
+def _project(
+    table: ndarray, width: int, basis: ndarray, rank: int, rows: ndarray, share: float, power: float
+) -> tuple[float, float, float]:
+    """Take the basis out of the rest. Returns the rest's share, its product with x, and its length."""
+    stride, change = table.shape[1], basis[CHANGE]
+    mixture, products, left = REST_MIXTURE * stride, REST_PRODUCTS * stride, share
+    for i in range(rank):
+        change[i] = share * basis[OVERLAP, i] - dot(table, mixture, (PRODUCTS + i) * stride, width)
+        basis[COORDINATE, i] += change[i]
+        left -= change[i] * basis[SHARE, i]
+    for j in range(0, width, LANES):
+        for rest, first in ((mixture, MIXTURES), (products, PRODUCTS)):
+            known = combine(table, first * stride + j, rows, change, rank)
+            store(table, rest + j, load(table, rest + j) - known)
+    overlap = left * power - dot(table, mixture, DRIVE * stride, width)
+    return left, overlap, np.sqrt(max(0.0, left * overlap - dot(table, mixture, products, width)))
+
+
+@kernel
+def _run_one(
+    table: ndarray, outside: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float, power: float,
+    drive: ndarray, energies: ndarray, members: ndarray, masks: ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Returns the size of the working set, or -1 if the table is too small, and the products computed."""
+    threshold, signed, hard = rule
+    neurons, stride, steps = len(gram), table.shape[1], len(energies) - 1
+    offsets, weights = np.empty(stride, np.int64), np.empty(stride, gram.dtype)
+    joined, basis = np.zeros(neurons // LANES, np.int64), np.zeros((4, BASIS), gram.dtype)
+    rows, outer_rows = np.arange(0, BASIS * stride, stride), np.arange(0, BASIS * neurons, neurons)
+    code, coordinates = table[CODE], basis[COORDINATE]
+    longest, length = norms[neurons], np.sqrt(power)
+    limit = max(SLACK * threshold / longest, np.sqrt(np.finfo(gram.dtype).eps) * length)
+    basis[SHARE, 0], basis[OVERLAP, 0] = 1 / length if length else 0, length
+    for j in range(0, neurons, LANES):
+        store(outside, j, load(drive, j) * basis[SHARE, 0])
+    size, rank, work, share = np.int64(0), np.int64(1), 0, 0.0
+
+    for t in range(steps + 1):
+        width, count = padded(size), np.int64(0)
+        for j in range(0, width, LANES):
+            bits, a = shrink(load(table, j), threshold, signed, hard)
+            store(code, j, a)
+            count = enlist(bits, code, j, stride, offsets, weights, count)
+            if len(masks):
+                masks[j // LANES, t] = bits
+        energy, work = zeros(table), work + count * width
+        for j in range(0, width, LANES):
+            inhibition = combine(table, GRAM * stride + j, offsets, weights, count)
+            u, a, b = load(table, j), load(code, j), load(table, DRIVE * stride + j)
+            energy = energy + a * (inhibition * 0.5 - b + (u - a))
+            u, filtered = u + (b - inhibition + a - u) * step, load(table, FILTERED * stride + j)
+            filtered = filtered + (a - filtered) * step
+            store(table, j, u)
+            store(table, FILTERED * stride + j, filtered)
+            store(table, REST_MIXTURE * stride + j, filtered)
+            store(table, REST_PRODUCTS * stride + j, u - filtered)
+        energies[t] = power / 2 + total(energy) + (count * threshold**2 / 2 if hard else 0.0)
+        share += step * (1 - share)
+        if t == steps or not np.isfinite(energies[t]):
+            energies[steps] = energies[t]
+            break
+
+        rank = 1 if rank == BASIS else rank
+        for i in range(rank):
+            coordinates[i] = 0
+        left, overlap, rest = share, 0.0, 0.0
+        for _ in range(2):  # a rest that is to join the basis is projected twice, or rounding bends the basis
+            left, overlap, rest = _project(table, width, basis, rank, rows, left, power)
+            if rest <= limit:
+                break
+        if rest > limit:
+            basis[SHARE, rank], basis[OVERLAP, rank], coordinates[rank] = left / rest, overlap / rest, rest
+            products, count = outside[rank], np.int64(0)
+            for k in range(size):
+                table[MIXTURES + rank, k] = weights[count] = table[REST_MIXTURE, k] / rest
+                offsets[count] = members[k] * neurons
+                count += weights[count] != 0
+            for j in range(0, neurons, LANES):
+                store(products, j, load(drive, j) * basis[SHARE, rank])
+            subtract_rows(products, neurons, gram, offsets, weights, count)
+            for k in range(size):
+                table[PRODUCTS + rank, k] = products[members[k]]
+            rank, rest, work = rank + 1, 0.0, work + count * neurons
+
+        old = size
+        for j in range(0, neurons, LANES):
+            guess, doubt = combine(outside, j, outer_rows, coordinates, rank), load(norms, j) * rest
+            bits = beyond(guess + doubt, threshold, signed) | beyond(guess - doubt, threshold, signed)
+            bits &= ~joined[j // LANES]
+            joined[j // LANES] |= bits
+            while bits:
+                members[size] = j + lowest(bits)
+                size, bits = size + 1, bits & (bits - 1)
+        if size > len(table) - GRAM:
+            return -1, work
+        if size > old:
+            _extend(table, gram, members, old, size)
+        for k in range(old, size):
+            table[DRIVE, k] = b_k = drive[members[k]]
+            table[POTENTIAL, k] = share * b_k - dot(table, (GRAM + k) * stride, FILTERED * stride, width)
+            for i in range(rank):
+                table[PRODUCTS + i, k] = outside[i, members[k]]
+    return size, work
+
+
+@kernel
+def run(
+    start: int, stop: int, x: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float, budget: float,
+    codes: ndarray, energies: ndarray, members: ndarray, sizes: ndarray, masks: ndarray,
+) -> None:  # fmt: skip
+    """Replace the drives in `codes` by the codes. `norms` holds each atom's length, and then the longest.
+
+    Gives up, leaving the later `sizes` as they were, once a row costs over `budget` products on average.
+    """
+    neurons = len(gram)
+    table, outside = _table(min(neurons, 512), gram), scratch(BASIS * neurons, gram).reshape(BASIS, neurons)
+    row, spent = start, 0
+    while row < stop and spent <= budget * (row - start + 1):
+        power, code = 0.0, codes[row]
+        for i in range(x.shape[1]):
+            power += np.float64(x[row, i]) ** 2
+        size, work = _run_one(
+            table, outside, gram, norms, rule, step, power, code, energies[row], members[row], masks[row]
+        )
+        if size < 0:
+            table = _table(min(neurons, 2 * (len(table) - GRAM)), gram)
+            continue
+        for j in range(0, neurons, LANES):
+            store(code, j, zeros(code))
+        for k in range(size):
+            code[members[row, k]] = table[CODE, k]
+        sizes[row] = size
+        row, spent = row + 1, spent + work
+
+
+@kernel
+def pull_back(
+    start: int, stop: int, slopes: ndarray, gram: ndarray, atoms: ndarray, step: float,
+    members: ndarray, sizes: ndarray, masks: ndarray, out: ndarray,
+) -> None:  # fmt: skip
+    """`dynamics.pull_back` on each working set. `out` comes zeroed, and has the padded width of `atoms`."""
+    table, steps = _table(masks.shape[1] * LANES, gram), masks.shape[2] - 1
+    stride, adjoint = table.shape[1], table[POTENTIAL]
+    offsets, weights = np.empty(stride, np.int64), np.empty(stride, gram.dtype)
+    for row in range(start, stop):
+        size = sizes[row]
+        width = padded(size)
+        _extend(table, gram, members[row], np.int64(0), size)
+        for k in range(size):
+            adjoint[k] = slopes[row, members[row, k]] if masks[row, k // LANES, steps] >> k % LANES & 1 else 0
+        for t in range(steps - 1, -1, -1):
+            count = np.int64(0)
+            for j in range(0, width, LANES):
+                count = enlist(
+                    beyond(load(adjoint, j), 0.0, True), adjoint, j, stride, offsets, weights, count
+                )
+            for j in range(0, width, LANES):
+                g, bits = load(adjoint, j), masks[row, j // LANES, t]
+                store(table, DRIVE * stride + j, load(table, DRIVE * stride + j) - g * step)
+                back = zeros(table)
+                if bits:
+                    back = only(bits, g - combine(table, GRAM * stride + j, offsets, weights, count))
+                store(adjoint, j, g + (back - g) * step)
+        for k in range(size):
+            offsets[k] = members[row, k] * atoms.shape[1]
+        subtract_rows(out[row], atoms.shape[1], atoms, offsets, table[DRIVE], size)

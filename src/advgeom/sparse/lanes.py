@@ -1,0 +1,245 @@
+"""Vectors of 64 numbers for Numba kernels, and the row products built from them.
+
+Numba's loop vectoriser keeps no sum in registers across an outer loop and cannot turn a comparison
+into a bit mask. These few operations can. They are plain LLVM vector code, which LLVM splits into
+whatever registers the processor has. Offsets count elements from the start of a C-ordered array,
+nothing is bounds-checked, and every row is padded with zeros to a multiple of `LANES`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from advgeom.core.kernels import kernel
+
+LANES = 64
+inlined: Any = njit(forceinline=True, error_model="numpy")  # compiled and cached as part of its callers
+_WORD, _FLAGS = ir.IntType(LANES), ir.VectorType(ir.IntType(1), LANES)
+
+
+class _Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Pointer to the vector at `array[offset]`, for an intrinsic whose first arguments those are."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    vector = context.get_value_type(_Lanes(signature.args[0].dtype))
+    return builder.bitcast(builder.gep(array.data, [values[1]]), vector.as_pointer())
+
+
+def _operands(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
+    """A vector, and a second one or a number repeated in every lane."""
+    (left, right), (kind, other) = values[:2], signature.args[:2]
+    if other != kind:
+        number = context.cast(builder, right, other, kind.dtype)
+        first = builder.insert_element(left, number, ir.IntType(32)(0))
+        right = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+    return left, right
+
+
+@intrinsic
+def load(typing: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return _Lanes(array.dtype)(array, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values), align=4)
+
+    return types.void(array, types.intp, _Lanes(array.dtype)), emit
+
+
+@intrinsic
+def zeros(typing: Any, like: Any) -> Any:
+    return _Lanes(like.dtype)(like), lambda c, b, signature, v: c.get_value_type(signature.return_type)(None)
+
+
+@intrinsic
+def beyond(typing: Any, vector: Any, level: Any, signed: Any) -> Any:
+    """One bit for each lane that is above `level` or, if `signed`, below its negative."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        left, right = _operands(context, builder, *call)
+        high = builder.bitcast(builder.fcmp_ordered(">", left, right), _WORD)
+        low = builder.bitcast(builder.fcmp_ordered("<", left, builder.fneg(right)), _WORD)
+        return builder.or_(high, builder.select(call[1][2], low, _WORD(0)))
+
+    return types.int64(vector, level, types.boolean), emit
+
+
+@intrinsic
+def only(typing: Any, bits: Any, vector: Any) -> Any:
+    """The lanes whose bit is set, and zero in the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.bitcast(values[0], _FLAGS), values[1], values[1].type(None))
+
+    return vector(types.int64, vector), emit
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        number = values[0].type.element
+        kind = ir.FunctionType(number, [number, values[0].type])
+        name = f"llvm.vector.reduce.fadd.v{LANES}f{vector.dtype.bitwidth}"
+        add = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(add, [number(0), values[0]], fastmath=["reassoc"])
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def lowest(typing: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set."""
+    return types.int64(types.int64), lambda c, builder, s, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+def _arithmetic(function: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, *call: Any) -> Any:
+            return getattr(builder, instruction)(*_operands(context, builder, *call), flags=["contract"])
+
+        return left(left, right), emit
+
+    @overload(function)
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
+        return (lambda left, right: apply(left, right)) if isinstance(left, _Lanes) else None
+
+
+_arithmetic(operator.add, "fadd")
+_arithmetic(operator.sub, "fsub")
+_arithmetic(operator.mul, "fmul")
+
+
+@kernel
+def padded(n: int) -> int:
+    return -(-n // LANES) * LANES
+
+
+@kernel
+def scratch(size: int, like: np.ndarray) -> np.ndarray:
+    """Uninitialised memory that starts on a cache line: a load that straddles two costs double."""
+    memory = np.empty(size + 16, like.dtype)
+    first = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
+    return memory[first : first + size]
+
+
+@kernel
+def subtract_rows(
+    out: np.ndarray, width: int, matrix: np.ndarray, offsets: np.ndarray, weights: np.ndarray, count: int
+) -> None:
+    """out[:width] -= the sum over i < count of weights[i] * (the row of `matrix` at offsets[i])."""
+    whole = count - count % 4
+    for i in range(0, whole, 4):
+        p, q, r, s = offsets[i], offsets[i + 1], offsets[i + 2], offsets[i + 3]
+        a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+        for j in range(0, width, LANES):
+            rest = load(out, j) - load(matrix, p + j) * a - load(matrix, q + j) * b
+            store(out, j, rest - load(matrix, r + j) * c - load(matrix, s + j) * d)
+    for i in range(whole, count):
+        p, a = offsets[i], weights[i]
+        for j in range(0, width, LANES):
+            store(out, j, load(out, j) - load(matrix, p + j) * a)
+
+
+@inlined
+def combine(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.ndarray, count: int) -> Any:
+    """The same sum for the lanes from `column` on, held in registers: faster where the rows are short."""
+    even = odd = zeros(matrix)
+    for i in range(count >> 1):
+        even = even + load(matrix, offsets[2 * i] + column) * weights[2 * i]
+        odd = odd + load(matrix, offsets[2 * i + 1] + column) * weights[2 * i + 1]
+    if count & 1:
+        even = even + load(matrix, offsets[count - 1] + column) * weights[count - 1]
+    return even + odd
+
+
+@inlined
+def dot(matrix: np.ndarray, first: int, second: int, width: int) -> Any:
+    """The product of the two rows of `matrix` that start at these offsets."""
+    result = zeros(matrix)
+    for j in range(0, width, LANES):
+        result = result + load(matrix, first + j) * load(matrix, second + j)
+    return total(result)
+
+
+@inlined
+def enlist(
+    bits: int,
+    values: np.ndarray,
+    first: int,
+    stride: int,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    count: int,
+) -> int:
+    """Append the marked lanes of values[first:], with the offsets of their rows. Returns the new count."""
+    while bits:
+        j = first + lowest(bits)
+        bits &= bits - 1
+        offsets[np.uint64(count)], weights[np.uint64(count)] = j * stride, values[np.uint64(j)]
+        count += 1
+    return count
+
+
+@inlined
+def shrink(potentials: Any, threshold: float, signed: bool, hard: bool) -> Any:
+    """Which lanes are active, and their code."""
+    bits, high = beyond(potentials, threshold, signed), beyond(potentials, threshold, False)
+    cut = 0.0 if hard else threshold
+    return bits, only(high, potentials - cut) + only(bits ^ high, potentials + cut)
+
+
+@kernel
+def correlate(
+    source: np.ndarray, bases: np.ndarray, taps: np.ndarray, panels: np.ndarray, out: np.ndarray
+) -> None:
+    """out[i, k] = the sum over p of source[bases[i] + taps[p]] * weight[k, p], four rows at a time.
+
+    `panels` is the weight as (neurons / LANES, taps, LANES). Indices are unsigned, which spares
+    Numba's test for negative ones.
+    """
+    width, last = len(panels) * LANES, len(bases) - 1
+    for block in range(0, width, LANES):
+        for i in range(0, last + 1, 4):
+            j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            p, q, r, s = bases[i], bases[j], bases[k], bases[m]
+            a = b = c = d = zeros(panels)
+            for t in range(len(taps)):
+                tap, row = taps[t], load(panels, block * len(taps) + t * LANES)
+                a, b = a + row * source[p + tap], b + row * source[q + tap]
+                c, d = c + row * source[r + tap], d + row * source[s + tap]
+            store(out, i * width + block, a)
+            store(out, j * width + block, b)
+            store(out, k * width + block, c)
+            store(out, m * width + block, d)
+
+
+@kernel
+def identical(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two flat integer arrays of one length are equal, at the speed of memory."""
+    different = np.int32(0)
+    for i in range(len(first)):
+        different = np.int32(different | (first[i] ^ second[i]))
+    return different == 0

@@ -1,0 +1,297 @@
+"""Sparse coding as ordinary layers."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import as_inputs, require_count, require_positive
+from advgeom.sparse import dynamics
+from advgeom.sparse.dictionaries import Convolution, Dictionary
+from advgeom.sparse.dynamics import Rule, Schedule, holds
+from advgeom.sparse.equilibrium import Equilibrium, certify
+from advgeom.sparse.snapshots import Snapshots
+from advgeom.sparse.steps import Steps
+
+Sides = int | tuple[int, int]
+
+
+class Inference(NamedTuple):
+    """The state in which a run ends and, if recorded, its course from the start over every step."""
+
+    code: Tensor
+    potentials: Tensor
+    energy: Tensor  # one per input
+    gap: Tensor  # how far the energy can be above its minimum; NaN for a hard threshold
+    potential_course: Tensor | None = None  # (steps + 1, *potentials.shape)
+    energy_course: Tensor | None = None  # (steps + 1, *energy.shape)
+
+
+class SparseCoder(nn.Module):
+    """What `LCA` and `ConvLCA` share. The settings are plain attributes and may be changed at any time."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        snapshots: Snapshots,
+        threshold: float,
+        steps: int | None,
+        step_size: float | None,
+        signed: bool,
+        hard: bool,
+    ) -> None:
+        super().__init__()
+        self.threshold, self.steps, self.step_size, self.signed, self.hard = (
+            threshold,
+            steps,
+            step_size,
+            signed,
+            hard,
+        )
+        self.snapshots = snapshots
+        self.rule()
+        self.weight = nn.Parameter(unit_atoms(torch.randn(shape)))
+
+    def rule(self) -> Rule:
+        """The threshold function, after checking the settings."""
+        require_positive("threshold", self.threshold, or_zero=self.steps is not None)
+        if self.steps is not None:
+            require_count("steps", self.steps)
+        elif self.hard:
+            raise AdvgeomError("A hard threshold has many equilibria. Set steps, or use the soft threshold.")
+        if self.step_size is not None:
+            require_positive("step_size", self.step_size)
+        return Rule(float(self.threshold), bool(self.signed), bool(self.hard))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The code of `x`."""
+        if (
+            torch.compiler.is_compiling()
+        ):  # a compiler would unroll the steps, and cannot see into the kernels
+            return torch.compiler.disable(self._encode)(x)
+        return self._encode(x)
+
+    def infer(self, x: Tensor, *, start: Tensor | None = None, record: bool = False) -> Inference:
+        """The code with its potentials, energy and optimality gap.
+
+        `start` gives the first potentials in place of zeros, such as those of the last video frame.
+        `record` keeps the time courses. The steps run as plain tensor code, under autograd.
+        """
+        rule, (rows, weight, batch) = self.rule(), self._inputs(x)
+        if self.steps is None and record:
+            raise AdvgeomError("The equilibrium has no time course. Set steps, or pass record=False.")
+        with torch.autocast(x.device.type, enabled=False):
+            dictionary, states = self.snapshots.checked(weight), []
+            if self.steps is None:
+                code = Equilibrium.apply(rows, weight, self.snapshots, rule)
+            else:
+                schedule, energies = (
+                    self._schedule(dictionary if _transformed() else self.snapshots(weight), rule),
+                    [],
+                )
+                first = None if start is None else _start(start, dictionary.analyse(rows), batch)
+                for u, code, energy in dynamics.evolve(
+                    dictionary, schedule._replace(watched=True), rows, first
+                ):  # noqa: B007
+                    states += [u] * record
+                    energies.append(energy)
+                course = torch.stack(energies, 1)  # type: ignore[arg-type]
+                dynamics.require_settling(dictionary, schedule, code, course)
+            last, gap, resting = certify(dictionary, rule, rows, code)
+        parts = [code, resting if self.steps is None else u, last, gap]
+        parts += [torch.stack(states, 1), course] if record else []
+        parts = [part.reshape(batch + part.shape[1:]).to(x.dtype) for part in parts]
+        return Inference(*parts[:4], *(part.movedim(len(batch), 0) for part in parts[4:]))
+
+    def stable_step(self) -> float:
+        """The longest step size at which the energy is sure to fall, for any input."""
+        return self.snapshots(
+            self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        ).stable_step
+
+    def _encode(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(self.weight.device.type):
+            with torch.autocast(self.weight.device.type, enabled=False):
+                return self._encode(x)
+        rule, (rows, weight, batch) = self.rule(), self._inputs(x)
+        if self.steps is None:
+            code = Equilibrium.apply(rows, weight, self.snapshots, rule)
+        elif _transformed():
+            return self.infer(x).code
+        else:
+            dictionary = self.snapshots(weight)
+            rows, weight = (
+                (rows, weight.view_as(weight)) if torch.is_grad_enabled() else (rows.detach(), weight)
+            )
+            code = Steps.apply(rows, weight, dictionary, self._schedule(dictionary, rule))
+        return (code if len(batch) == 1 else code.reshape(batch + code.shape[1:])).to(x.dtype)
+
+    def _schedule(self, dictionary: Dictionary, rule: Rule) -> Schedule:
+        step = dictionary.default_step if self.step_size is None else float(self.step_size)
+        return Schedule(rule, int(self.steps or 0), step, step > dictionary.stable_step)
+
+    def _inputs(self, x: Tensor) -> tuple[Tensor, Tensor, torch.Size]:
+        """Checked rows and the weight, in float32 or better, and the shape of the batch."""
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise AdvgeomError(f"The LCA's input is {found}. Pass a floating-point tensor.")
+        weight, (rows, batch) = self.weight, self._rows(x)
+        if x.device != weight.device:
+            raise AdvgeomError(
+                f"The input is on {x.device} and the LCA on {weight.device}. Move one with .to()."
+            )
+        dtype = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
+        rows = rows.to(dtype)
+        if not holds(rows.detach().sum().isfinite()):
+            raise AdvgeomError("The LCA's input has NaN or infinite values. Drop those rows or fill them in.")
+        return rows, weight.to(dtype), batch
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        raise NotImplementedError
+
+    @classmethod
+    def _holding(cls, weight: Any, axes: tuple[str, ...], **options: Any) -> Self:
+        weight = as_inputs(weight, "weight")
+        if weight.ndim != len(axes):
+            raise AdvgeomError(f"weight has shape {tuple(weight.shape)}. Pass ({', '.join(axes)}).")
+        sizes = (weight.shape[1], len(weight), *([weight.shape[2:]] if weight.ndim > 2 else []))
+        with torch.random.fork_rng([]):
+            layer = cls(*sizes, **options)  # type: ignore[arg-type]
+        layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+        return layer
+
+    def extra_repr(self) -> str:
+        names = (
+            "threshold",
+            "steps",
+            "step_size",
+            *(name for name in ("signed", "hard") if getattr(self, name)),
+        )
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.weight.shape[1]}, {len(self.weight)}, {settings}"
+
+
+class LCA(SparseCoder):
+    """Sparse coding by the locally competitive algorithm (Rozell et al. 2008; Paiton et al. 2020).
+
+    From u = 0, repeats `steps` times u <- u + step_size (W x - (W W^T - I) a - u) with
+    a = max(u - threshold, 0), and returns a. `steps=None` gives the equilibrium, which minimises
+    |x - a W|^2 / 2 + threshold |a|_1. `signed` lets codes be negative; `hard` passes u unshrunk.
+    The default step size is about 1 / |W|^2 and cannot diverge; the paper's is 1/30. The authors'
+    code counts the starting state as a step, so its 75 is 74 here.
+
+    `weight` is (neurons, inputs) and is used as it is: neither it nor the input is normalised.
+    Inputs are (..., inputs), or (n, ...) with that many values each, such as images.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        neurons: int,
+        *,
+        threshold: float = 0.25,
+        steps: int | None = 75,
+        step_size: float | None = None,
+        signed: bool = False,
+        hard: bool = False,
+    ) -> None:
+        require_count("inputs", inputs)
+        require_count("neurons", neurons)
+        super().__init__((neurons, inputs), Snapshots(Dictionary), threshold, steps, step_size, signed, hard)
+
+    @classmethod
+    def from_weight(cls, weight: Any, **options: Any) -> Self:
+        """A layer with a copy of these (neurons, inputs) atoms, on their device and in their type."""
+        return cls._holding(weight, ("neurons", "inputs"), **options)
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        inputs = self.weight.shape[1]
+        for batch in (x.shape[:-1], x.shape[:1]):
+            if x.ndim and math.prod(x.shape[len(batch) :]) == inputs:
+                return x.reshape(batch.numel(), inputs), batch
+        raise AdvgeomError(f"The input has shape {tuple(x.shape)}, but this LCA takes (n, {inputs}).")
+
+
+class ConvLCA(SparseCoder):
+    """`LCA` with each atom repeated across the image: W x is `conv2d(x, weight, stride, padding)`.
+
+    Takes (n, channels, height, width) and returns (n, neurons, rows, columns), as `nn.Conv2d` does.
+    Only the image is reconstructed: atoms are cut off where they overhang into the padding.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        neurons: int,
+        kernel_size: Sides,
+        *,
+        stride: Sides = 1,
+        padding: Sides = 0,
+        threshold: float = 0.25,
+        steps: int | None = 75,
+        step_size: float | None = None,
+        signed: bool = False,
+        hard: bool = False,
+    ) -> None:
+        require_count("channels", channels)
+        require_count("neurons", neurons)
+        self._geometry = {"stride": _sides("stride", stride, 1), "padding": _sides("padding", padding, 0)}
+        shape = (neurons, channels, *_sides("kernel_size", kernel_size, 1))
+        snapshots = Snapshots(partial(Convolution, **self._geometry))
+        super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard)
+
+    @classmethod
+    def from_weight(cls, weight: Any, **options: Any) -> Self:
+        """A layer with a copy of these (neurons, channels, height, width) atoms."""
+        return cls._holding(weight, ("neurons", "channels", "height", "width"), **options)
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        return self._geometry["stride"]
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        return self._geometry["padding"]
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        channels, *sizes = self.weight.shape[1:]
+        height, width = (max(1, size - 2 * pad) for size, pad in zip(sizes, self.padding, strict=True))
+        if x.ndim not in (3, 4) or x.shape[-3] != channels or x.shape[-2] < height or x.shape[-1] < width:
+            raise AdvgeomError(
+                f"The input has shape {tuple(x.shape)}, but this ConvLCA takes (n, {channels}, height, width) "
+                f"of at least {height}x{width} pixels."
+            )
+        return x if x.ndim == 4 else x[None], x.shape[:-3]
+
+    def extra_repr(self) -> str:
+        sides = f"kernel_size={tuple(self.weight.shape[2:])}, stride={self.stride}, padding={self.padding}"
+        return f"{super().extra_repr()}, {sides}"
+
+
+def unit_atoms(weight: Tensor) -> Tensor:
+    """Each atom scaled to length one."""
+    return nn.functional.normalize(weight.flatten(1), dim=1, eps=1e-30).view_as(weight)
+
+
+def _transformed() -> bool:
+    """Whether `torch.func` is at work. Its tensors cannot be handed to a kernel, or kept."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _start(start: Tensor, drive: Tensor, batch: torch.Size) -> Tensor:
+    shape = batch + drive.shape[1:]
+    if not isinstance(start, Tensor) or start.shape != shape or not holds(start.isfinite()):
+        raise AdvgeomError(
+            f"start must be a finite tensor of potentials, shaped like the code: {tuple(shape)}."
+        )
+    return start.reshape(drive.shape).to(drive)
+
+
+def _sides(name: str, value: Sides, least: int) -> tuple[int, int]:
+    down, across = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    require_count(name, down, least)
+    require_count(name, across, least)
+    return int(down), int(across)  # type: ignore[arg-type]
