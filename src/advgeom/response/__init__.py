@@ -1,0 +1,30 @@
+"""The geometry of neurons' responses: curvature, selectivity, and how attacks cross their contours."""
+
+from advgeom.response.boundary import Boundary, boundary_curvature
+from advgeom.response.paths import AttackPaths, classifier_attack, neuron_attack, project_paths
+from advgeom.response.planes import curvature, population_curvature
+from advgeom.response.preferred import preferred_stimuli
+from advgeom.response.principal import PrincipalCurvatures, principal_curvatures
+from advgeom.response.results import Curvature, Reason
+from advgeom.response.selective import Selectivity, selectivity
+from advgeom.response.views import at_layer, margins
+
+__all__ = [
+    "AttackPaths",
+    "Boundary",
+    "Curvature",
+    "PrincipalCurvatures",
+    "Reason",
+    "Selectivity",
+    "at_layer",
+    "boundary_curvature",
+    "classifier_attack",
+    "curvature",
+    "margins",
+    "neuron_attack",
+    "population_curvature",
+    "preferred_stimuli",
+    "principal_curvatures",
+    "project_paths",
+    "selectivity",
+]
