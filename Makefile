@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/ready
-	$(BIN)/advgeom demo --overwrite
+	$(BIN)/advgeom demo
 
 test: .venv/ready
 	$(BIN)/pytest

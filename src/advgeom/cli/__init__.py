@@ -10,13 +10,15 @@ from typing import Annotated, Any
 import typer
 
 from advgeom import AdvgeomError, __version__
-from advgeom.cli import train
+from advgeom.cli import audit, demo, layers, train
+from advgeom.cli.terminal import printable
 from advgeom.core.progress import console
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(train.train)
+for command in (demo.demo, train.train, audit.audit, layers.layers):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -50,4 +52,4 @@ def _show_warning(message: Any, *origin: Any, **more: Any) -> None:
 
 
 def _say(kind: str, message: Any) -> None:
-    console.print(f"{kind}: {' '.join(str(message).split())}", soft_wrap=True, emoji=False)
+    console.print(f"{kind}: {printable(str(message))}", soft_wrap=True, emoji=False)

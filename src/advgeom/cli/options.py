@@ -3,6 +3,8 @@
 import math
 from enum import StrEnum
 from fractions import Fraction
+from itertools import count
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +38,12 @@ def bounds(text: str) -> tuple[float, float] | None:
     return low, high
 
 
+def folder(out: Path | None, default: str, overwrite: bool) -> Path:
+    """`out`, or else the first of default, default-2, default-3, ... that may be written."""
+    names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
+    return out or next(name for name in names if overwrite or not name.exists())
+
+
 def budget(description: str) -> Any:
     return typer.Option(parser=number, metavar="SIZE", help=f"{description} Such as 0.3 or 8/255.")
 
@@ -52,3 +60,10 @@ Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote to --out.")]
 Norm = Annotated[Ball, typer.Option(help="The norm of --budget.")]
 Bounds = Annotated[str, typer.Option(metavar="LOW,HIGH", help="The range of valid inputs, or 'none'.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A file that `train` wrote, file.py:factory or module:factory.")
+]
+Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The state dict of a factory's model.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")
+]

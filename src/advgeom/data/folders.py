@@ -1,5 +1,6 @@
 """A folder of images with one subfolder per class."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -21,12 +22,15 @@ Labelled = list[tuple[Path, str]]
 def read_folder(folder: Path) -> Data:
     """Read `train/CLASS/` and `test/CLASS/`, or `CLASS/` with every fifth image held out for testing.
 
-    Classes are numbered in the order of their sorted names. Images are scaled and cropped to the
-    commonest size, and are gray only if all of them are.
+    Classes are numbered in the order of their sorted names, unless all names are plain numbers, which they
+    then keep. Images are scaled and cropped to the commonest size, and are gray only if all of them are.
     """
     train, test = _split(folder)
     classes = sorted({label for _, label in train + test})
     index = {label: i for i, label in enumerate(classes)}
+    if all(re.fullmatch(r"0|[1-9][0-9]{0,3}", label) for label in classes):
+        index = {label: int(label) for label in classes}
+        classes = [str(i) for i in range(max(index.values()) + 1)]
     files = [file for file, _ in train + test]
     sizes, colours = zip(*map(_describe, files), strict=True)
     (width, height), channels = Counter(sizes).most_common(1)[0][0], 3 if any(colours) else 1

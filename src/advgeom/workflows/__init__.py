@@ -1,5 +1,10 @@
 """Whole jobs, each one call: what the commands of the same names do."""
 
+from advgeom.workflows.audit import audit
+from advgeom.workflows.audit_result import Audit
+from advgeom.workflows.demo import demo
+from advgeom.workflows.layers import layers
+from advgeom.workflows.models import load_model
 from advgeom.workflows.train import train
 
-__all__ = ["train"]
+__all__ = ["Audit", "audit", "demo", "layers", "load_model", "train"]

@@ -1,0 +1,28 @@
+"""Printing results. Names from models and data stay plain text."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_console = Console(highlight=False, markup=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """One line without control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
+
+
+def say(text: str, style: str | None = None) -> None:
+    _console.print(printable(text), style=style, soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> None:
+    """`right` lists the columns that hold numbers."""
+    grid = Table(box=box.SIMPLE_HEAD)
+    for i, title in enumerate(header):
+        grid.add_column(title, justify="right" if i in right else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    _console.print(grid)

@@ -1,0 +1,126 @@
+"""The look of every figure, and turning one into a part of a page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from advgeom.report.words import short
+
+INK, MUTED, FAINT = "#1f2430", "#667085", "#e6e8ec"
+BLUE, RED, GREEN, AMBER = "#2166ac", "#c8452f", "#1a8a6e", "#d99114"
+COLOURS = {
+    "l0": "#8a4fb5",
+    "l1": GREEN,
+    "l2": BLUE,
+    "linf": RED,
+    "confident": INK,
+    "uniform": AMBER,
+    "pixels": "#8c5a3c",
+}
+SPARE = ("#d46aa8", "#7a9a1f", "#3aa7c9", "#e8823a")
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names come from users
+    "text.usetex": False,
+    "text.color": INK,
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "svg.fonttype": "none",
+    "svg.hashsalt": "advgeom",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.edgecolor": "#b6bcc8",
+    "axes.labelcolor": MUTED,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.formatter.use_mathtext": False,
+    "grid.color": FAINT,
+    "xtick.color": "#b6bcc8",
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+    "lines.linewidth": 1.8,
+    "legend.frameon": False,
+}
+
+
+class Key(NamedTuple):
+    label: str
+    colour: str
+    line: str  # a CSS border style
+
+
+class Panel(NamedTuple):
+    """One drawing. Its title and legend are left to the page, where they can wrap."""
+
+    title: str
+    source: str
+    legend: list[Key]
+
+
+def panel(title: str, draw: Callable[..., Any], *data: Any, size: tuple[float, float] = (3.7, 2.7)) -> Panel:
+    """Call `draw(axes, *data)` on a figure of `size` inches."""
+    figure = Figure(size, layout="constrained")
+    draw(axes := figure.subplots(), *data)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None}, transparent=True)
+    styles = {"--": "dashed", ":": "dotted"}
+    legend = [
+        Key(str(line.get_label()), to_hex(line.get_color()), styles.get(str(line.get_linestyle()), "solid"))
+        for line in axes.lines
+        if not str(line.get_label()).startswith("_")
+    ]
+    return Panel(title, address(svg.getvalue(), "image/svg+xml"), legend)
+
+
+def sheet(drawings: Sequence[tuple[Any, ...]], columns: int = 3) -> Figure:
+    """One figure of several (title, draw, *data), each as `panel` takes them."""
+    columns = min(columns, len(drawings))
+    rows = -(-len(drawings) // columns)
+    figure = Figure((4 * columns, 3.2 * rows), layout="constrained")
+    for place, (title, draw, *data) in enumerate(drawings, 1):
+        draw(axes := figure.add_subplot(rows, columns, place), *data)
+        axes.set_title(title)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend()
+    return figure
+
+
+def address(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def colours(names: Iterable[str]) -> dict[str, str]:
+    spare = cycle(SPARE)
+    return {name: COLOURS.get(name) or next(spare) for name in names}
+
+
+def spread(n: int, most: int) -> list[int]:
+    """At most `most` of range(n), evenly spaced, with both ends."""
+    return list(range(n)) if n <= most else [round(i * (n - 1) / (most - 1)) for i in range(most)]
+
+
+def share_axis(axes: Axes, label: str) -> None:
+    axes.set(ylim=(-0.02, 1.02), ylabel=label)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def layer_axis(axes: Axes, layers: Sequence[str]) -> None:
+    ticks = spread(len(layers), 12)
+    axes.set_xticks(
+        ticks, [short(layers[i], 16) for i in ticks], rotation=45, ha="right", rotation_mode="anchor"
+    )

@@ -1,0 +1,195 @@
+"""What an audit found, in plain words. Every sentence is chosen by the measurements that it quotes."""
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from advgeom.core.adversarial import Adversarial, median
+from advgeom.core.norms import NAMES
+from advgeom.manifold import Trace
+from advgeom.report.words import NORMS, count, listing, percent, size, title
+
+if TYPE_CHECKING:
+    from advgeom.workflows import Audit
+
+FEWEST_PER_CLASS = 10
+
+
+class Finding(NamedTuple):
+    claim: str
+    detail: str
+    section: str  # where the page shows the evidence
+
+
+def findings(audit: "Audit") -> list[Finding]:
+    found = (f(audit) for f in (_fooled, _within_budget, _crossing, _classes, _rubbish, _calibration))
+    return [finding for finding in found if finding]
+
+
+def goal(audit: "Audit") -> str:
+    """What counts as fooling the model, as the end of "made to ..."."""
+    target, confidence = audit.settings["target"], audit.settings["confidence"]
+    answer = {None: "a wrong answer", "random": "a wrong answer chosen at random"}.get(target)
+    answer = answer or f"the answer “{audit.classes[target]}”"
+    return f"give {answer}" + (f" with {100 * confidence:g}% confidence" if confidence else "")
+
+
+def in_levels(audit: "Audit", linf: float) -> str:
+    """An Linf size in 255ths, for images in [0, 1]; otherwise nothing."""
+    bounds, x = audit.settings["bounds"], lead(audit).inputs
+    unit = bounds is not None and all(isinstance(side, int | float) for side in bounds) and bounds == (0, 1)
+    return f"{size(linf * 255)}/255" if unit and x.ndim == 4 and math.isfinite(linf) else ""
+
+
+def lead(audit: "Audit") -> Adversarial:
+    """The attack to quote where one must stand for all."""
+    return audit.attacks.get("l2") or next(iter(audit.attacks.values()))
+
+
+def moves(*attacks: Adversarial) -> Counter[tuple[int, int]]:
+    """How many examples went from each class to each other one."""
+    return Counter(
+        pair
+        for adv in attacks
+        if adv.labels is not None
+        for pair in sorted(
+            zip(adv.labels[adv.success].tolist(), adv.predicted[adv.success].tolist(), strict=True)
+        )
+    )
+
+
+def attack_traces(audit: "Audit") -> dict[str, Trace]:
+    return {name: audit.traces[name] for name in audit.adversarial if name in audit.traces}
+
+
+def _fooled(audit: "Audit") -> Finding:
+    x = lead(audit).inputs
+    unit, units = ("pixel", x[0, 0].numel()) if x.ndim == 4 else ("feature", x[0].numel())
+    medians = {name: median(adv.distance) for name, adv in audit.attacks.items() if name in NORMS}
+    medians = {name: value for name, value in medians.items() if math.isfinite(value)}
+    ways = []
+    if "l0" in medians:
+        ways.append(f"changing {size(math.ceil(medians['l0']))} of its {count(units, unit)}")
+    if "linf" in medians:
+        ways.append(
+            f"shifting each {unit} by at most {in_levels(audit, medians['linf']) or size(medians['linf'])}"
+        )
+    ways = ways or [f"a change of {NORMS[name]} size {size(value)}" for name, value in medians.items()]
+    fooled = float(torch.stack([adv.success for adv in audit.attacks.values()]).any(0).double().mean())
+    share = "All" if fooled == 1 else "None" if fooled == 0 else percent(fooled)
+    detail = (
+        f"The model is right on {percent(audit.accuracy)} of {count(len(audit.labels), 'test input')}. "
+        f"{share} of the {len(x):,} that were attacked could be made to {goal(audit)}."
+    )
+    if not ways:
+        caution = "" if audit.check.reliable else " The check failed, so that is no evidence of robustness."
+        return Finding(
+            "No attack fooled the model on more than half of the inputs.", detail + caution, "attacks"
+        )
+    return Finding(f"The typical input is misread after {', or after '.join(ways)}.", detail, "attacks")
+
+
+def _within_budget(audit: "Audit") -> Finding | None:
+    if not (within := audit.summary()["budget"]):
+        return None
+    budget = (within["norm"] == "linf" and in_levels(audit, within["size"])) or size(within["size"])
+    return Finding(
+        f"Robust accuracy within an {NORMS[within['norm']]} budget of {budget} is "
+        f"{percent(within['robust_accuracy'])}.",
+        "An input counts only if it resists APGD, targeted APGD, the gradient-free Square attack, "
+        "and every other attack on this page.",
+        "attacks",
+    )
+
+
+def _crossing(audit: "Audit") -> Finding | None:
+    traces = [audit.traces[name] for name in audit.attacks if name in audit.traces]
+    if audit.confident is None or "confident" not in audit.traces:
+        return _leaving("examples", traces) if traces else None
+    found = _leaving(f"examples of {_sure(audit.confident)} confidence", [audit.traces["confident"]])
+    if not traces:
+        return found
+    crossed = float(torch.cat([path.crossing[path.traced] >= 0 for path in traces]).double().mean())
+    return found._replace(detail=f"{found.detail} Of the smallest examples, {percent(crossed)} ever leave.")
+
+
+def _leaving(subject: str, traces: list[Trace]) -> Finding:
+    layers = traces[0].layers
+    crossing = torch.cat([path.crossing[path.traced] for path in traces])
+    crossed = crossing[crossing >= 0].sort().values
+    if 2 * len(crossed) < len(crossing):
+        few = f"Only {percent(len(crossed) / len(crossing))}" if len(crossed) else "None"
+        claim = f"{few} of the {subject} ever leave their class."
+    else:
+        half = int(crossed[(len(crossing) - 1) // 2])
+        place = f"“{layers[half]}”, layer {half + 1} of {len(layers)}"
+        claim = f"Half of the {subject} have left their class by {place}."
+        if half == len(layers) - 1 and half:
+            claim = f"Most {subject} stay with their own class until the last layer traced, “{layers[-1]}”."
+
+    def own(paths: list[Trace], layer: int) -> str:
+        return percent(float(torch.cat([path.ratio[path.traced, layer] for path in paths]).mean()))
+
+    detail = (
+        f"Of their nearest training inputs, {own(traces, 0)} are of the original class and not the predicted "
+        f"one at “{layers[0]}” and {own(traces, -1)} at “{layers[-1]}”."
+    )
+    if noise := [path.controls["noise"] for path in traces if "noise" in path.controls]:
+        detail += f" With random noise of the same size, {own(noise, -1)} still are."
+    return Finding(claim, detail, "layers")
+
+
+def _sure(adv: Adversarial) -> str:
+    return f"{100 * adv.settings['confidence']:g}%"
+
+
+def _classes(audit: "Audit") -> Finding | None:
+    adv = lead(audit)
+    assert adv.labels is not None
+    sizes = {c: adv.distance[adv.labels == c] for c in adv.labels.unique().tolist()}
+    medians = {c: median(values) for c, values in sizes.items() if len(values) >= FEWEST_PER_CLASS}
+    if len(set(medians.values())) < 2 or not adv.success.any():
+        return None
+    weak, strong = (pick(medians, key=medians.__getitem__) for pick in (min, max))
+    (source, target), times = moves(adv).most_common(1)[0]
+    names = audit.classes
+    return Finding(
+        f"Class “{names[weak]}” is the easiest to fool, and “{names[strong]}” the hardest.",
+        f"Their median {NORMS[NAMES[adv.norm]]} distances are {size(medians[weak])} and "
+        f"{size(medians[strong])}. The commonest mistake turns “{names[source]}” into “{names[target]}” "
+        f"({count(times, 'example')}).",
+        "classes",
+    )
+
+
+def _rubbish(audit: "Audit") -> Finding | None:
+    if not audit.rubbish:
+        return None
+    rates = {name: float(junk.success.double().mean()) for name, junk in audit.rubbish.items()}
+    sure = _sure(next(iter(audit.rubbish.values())))
+    best = max(rates.values())
+    how = "can be" if best >= 0.5 else "can sometimes be" if best else "was never"
+    shares = listing(
+        [f"{percent(rate)} of the time from {title(name).lower()}" for name, rate in rates.items()]
+    )
+    return Finding(
+        f"Noise {how} pushed to {sure} confidence in a chosen class.", f"It worked {shares}.", "rubbish"
+    )
+
+
+def _calibration(audit: "Audit") -> Finding:
+    fit = audit.calibration
+    if fit.error_before < 0.01:
+        claim = "On clean inputs, the model's confidence is close to its accuracy."
+    elif 0.9 <= fit.temperature <= 1.1:
+        claim = "On clean inputs, the model's confidence strays from its accuracy in both directions."
+    else:
+        claim = f"On clean inputs, the model is {'over' if fit.temperature > 1 else 'under'}confident."
+    return Finding(
+        claim,
+        f"They differ by {100 * fit.error_before:.1f} points on average, and by {100 * fit.error_after:.1f} "
+        f"with the logits divided by {size(fit.temperature)}, as they are for every confidence on this page.",
+        "trust",
+    )

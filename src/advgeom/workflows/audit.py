@@ -1,0 +1,207 @@
+"""The main job: attack a classifier, test the attacks, trace their examples, and report."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from advgeom import attacks as ag
+from advgeom.core.adversarial import Status
+from advgeom.core.classifier import classifier, decide
+from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.core.inputs import Bounds, as_box, as_labels, near_chance, require_count
+from advgeom.core.model import Model
+from advgeom.core.outputs import Selector
+from advgeom.core.progress import progress
+from advgeom.core.storage import PathLike
+from advgeom.data import Source, load
+from advgeom.workflows import folder
+from advgeom.workflows.audit_result import Audit
+from advgeom.workflows.methods import Choice, choose_methods
+from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.tracing import Tracing
+
+CONFIDENT = 0.95
+CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
+
+
+def audit(
+    model: Model | PathLike,
+    data: Source,
+    *,
+    weights: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    name: str | None = None,
+    samples: int = 1000,
+    attacks: Choice = "minimal",
+    effort: float = 1,
+    budget: float | None = None,
+    norm: float = math.inf,
+    target: int | str | None = None,
+    confidence: float | None = None,
+    bounds: Bounds = (0, 1),
+    levels: int | None = None,
+    rubbish: int = 200,
+    twin: Model | PathLike | None = None,
+    layers: str | Sequence[str] | None = None,
+    references: int | None = None,
+    k: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output: Selector = None,
+) -> Audit:
+    """How easily `model` is fooled on `data`, whether that can be trusted, and at which layer it happens.
+
+    model, weights: a module or function, or what `load_model` takes. data: what `data.load` takes.
+    out: the folder for report.html, summary.json, samples.csv and results.safetensors. None writes nothing.
+    samples: how many test inputs to draw. The rest of the test set calibrates the model's confidence.
+    attacks: methods, or names: "minimal" (l0, l1, l2, linf, at `effort`) or "paper" (pixel, ead, cw, pgd).
+    budget, norm: also measure robust accuracy within this budget with `attacks.Standard`, untargeted.
+    target, confidence, bounds, levels, output: as in `attack`; `target` is one class or "random".
+    rubbish: how many examples to grow from each of the two kinds of noise.
+    twin: a similar model with honest gradients, from which `check` transfers examples.
+    layers, k: as in `trace`; k defaults to 100, or less for small classes.
+    references: how many training inputs the trace searches: all by default, and 0 for no trace.
+    """
+    for option, count, least in (("samples", samples, 1), ("rubbish", rubbish, 0), ("seed", seed, 0)):
+        require_count(option, count, least)
+    require_count("references", references or 0, 0)
+    standard = None if budget is None else ag.Standard(budget, norm=norm)
+    if out is not None:
+        folder.claim(out, overwrite)
+    notes: list[str] = []
+    stage = _Stages()
+
+    with stage("Loading"):
+        name, model = name or model_name(model), load_model(model, weights=weights)
+        twin = None if twin is None else load_model(twin)
+        data = load(data)
+        for split in (data.x_test, data.x_train):
+            as_box(bounds, split)
+        methods = choose_methods(attacks, data.x_test, effort)
+        with classifier(model, data.x_test, output=output, batch_size=batch_size, seed=seed) as net:
+            y_test = as_labels(data.y_test, len(data.x_test), net.classes, "y_test")
+            indices, held_out = _draw(len(y_test), samples, notes)
+            labels, predicted = y_test[indices], decide(net.logits(data.x_test[indices]))
+            tracing = None if references == 0 else Tracing(net, data, layers, references, k, notes)
+    attacked = _attackable(labels, predicted, target, net.classes, notes)
+    x, y = data.x_test[indices[attacked]], labels[attacked]
+
+    running: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "output": output}
+    with stage("Calibrating"):
+        calibration = ag.calibrate(model, data.x_test[held_out], y_test[held_out], **running)
+    calibrated = {"temperature": calibration.temperature, "bounds": bounds, "levels": levels, **running}
+
+    found = {}
+    for key, method in methods.items():
+        with stage(f"Attacking: {key}"):
+            found[key] = ag.attack(model, x, y, method, target=target, confidence=confidence, **calibrated)
+    with stage("Checking"):
+        check = ag.check(model, x, y, twin=twin, bounds=bounds, **running)
+    for key, adv in found.items():
+        if not check.reliable or (adv.status == Status.NO_GRADIENT).any():
+            with stage(f"Attacking without gradients: {key}"):
+                found[key] = ag.strengthen(model, adv, twin=twin, batch_size=batch_size, output=output)
+    found = {key: replace(adv, inputs=x) for key, adv in found.items()}  # one copy in the file
+
+    within_budget = None
+    if standard is not None:
+        with stage("Attacking within the budget"):
+            within_budget = replace(ag.attack(model, x, y, standard, **calibrated), inputs=x)
+    junk: dict[str, Any] = {}
+    for start in ("uniform", "pixels") if rubbish else ():
+        with stage(f"Growing rubbish: {start}"):
+            junk[start] = ag.rubbish(model, data.x_train, n=rubbish, start=start, **calibrated)
+    traces, deeper = {}, {}
+    if tracing is not None:
+        if confidence is None:  # minimal examples stop on the boundary, where most have not crossed yet
+            with stage("Attacking: confident"):
+                nearest = ag.Minimal(norm=2, effort=effort / 2)
+                sure = ag.attack(model, x, y, nearest, target=target, confidence=CONFIDENT, **calibrated)
+                deeper = {"confident": replace(sure, inputs=x)}
+        with stage("Tracing"):
+            traces = tracing.run(found | deeper | junk, **running)
+
+    result = Audit(
+        model=name,
+        data=data.name,
+        classes=[*data.classes, *map(str, range(len(data.classes), net.classes))][: net.classes],
+        indices=indices,
+        labels=labels,
+        predicted=predicted,
+        attacked=attacked,
+        attacks=found,
+        standard=within_budget,
+        confident=deeper.get("confident"),
+        rubbish=junk,
+        traces=traces,
+        check=check,
+        calibration=calibration,
+        notes=notes,
+        seconds=stage.seconds,
+        settings={
+            "target": target,
+            **{key: next(iter(found.values())).settings[key] for key in ("confidence", "bounds", "levels")},
+            "calibration_inputs": len(held_out),
+            "references": len(tracing.x) if tracing else 0,
+            "k": tracing.k if tracing else None,
+            "seed": seed,
+        },
+    )
+    if out is not None:
+        with progress("Writing the report", None):
+            folder.write(out, result)
+    return result
+
+
+class _Stages:
+    """Shows and times each stage."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, description: str) -> Iterator[None]:
+        began = time.perf_counter()
+        with progress(description, None), warnings.catch_warnings():
+            # The audit acts on both of these itself, once, and not in every stage.
+            warnings.filterwarnings("ignore", "The gradient was zero|Accuracy is", AdvgeomWarning)
+            yield
+        self.seconds[description] = round(time.perf_counter() - began, 2)
+
+
+def _draw(size: int, samples: int, notes: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
+    order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
+    held_out = order[samples : samples + most]
+    if len(held_out) < least:
+        held_out = order[-most:]
+        notes.append(
+            f"Fewer than {least} test inputs are left over, so confidence is calibrated on the audited ones."
+        )
+    return order[:samples].sort().values, held_out
+
+
+def _attackable(
+    labels: torch.Tensor, predicted: torch.Tensor, target: int | str | None, classes: int, notes: list[str]
+) -> torch.Tensor:
+    if message := near_chance(predicted, labels, classes):
+        notes.insert(0, message)
+        warnings.warn(message, AdvgeomWarning, stacklevel=3)
+    attacked = predicted == labels
+    if not (target is None or (isinstance(target, str) and target == "random")):
+        require_count('target, if not "random",', target, 0)
+        attacked &= labels != target
+    if not attacked.any():
+        raise AdvgeomError(
+            f"None of the {len(labels)} inputs is classified correctly"
+            f"{' and outside the target class' * (target is not None)}, so there is nothing to attack. "
+            "Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
+        )
+    return attacked

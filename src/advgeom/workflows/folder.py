@@ -1,0 +1,56 @@
+"""The folder that a run writes: its results, its summary, its rows and its report."""
+
+import csv
+import io
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.results import Result
+from advgeom.core.storage import PathLike, write_atomically
+
+FILES = RESULTS, SUMMARY, ROWS, REPORT = "results.safetensors", "summary.json", "samples.csv", "report.html"
+
+
+def claim(out: PathLike, overwrite: bool, *more: str) -> None:
+    """Before any long work: refuse a folder that holds another run, or that cannot be written."""
+    if not overwrite and (taken := [name for name in (*FILES, *more) if Path(out, name).exists()]):
+        raise AdvgeomError(f"{out} already holds {taken[0]}. Choose another --out, or pass --overwrite.")
+    nearest = next(path for path in (Path(out), *Path(out).absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise AdvgeomError(
+            f"Cannot write into {nearest} ({error.strerror}). Choose another --out."
+        ) from error
+
+
+def write(out: PathLike, result: Result) -> None:
+    """Write each file atomically, and the results first, because the others can be made from them."""
+    from advgeom import report  # matplotlib is slow to import, and training does not need it
+
+    result.save(Path(out, RESULTS))
+    for name in (SUMMARY, ROWS, REPORT):  # never leave an earlier run's page beside these results
+        Path(out, name).unlink(missing_ok=True)
+    write_atomically(Path(out, SUMMARY), json.dumps(_strict(result.summary()), indent=2) + "\n")
+    rows, table = result.rows(), io.StringIO()
+    writer = csv.DictWriter(table, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(Path(out, ROWS), table.getvalue())
+    write_atomically(Path(out, REPORT), report.page(result))
+
+
+def _strict(value: Any) -> Any:
+    """Plain JSON has no NaN, infinity or tensors: the first two become null, and tensors lists."""
+    match value:
+        case dict():
+            return {key: _strict(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_strict(item) for item in value]
+        case float() if not math.isfinite(value):
+            return None
+    return _strict(value.tolist()) if hasattr(value, "tolist") else value

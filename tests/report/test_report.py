@@ -1,0 +1,90 @@
+import base64
+import io
+import math
+import re
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from prototypes import prototype_problem
+
+import advgeom as ag
+from advgeom import report
+from advgeom.report import images, words
+from advgeom.report.findings import findings
+
+NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
+
+
+@pytest.fixture(scope="module")
+def audit():
+    model, data = prototype_problem((3, 4, 5), names=NAMES, layer="<i>$a^$")
+    return ag.audit(model, data, samples=40, attacks="l0,l2", rubbish=3, effort=0.5, name="</title>")
+
+
+def decode(address):
+    return base64.b64decode(address.split(",")[1])
+
+
+def test_the_page_stands_alone_and_names_stay_text(audit):
+    settings = dict(matplotlib.rcParams.items())
+    page = report.page(audit)
+    assert dict(matplotlib.rcParams.items()) == settings
+    assert "<script" not in page + audit._repr_html_() and "<i>$" not in page and page.count("</title>") == 1
+    links = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert all(link.startswith("data:") or f'id="{link[1:]}"' in page for link in links)
+    charts = [ElementTree.fromstring(decode(link)) for link in links if link.startswith("data:image/svg")]
+    assert {r"$\frac{$", "<i>$a^$", "猫 & ?"} <= {text for chart in charts for text in chart.itertext()}
+    assert "What each layer sees" in page and not re.search(
+        r"\b(nan|None(?! of))\b", re.sub(r'"data:[^"]*"', "", page)
+    )
+
+
+def test_many_classes_without_images():
+    model, data = prototype_problem((2, 20), classes=40, per_class=6)
+    page = report.page(ag.audit(model, data, samples=30, attacks="l1", rubbish=0, effort=0.5))
+    assert "the commonest pairs" in page and re.search(r"x\[\d, \d+\]: ", page) and "image/png" not in page
+
+
+@pytest.mark.parametrize(
+    ("ratios", "claim"),
+    [
+        ([1, 1, 1, 1], "None of"),
+        ([1, 0, 0, 0], "“flat”, layer 2 of 4"),
+        ([0, 1, 1, 0], "until the last layer"),
+    ],
+)
+def test_the_words_follow_the_measurements(audit, ratios, claim):
+    path = audit.traces["confident"]
+    path = replace(path, ratio=torch.tensor(ratios).float().expand_as(path.ratio))
+    found = findings(replace(audit, traces={"confident": path}))
+    assert claim in next(finding.claim for finding in found if finding.section == "layers")
+    assert (
+        f"changing {math.ceil(audit.attacks['l0'].distance.quantile(0.5))} of its 20 pixels" in found[0].claim
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_every_result_plots(audit):
+    adv = audit.attacks["l2"]
+    budgets, standing = adv.plot().axes[0].lines[0].get_data()
+    np.testing.assert_allclose(standing, adv.accuracy(budgets))
+    for result in (audit, audit.traces["l2"], audit.traces["uniform"], audit.check, audit.calibration):
+        result.plot().savefig(io.BytesIO(), dpi=30)
+    with pytest.raises(ag.AdvgeomError, match="no page"):
+        report.page(adv)
+
+
+def test_large_pictures_shrink_but_one_changed_pixel_shows():
+    change = torch.zeros(3, 224, 224)
+    change[1, 100, 100] = -1e-3
+    assert np.asarray(Image.open(io.BytesIO(decode(images.difference(change)))).convert("L")).min() < 200
+    assert len(images.picture(torch.rand(3, 224, 224), 0, 1)) < 10_000
+
+
+def test_rounding_never_hides_an_exception():
+    assert [words.percent(share) for share in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
