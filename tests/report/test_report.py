@@ -54,7 +54,7 @@ def test_many_classes_without_images():
     ("ratios", "claim"),
     [
         ([1, 1, 1, 1], "None of"),
-        ([1, 0, 0, 0], "“flat”, layer 2 of 4"),
+        ([1, 0, 0, 0], "“flat”, layer 2 of the 4"),
         ([0, 1, 1, 0], "until the last layer"),
     ],
 )

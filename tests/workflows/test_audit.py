@@ -9,7 +9,7 @@ from prototypes import exact_distance, prototype_problem
 from torch import nn
 
 import advgeom as ag
-from advgeom.workflows.methods import choose_methods
+from advgeom.workflows.methods import choose_methods, share_examples
 
 QUICK = {"samples": 20, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 
@@ -89,6 +89,15 @@ def test_hidden_gradients_are_called_out_and_worked_around(tmp_path):
     assert adv.success.all()
     assert (adv.distance / exact_distance(model, adv.inputs, adv.labels, 2)).median() < 1.5
     assert result.traces["l2"].layers == ["input", "output"] and "No layers can be seen" in page
+
+
+def test_each_norm_gets_the_smallest_example_of_any(finished):
+    model, *_, result = finished
+    l1, l2 = result.attacks["l1"], result.attacks["l2"]
+    failed = replace(l2, examples=l2.inputs, predicted=l2.labels, status=l2.status + ag.Status.NOT_FOUND)
+    shared = share_examples({"l1": l1, "l2": failed})
+    assert torch.equal(shared["l2"].distance, l1.distances["l2"]) and shared["l1"].rows() == l1.rows()
+    assert torch.equal(shared["l2"].predicted, model(shared["l2"].examples).argmax(1))
 
 
 def test_the_model_and_the_random_stream_are_left_alone():

@@ -49,9 +49,9 @@ def accuracy(
         axes.fill_between(budgets.numpy(), standing, color=colours[name], alpha=0.08, linewidth=0)
     if mark:
         axes.scatter(*mark, s=22, color=canvas.INK, zorder=3, clip_on=False)
-        side = -1 if mark[0] > 0.75 * end else 1
-        place = {"xytext": (5 * side, 4), "ha": "left" if side > 0 else "right"}
-        axes.annotate(words.percent(mark[1]), mark, textcoords="offset points", **place)  # type: ignore[arg-type]
+        side, backing = -1 if mark[0] > 0.75 * end else 1, {"color": "white", "alpha": 0.8, "pad": 0}
+        note = axes.annotate(words.percent(mark[1]), mark, (6 * side, 5), textcoords="offset points")
+        note.set(ha="left" if side > 0 else "right", bbox=backing)
     axes.set(xlim=(0, end), xlabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=3))
     canvas.share_axis(axes, "accuracy")

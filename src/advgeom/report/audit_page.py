@@ -11,7 +11,7 @@ from advgeom.core.adversarial import median
 from advgeom.core.norms import NAMES
 from advgeom.report import attack_figures, canvas, check_figures, gallery, images, trace_figures, words
 from advgeom.report.canvas import panel
-from advgeom.report.findings import attack_traces, findings, goal, in_levels, lead, moves
+from advgeom.report.findings import attack_traces, findings, goal, lead, moves, spoken
 from advgeom.report.pages import render
 
 if TYPE_CHECKING:
@@ -79,16 +79,18 @@ def _colours(audit: "Audit") -> dict[str, str]:
     return canvas.colours([*audit.adversarial, *audit.rubbish])
 
 
-def _tiles(audit: "Audit") -> list[dict[str, str]]:
-    tiles, image = [], lead(audit).inputs.ndim == 4
-    for norm in words.NORMS:
+def _tiles(audit: "Audit") -> list[tuple[str | None, str, str, str]]:
+    """The headline numbers: each with its attack if it has one, a label, the value and what it means."""
+    tiles: list[Any] = [(None, "Accuracy", words.percent(audit.accuracy), "without an attack")]
+    if within := audit.summary()["budget"]:
+        budget = f"within {words.NORMS[within['norm']]} {spoken(audit, within['norm'], within['size'])}"
+        tiles.append((None, "Robust accuracy", words.percent(within["robust_accuracy"]), budget))
+    for norm, title in words.NORMS.items():
         if adv := audit.attacks.get(norm):
-            typical = median(adv.distance)
-            levels = in_levels(audit, typical) if norm == "linf" else ""
-            value = words.size(typical) if math.isfinite(typical) else "not found"
-            tiles.append(
-                {"name": norm, "value": value, "aside": levels, "meaning": words.meaning(norm, image)}
-            )
+            typical, meaning = median(adv.distance), words.meaning(norm, adv.inputs.ndim == 4)
+            if (quoted := spoken(audit, norm, typical)) != (value := words.size(typical)):
+                meaning += f" ({quoted})"
+            tiles.append((norm, f"Median {title}", value if math.isfinite(typical) else "not found", meaning))
     return tiles
 
 

@@ -36,11 +36,12 @@ def goal(audit: "Audit") -> str:
     return f"give {answer}" + (f" with {100 * confidence:g}% confidence" if confidence else "")
 
 
-def in_levels(audit: "Audit", linf: float) -> str:
-    """An Linf size in 255ths, for images in [0, 1]; otherwise nothing."""
+def spoken(audit: "Audit", norm: str, distance: float) -> str:
+    """A distance as people quote it: Linf in 255ths for images in [0, 1]."""
     bounds, x = audit.settings["bounds"], lead(audit).inputs
     unit = bounds is not None and all(isinstance(side, int | float) for side in bounds) and bounds == (0, 1)
-    return f"{size(linf * 255)}/255" if unit and x.ndim == 4 and math.isfinite(linf) else ""
+    in_levels = norm == "linf" and unit and x.ndim == 4 and math.isfinite(distance)
+    return f"{size(distance * 255)}/255" if in_levels else size(distance)
 
 
 def lead(audit: "Audit") -> Adversarial:
@@ -73,9 +74,7 @@ def _fooled(audit: "Audit") -> Finding:
     if "l0" in medians:
         ways.append(f"changing {size(math.ceil(medians['l0']))} of its {count(units, unit)}")
     if "linf" in medians:
-        ways.append(
-            f"shifting each {unit} by at most {in_levels(audit, medians['linf']) or size(medians['linf'])}"
-        )
+        ways.append(f"shifting each {unit} by at most {spoken(audit, 'linf', medians['linf'])}")
     ways = ways or [f"a change of {NORMS[name]} size {size(value)}" for name, value in medians.items()]
     fooled = float(torch.stack([adv.success for adv in audit.attacks.values()]).any(0).double().mean())
     share = "All" if fooled == 1 else "None" if fooled == 0 else percent(fooled)
@@ -94,10 +93,9 @@ def _fooled(audit: "Audit") -> Finding:
 def _within_budget(audit: "Audit") -> Finding | None:
     if not (within := audit.summary()["budget"]):
         return None
-    budget = (within["norm"] == "linf" and in_levels(audit, within["size"])) or size(within["size"])
+    budget = f"{NORMS[within['norm']]} budget of {spoken(audit, within['norm'], within['size'])}"
     return Finding(
-        f"Robust accuracy within an {NORMS[within['norm']]} budget of {budget} is "
-        f"{percent(within['robust_accuracy'])}.",
+        f"Robust accuracy within an {budget} is {percent(within['robust_accuracy'])}.",
         "An input counts only if it resists APGD, targeted APGD, the gradient-free Square attack, "
         "and every other attack on this page.",
         "attacks",
@@ -108,11 +106,12 @@ def _crossing(audit: "Audit") -> Finding | None:
     traces = [audit.traces[name] for name in audit.attacks if name in audit.traces]
     if audit.confident is None or "confident" not in audit.traces:
         return _leaving("examples", traces) if traces else None
-    found = _leaving(f"examples of {_sure(audit.confident)} confidence", [audit.traces["confident"]])
-    if not traces:
-        return found
-    crossed = float(torch.cat([path.crossing[path.traced] >= 0 for path in traces]).double().mean())
-    return found._replace(detail=f"{found.detail} Of the smallest examples, {percent(crossed)} ever leave.")
+    found = _leaving("confident examples", [audit.traces["confident"]])
+    detail = f"These are pushed to {_sure(audit.confident)} confidence. {found.detail}"
+    if traces:
+        crossed = float(torch.cat([path.crossing[path.traced] >= 0 for path in traces]).double().mean())
+        detail += f" Of the examples that stop at the boundary, {percent(crossed)} leave their class."
+    return found._replace(detail=detail)
 
 
 def _leaving(subject: str, traces: list[Trace]) -> Finding:
@@ -124,20 +123,20 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
         claim = f"{few} of the {subject} ever leave their class."
     else:
         half = int(crossed[(len(crossing) - 1) // 2])
-        place = f"“{layers[half]}”, layer {half + 1} of {len(layers)}"
-        claim = f"Half of the {subject} have left their class by {place}."
-        if half == len(layers) - 1 and half:
-            claim = f"Most {subject} stay with their own class until the last layer traced, “{layers[-1]}”."
+        claim = f"Half of the {subject} have left their class by “{layers[half]}”"
+        claim += f", layer {half + 1} of the {len(layers)} traced."
+        if half == 0:
+            claim = f"Half of the {subject} are outside their class from the first layer, “{layers[0]}”."
+        elif half == len(layers) - 1:
+            claim = f"Most {subject} stay with their own class until the last layer, “{layers[-1]}”."
 
     def own(paths: list[Trace], layer: int) -> str:
         return percent(float(torch.cat([path.ratio[path.traced, layer] for path in paths]).mean()))
 
-    detail = (
-        f"Of their nearest training inputs, {own(traces, 0)} are of the original class and not the predicted "
-        f"one at “{layers[0]}” and {own(traces, -1)} at “{layers[-1]}”."
-    )
-    if noise := [path.controls["noise"] for path in traces if "noise" in path.controls]:
-        detail += f" With random noise of the same size, {own(noise, -1)} still are."
+    detail = f"The original class holds {own(traces, 0)} of their neighbours at “{layers[0]}”"
+    detail += f" and {own(traces, -1)} at “{layers[-1]}”"
+    noise = [path.controls["noise"] for path in traces if "noise" in path.controls]
+    detail += f", against {own(noise, -1)} for random noise of the same size." if noise else "."
     return Finding(claim, detail, "layers")
 
 
@@ -174,9 +173,10 @@ def _rubbish(audit: "Audit") -> Finding | None:
     shares = listing(
         [f"{percent(rate)} of the time from {title(name).lower()}" for name, rate in rates.items()]
     )
-    return Finding(
-        f"Noise {how} pushed to {sure} confidence in a chosen class.", f"It worked {shares}.", "rubbish"
-    )
+    if best < 0.5 and not audit.check.reliable:
+        shares += ", but the search follows gradients, which mislead here"
+    claim = f"Noise {how} pushed to {sure} confidence in a chosen class."
+    return Finding(claim, f"It worked {shares}.", "rubbish")
 
 
 def _calibration(audit: "Audit") -> Finding:
@@ -189,7 +189,8 @@ def _calibration(audit: "Audit") -> Finding:
         claim = f"On clean inputs, the model is {'over' if fit.temperature > 1 else 'under'}confident."
     return Finding(
         claim,
-        f"They differ by {100 * fit.error_before:.1f} points on average, and by {100 * fit.error_after:.1f} "
-        f"with the logits divided by {size(fit.temperature)}, as they are for every confidence on this page.",
+        f"Confidence and accuracy differ by {100 * fit.error_before:.1f} points on average, and by "
+        f"{100 * fit.error_after:.1f} with the logits divided by {size(fit.temperature)}, as they are "
+        "everywhere else on this page.",
         "trust",
     )

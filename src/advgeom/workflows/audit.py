@@ -22,7 +22,7 @@ from advgeom.core.storage import PathLike
 from advgeom.data import Source, load
 from advgeom.workflows import folder
 from advgeom.workflows.audit_result import Audit
-from advgeom.workflows.methods import Choice, choose_methods
+from advgeom.workflows.methods import Choice, choose_methods, share_examples
 from advgeom.workflows.models import load_model, model_name
 from advgeom.workflows.tracing import Tracing
 
@@ -108,7 +108,7 @@ def audit(
         if not check.reliable or (adv.status == Status.NO_GRADIENT).any():
             with stage(f"Attacking without gradients: {key}"):
                 found[key] = ag.strengthen(model, adv, twin=twin, batch_size=batch_size, output=output)
-    found = {key: replace(adv, inputs=x) for key, adv in found.items()}  # one copy in the file
+    found = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}  # saved once
 
     within_budget = None
     if standard is not None:
