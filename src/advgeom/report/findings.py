@@ -82,6 +82,8 @@ def _fooled(audit: "Audit") -> Finding:
         f"The model is right on {percent(audit.accuracy)} of {count(len(audit.labels), 'test input')}. "
         f"{share} of the {len(x):,} that were attacked could be made to {goal(audit)}."
     )
+    if medians.get("linf", 1) < 1 / 255 and spoken(audit, "linf", 0).endswith("/255"):
+        detail += " Saving as an 8-bit image would undo so faint a change; --levels 256 allows for that."
     if not ways:
         caution = "" if audit.check.reliable else " The check failed, so that is no evidence of robustness."
         return Finding(
