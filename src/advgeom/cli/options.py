@@ -53,7 +53,7 @@ Data = Annotated[
     typer.Option(
         "--data",
         metavar="DATA",
-        help="mnist, fashion-mnist, cifar10, digits (bundled), an .npz file or an image folder.",
+        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz file or an image folder.",
     ),
 ]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]

@@ -8,9 +8,14 @@ import typer
 import advgeom
 from advgeom.cli import options
 
+NETWORKS = (
+    "fc (128-128), conv (16-16), vgg (three blocks); lca2 or lca3 (two or three layers, the first an LCA), "
+    "mlp2 or mlp3 (their twins without LCA); or dictionary (an LCA alone, which also takes --data vanhateren)."
+)
+
 
 def train(
-    network: Annotated[str, typer.Argument(help="fc (128-128), conv (16-16) or vgg (three blocks).")],
+    network: Annotated[str, typer.Argument(help=NETWORKS)],
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
     epochs: Annotated[int | None, typer.Option(help="Passes over the training set.")] = None,
@@ -20,6 +25,15 @@ def train(
     norm: options.Norm = options.Ball.linf,
     steps: Annotated[int, typer.Option(help="PGD steps per batch, with --budget.")] = 7,
     bounds: options.Bounds = "0,1",
+    neurons: Annotated[
+        int | None, typer.Option(help="Width of an lca or mlp first layer.  [default: 768]")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="The LCA's threshold, lambda.")] = None,
+    lca_steps: Annotated[int | None, typer.Option(help="The LCA's Euler steps.")] = None,
+    batches: Annotated[int | None, typer.Option(help="Batches of dictionary learning.")] = None,
+    method: Annotated[str | None, typer.Option(help="Of dictionary learning: fast or paper.")] = None,
+    dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this file's LCA.")] = None,
+    patch_size: Annotated[int | None, typer.Option(help="Learn from patches of photographs.")] = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -35,7 +49,20 @@ def train(
         norm=norm.norm,
         steps=steps,
         bounds=options.bounds(bounds),
+        neurons=neurons,
+        threshold=threshold,
+        lca_steps=lca_steps,
+        batches=batches,
+        method=method,
+        dictionary=dictionary,
+        patch_size=patch_size,
         seed=seed,
         overwrite=overwrite,
     )
-    print(f"Test accuracy {advgeom.networks.describe(model)['accuracy']:.2%}. Saved to {out}")
+    record = advgeom.networks.describe(model)
+    if "accuracy" in record:
+        print(f"Test accuracy {record['accuracy']:.2%}. Saved to {out}")
+    else:
+        print(
+            f"Held-out energy {record['energy']:.4g}, {record['active']:.1%} of neurons active. Saved to {out}"
+        )

@@ -1,6 +1,7 @@
-"""Whitened patches of natural scenes, as Paiton et al. (2020) prepare the van Hateren images."""
+"""Natural images as Paiton et al. (2020) prepare them: whitened patches of scenes, and gray CIFAR-10."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
+from advgeom.data.dataset import Data
 from advgeom.data.folders import MAX_VALUES, SUFFIXES, _describe, _pixels
 from advgeom.data.published import home
 
@@ -87,6 +89,15 @@ def whiten(images: Tensor) -> Tensor:
     frequency = torch.hypot(down[:, None], across).to(images)
     gain = frequency * torch.exp(-0.5 * (frequency / 0.7) ** 2)
     return torch.fft.irfft2(torch.fft.rfft2(images) * gain, s=(height, width))
+
+
+def gray(data: Data) -> Data:
+    """Colour images as their luma, rounded down to 8 bits as in the authors' code."""
+    train, test = (
+        (torch.einsum("nchw,c->nhw", x, x.new_tensor(LUMA))[:, None] * 255).floor_().div_(255)
+        for x in (data.x_train, data.x_test)
+    )
+    return replace(data, name=f"gray-{data.name}", x_train=train, x_test=test)
 
 
 def _images(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ import numpy as np
 from advgeom.core.errors import AdvgeomError
 from advgeom.data.dataset import PARTS, Data
 from advgeom.data.folders import read_folder
+from advgeom.data.natural import gray
 from advgeom.data.published import PUBLISHED
 
 Source = str | PathLike[str] | Data | tuple[Any, Any, Any, Any]
@@ -19,8 +20,8 @@ Source = str | PathLike[str] | Data | tuple[Any, Any, Any, Any]
 def load(source: Source) -> Data:
     """A data set from its name, an `.npz` file, an image folder, or (x_train, y_train, x_test, y_test).
 
-    The names are "mnist", "fashion-mnist" and "cifar10", which are downloaded on first use, and
-    "digits": 5,000 MNIST digits that come with the package.
+    The names are "mnist", "fashion-mnist" and "cifar10", which are downloaded on first use,
+    "gray-cifar10", and "digits": 5,000 MNIST digits that come with the package.
     """
     if isinstance(source, Data):
         return source
@@ -28,6 +29,8 @@ def load(source: Source) -> Data:
         return Data.from_arrays(*source)
     if isinstance(source, str) and source in PUBLISHED:
         return PUBLISHED[source].load(source)
+    if isinstance(source, str) and source == "gray-cifar10":
+        return gray(load("cifar10"))
     if isinstance(source, str | PathLike):
         path = Path(__file__).with_name("digits.npz") if source == "digits" else Path(source).expanduser()
         if path.is_dir():
@@ -37,7 +40,7 @@ def load(source: Source) -> Data:
     came = repr(str(source)) if isinstance(source, str | PathLike) else f"a {type(source).__name__}"
     raise AdvgeomError(
         f"The data is {came}, which is no file, folder or known name. Give an .npz file, an image folder, "
-        f"or one of: digits, {', '.join(PUBLISHED)}."
+        f"or one of: digits, {', '.join(PUBLISHED)}, gray-cifar10."
     )
 
 

@@ -1,6 +1,7 @@
 """Self-describing network files: the weights, with the architecture's name and options beside them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,18 @@ from torch import nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike, read_tensors, write_tensors
-from advgeom.networks import proximity
+from advgeom.networks import proximity, selectivity
 
 # Files store these names and each function's keyword arguments, so neither may change once released.
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "fc": proximity.fully_connected,
     "conv": proximity.convolutional,
     "vgg": proximity.vgg,
+    "lca2": partial(selectivity.classifier, depth=2),
+    "lca3": partial(selectivity.classifier, depth=3),
+    "mlp2": partial(selectivity.classifier, depth=2),
+    "mlp3": partial(selectivity.classifier, depth=3),
+    "dictionary": selectivity.dictionary,
 }
 
 

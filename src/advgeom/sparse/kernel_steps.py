@@ -20,7 +20,9 @@ from numpy import ndarray
 from advgeom.core.kernels import kernel
 from advgeom.sparse.lanes import (
     LANES,
+    above,
     beyond,
+    blend,
     combine,
     dot,
     enlist,
@@ -29,6 +31,7 @@ from advgeom.sparse.lanes import (
     lowest,
     only,
     padded,
+    pull,
     scratch,
     shrink,
     store,
@@ -72,7 +75,7 @@ def _extend(table: ndarray, gram: ndarray, members: ndarray, old: int, new: int)
 
 @inlined
 def _project(
-    table: ndarray, width: int, basis: ndarray, rank: int, rows: ndarray, share: float, power: float
+    table: ndarray, width: int, basis: ndarray, rank: int, share: float, power: float
 ) -> tuple[float, float, float]:
     """Take the basis out of the rest. Returns the rest's share, its product with x, and its length."""
     stride, change = table.shape[1], basis[CHANGE]
@@ -83,7 +86,7 @@ def _project(
         left -= change[i] * basis[SHARE, i]
     for j in range(0, width, LANES):
         for rest, first in ((mixture, MIXTURES), (products, PRODUCTS)):
-            known = combine(table, first * stride + j, rows, change, rank)
+            known = blend(table, first * stride + j, stride, change, rank)
             store(table, rest + j, load(table, rest + j) - known)
     overlap = left * power - dot(table, mixture, DRIVE * stride, width)
     return left, overlap, np.sqrt(max(0.0, left * overlap - dot(table, mixture, products, width)))
@@ -99,7 +102,6 @@ def _run_one(
     neurons, stride, steps = len(gram), table.shape[1], len(energies) - 1
     offsets, weights = np.empty(stride, np.int64), np.empty(stride, gram.dtype)
     joined, basis = np.zeros(neurons // LANES, np.int64), np.zeros((4, BASIS), gram.dtype)
-    rows, outer_rows = np.arange(0, BASIS * stride, stride), np.arange(0, BASIS * neurons, neurons)
     code, coordinates = table[CODE], basis[COORDINATE]
     longest, length = norms[neurons], np.sqrt(power)
     limit = max(SLACK * threshold / longest, np.sqrt(np.finfo(gram.dtype).eps) * length)
@@ -138,7 +140,7 @@ def _run_one(
             coordinates[i] = 0
         left, overlap, rest = share, 0.0, 0.0
         for _ in range(2):  # a rest that is to join the basis is projected twice, or rounding bends the basis
-            left, overlap, rest = _project(table, width, basis, rank, rows, left, power)
+            left, overlap, rest = _project(table, width, basis, rank, left, power)
             if rest <= limit:
                 break
         if rest > limit:
@@ -157,10 +159,9 @@ def _run_one(
 
         old = size
         for j in range(0, neurons, LANES):
-            guess, doubt = combine(outside, j, outer_rows, coordinates, rank), load(norms, j) * rest
-            bits = beyond(guess + doubt, threshold, signed) | beyond(guess - doubt, threshold, signed)
-            bits &= ~joined[j // LANES]
-            joined[j // LANES] |= bits
+            guess, word = blend(outside, j, neurons, coordinates, rank), np.uint64(j) // np.uint64(LANES)
+            bits = above(pull(guess, signed) + load(norms, j) * rest, threshold) & ~joined[word]
+            joined[word] |= bits
             while bits:
                 members[size] = j + lowest(bits)
                 size, bits = size + 1, bits & (bits - 1)

@@ -44,7 +44,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
     """A vector, and a second one or a number repeated in every lane."""
-    (left, right), (kind, other) = values[:2], signature.args[:2]
+    (left, right), (kind, other) = values, signature.args
     if other != kind:
         number = context.cast(builder, right, other, kind.dtype)
         first = builder.insert_element(left, number, ir.IntType(32)(0))
@@ -74,16 +74,26 @@ def zeros(typing: Any, like: Any) -> Any:
 
 
 @intrinsic
-def beyond(typing: Any, vector: Any, level: Any, signed: Any) -> Any:
-    """One bit for each lane that is above `level` or, if `signed`, below its negative."""
+def above(typing: Any, vector: Any, level: Any) -> Any:
+    """One bit for each lane that is above `level`."""
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
-        left, right = _operands(context, builder, *call)
-        high = builder.bitcast(builder.fcmp_ordered(">", left, right), _WORD)
-        low = builder.bitcast(builder.fcmp_ordered("<", left, builder.fneg(right)), _WORD)
-        return builder.or_(high, builder.select(call[1][2], low, _WORD(0)))
+        return builder.bitcast(builder.fcmp_ordered(">", *_operands(context, builder, *call)), _WORD)
 
-    return types.int64(vector, level, types.boolean), emit
+    return types.int64(vector, level), emit
+
+
+@intrinsic
+def pull(typing: Any, vector: Any, signed: Any) -> Any:
+    """The absolute values if `signed`, and otherwise the values themselves."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        integer = ir.IntType(vector.dtype.bitwidth)
+        kind, unsigned = ir.VectorType(integer, LANES), (1 << integer.width - 1) - 1
+        mask = builder.select(values[1], kind([integer(unsigned)] * LANES), kind([integer(-1)] * LANES))
+        return builder.bitcast(builder.and_(builder.bitcast(values[0], kind), mask), values[0].type)
+
+    return vector(vector, types.boolean), emit
 
 
 @intrinsic
@@ -176,6 +186,15 @@ def combine(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.nd
 
 
 @inlined
+def blend(matrix: np.ndarray, first: int, stride: int, weights: np.ndarray, count: int) -> Any:
+    """The same for a few rows that follow one another."""
+    result = load(matrix, first) * weights[0]
+    for i in range(1, count):
+        result = result + load(matrix, first + i * stride) * weights[np.uint64(i)]
+    return result
+
+
+@inlined
 def dot(matrix: np.ndarray, first: int, second: int, width: int) -> Any:
     """The product of the two rows of `matrix` that start at these offsets."""
     result = zeros(matrix)
@@ -204,9 +223,14 @@ def enlist(
 
 
 @inlined
+def beyond(vector: Any, level: float, signed: bool) -> int:
+    return above(pull(vector, signed), level)
+
+
+@inlined
 def shrink(potentials: Any, threshold: float, signed: bool, hard: bool) -> Any:
     """Which lanes are active, and their code."""
-    bits, high = beyond(potentials, threshold, signed), beyond(potentials, threshold, False)
+    bits, high = beyond(potentials, threshold, signed), above(potentials, threshold)
     cut = 0.0 if hard else threshold
     return bits, only(high, potentials - cut) + only(bits ^ high, potentials + cut)
 

@@ -95,7 +95,7 @@ class SparseCoder(nn.Module):
                 first = None if start is None else _start(start, dictionary.analyse(rows), batch)
                 for u, code, energy in dynamics.evolve(
                     dictionary, schedule._replace(watched=True), rows, first
-                ):  # noqa: B007
+                ):
                     states += [u] * record
                     energies.append(energy)
                 course = torch.stack(energies, 1)  # type: ignore[arg-type]
@@ -138,7 +138,7 @@ class SparseCoder(nn.Module):
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise AdvgeomError(f"The LCA's input is {found}. Pass a floating-point tensor.")
-        weight, (rows, batch) = self.weight, self._rows(x)
+        weight, (rows, batch) = self.weight, self.rows(x)
         if x.device != weight.device:
             raise AdvgeomError(
                 f"The input is on {x.device} and the LCA on {weight.device}. Move one with .to()."
@@ -149,7 +149,8 @@ class SparseCoder(nn.Module):
             raise AdvgeomError("The LCA's input has NaN or infinite values. Drop those rows or fill them in.")
         return rows, weight.to(dtype), batch
 
-    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+    def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        """`x` as a batch with one leading axis, and the shape that this axis replaces."""
         raise NotImplementedError
 
     @classmethod
@@ -207,7 +208,7 @@ class LCA(SparseCoder):
         """A layer with a copy of these (neurons, inputs) atoms, on their device and in their type."""
         return cls._holding(weight, ("neurons", "inputs"), **options)
 
-    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+    def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
         inputs = self.weight.shape[1]
         for batch in (x.shape[:-1], x.shape[:1]):
             if x.ndim and math.prod(x.shape[len(batch) :]) == inputs:
@@ -256,7 +257,7 @@ class ConvLCA(SparseCoder):
     def padding(self) -> tuple[int, int]:
         return self._geometry["padding"]
 
-    def _rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+    def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
         channels, *sizes = self.weight.shape[1:]
         height, width = (max(1, size - 2 * pad) for size, pad in zip(sizes, self.padding, strict=True))
         if x.ndim not in (3, 4) or x.shape[-3] != channels or x.shape[-2] < height or x.shape[-1] < width:

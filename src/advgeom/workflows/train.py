@@ -4,6 +4,7 @@ import math
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -13,13 +14,32 @@ from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 from advgeom.core.inputs import Bounds, as_box, require_count, require_positive
 from advgeom.core.storage import PathLike, fingerprint
-from advgeom.data import Source, load
+from advgeom.data import Data, Source, load
 from advgeom.training import Adversary, Schedule, fit
+from advgeom.workflows import coding
 
+FITTING = frozenset({"epochs", "step_size", "batch_size", "budget"})
+LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method"})
+
+
+class Recipe(NamedTuple):
+    schedule: Schedule | None  # of the supervised part
+    options: frozenset[str] = FITTING
+
+
+_MLP = Recipe(Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02), FITTING | {"neurons"})
+_LCA = FITTING | LEARNING | {"dictionary"}
 RECIPES = {
-    "fc": Schedule(epochs=12, step_size=0.15, weight_decay=1e-4),
-    "conv": Schedule(epochs=6, step_size=0.08, weight_decay=2e-4),
-    "vgg": Schedule(epochs=30, step_size=2e-3, optimiser="adam", weight_decay=0.05),
+    "fc": Recipe(Schedule(epochs=12, step_size=0.15, weight_decay=1e-4)),
+    "conv": Recipe(Schedule(epochs=6, step_size=0.08, weight_decay=2e-4)),
+    "vgg": Recipe(Schedule(epochs=30, step_size=2e-3, optimiser="adam", weight_decay=0.05)),
+    "lca2": Recipe(
+        Schedule(epochs=10, step_size=0.02, optimiser="adam", batch_size=256, weight_decay=0.01), _LCA
+    ),
+    "lca3": Recipe(Schedule(epochs=12, step_size=5e-3, optimiser="adam", weight_decay=0.05), _LCA),
+    "mlp2": _MLP,
+    "mlp3": _MLP,
+    "dictionary": Recipe(None, LEARNING | {"patch_size"}),
 }
 RAMP = 0.4  # the share of an adversarial run over which the budget grows; a full one from the start stalls
 
@@ -36,6 +56,13 @@ def train(
     norm: float = math.inf,
     steps: int = 7,
     bounds: Bounds = (0, 1),
+    neurons: int | None = None,
+    threshold: float | None = None,
+    lca_steps: int | None = None,
+    batches: int | None = None,
+    method: Literal["fast", "paper"] | None = None,
+    dictionary: PathLike | None = None,
+    patch_size: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> nn.Module:
@@ -45,6 +72,10 @@ def train(
     budget, in `norm` and inside `bounds`, is replaced by the strongest example found. Madry et al. (2018)
     also replace the inputs that resist.
 
+    "lca2" and "lca3" first learn a dictionary (`learn_dictionary`), or take the one in the file
+    `dictionary`, and leave it frozen. "dictionary" stops there. It also learns from natural scenes:
+    the data "vanhateren", or with `patch_size` any folder of photographs.
+
     An interrupted run with an `out` continues when it is called again with the same data and options.
     `networks.describe` gives the settings and the test accuracy of the returned network.
     """
@@ -53,33 +84,83 @@ def train(
     require_count("seed", seed, 0)
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise AdvgeomError(f"{out} exists. Name a new file, or replace a file with --overwrite.")
+    recipe, checkpoints = RECIPES[network], _Checkpoints(out)
     chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size}
-    schedule = replace(RECIPES[network], **{name: v for name, v in chosen.items() if v is not None})
-    data = load(data)
-    model = networks.build(network, seed=seed, shape=list(data.shape), classes=len(data.classes))
-    record = networks.describe(model)
-    record.update(data=data.name, classes=list(data.classes), training={**asdict(schedule), "seed": seed})
-    adversary = None
+    coder = coding.Coding(
+        neurons=neurons,
+        threshold=threshold,
+        lca_steps=lca_steps,
+        batches=batches,
+        method=method,
+        dictionary=dictionary,
+    )
+    given = {**chosen, **asdict(coder), "budget": budget, "patch_size": patch_size}
+    takes = recipe.options if dictionary is None else recipe.options - LEARNING
+    if stray := [name for name, value in given.items() if value is not None and name not in takes]:
+        subject = (
+            network if dictionary is None or "dictionary" in stray else f"{network} with a stored dictionary"
+        )
+        raise AdvgeomError(f"The network {subject} has no use for {' or '.join(stray)}. Leave that out.")
+
+    if recipe.schedule is None:
+        inputs = coding.unlabelled(data, patch_size, seed)
+        model = coder.build(network, inputs, checkpoints, seed)
+        networks.describe(model).update(coding.quality(model, inputs.x_test))
+        return checkpoints.finish(model.eval())
+
+    schedule = replace(recipe.schedule, **{name: v for name, v in chosen.items() if v is not None})
+    data, training, adversary = load(data), {**asdict(schedule), "seed": seed}, None
     if budget is not None:
         require_positive("budget", budget)
         as_box(bounds, data.x_train)
-        method = PGD(budget, steps=steps, norm=norm, keep="strongest")
-        adversary = _adversary(method, bounds)
-        record["training"]["adversary"] = {**method.describe(), "bounds": repr(bounds)}
-
-    checkpoint = None
-    if out is not None:  # named after all that decides the result, so that no other run picks it up
-        run = fingerprint({"x": data.x_train, "y": data.y_train}, repr(record))
-        checkpoint = Path(f"{out}.{run[:12]}.checkpoint")
-        checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    fit(model, data.x_train, data.y_train, schedule, adversary=adversary, checkpoint=checkpoint, seed=seed)
-
-    with classifier(model, data.x_test) as net:
+        pgd = PGD(budget, steps=steps, norm=norm, keep="strongest")
+        adversary, training["adversary"] = _adversary(pgd, bounds), {**pgd.describe(), "bounds": repr(bounds)}
+    model = _classifier(network, data, coder, checkpoints, seed)
+    record = networks.describe(model)
+    record.update(data=data.name, classes=list(data.classes), training=training)
+    checkpoint = checkpoints({"x": data.x_train, "y": data.y_train, **model.state_dict()}, record)
+    once = hasattr(model, "lca") and adversary is None  # a frozen LCA gives the same codes in every epoch
+    learner, x = coding.split(model, data.x_train) if once else (model, data.x_train)
+    fit(learner, x, data.y_train, schedule, adversary=adversary, checkpoint=checkpoint, seed=seed)
+    with classifier(model.eval(), data.x_test) as net:
         record["accuracy"] = float((decide(net.logits(data.x_test)) == data.y_test).double().mean())
-    if out is not None and checkpoint is not None:
-        networks.save(model, out)
-        checkpoint.unlink(missing_ok=True)
-    return model
+    return checkpoints.finish(model)
+
+
+class _Checkpoints:
+    """The files in which a run's stages keep their state until the network is safely in `out`."""
+
+    def __init__(self, out: PathLike | None) -> None:
+        self.out = out
+        self.files: list[Path] = []
+
+    def __call__(self, tensors: dict[str, Tensor], settings: object) -> Path | None:
+        """Named after all that decides the stage's result, so that no other run picks it up."""
+        if self.out is None:
+            return None
+        self.files.append(Path(f"{self.out}.{fingerprint(tensors, repr(settings))[:12]}.checkpoint"))
+        self.files[-1].parent.mkdir(parents=True, exist_ok=True)
+        return self.files[-1]
+
+    def finish(self, model: nn.Module) -> nn.Module:
+        if self.out is not None:
+            networks.save(model, self.out)
+        for file in self.files:
+            file.unlink(missing_ok=True)
+        return model
+
+
+def _classifier(
+    network: str, data: Data, coder: coding.Coding, checkpoints: _Checkpoints, seed: int
+) -> nn.Module:
+    options: dict = {"classes": len(data.classes)}
+    if "dictionary" in RECIPES[network].options:
+        return coder.build(network, coding.unlabelled(data), checkpoints, seed, **options)
+    if "neurons" in RECIPES[network].options:
+        options |= {"neurons": coding.NEURONS if coder.neurons is None else coder.neurons}
+        options |= {"crop": coding.CROPS.get(data.name)}
+        require_count("neurons", options["neurons"])
+    return networks.build(network, seed=seed, shape=list(data.shape), **options)
 
 
 def _adversary(method: PGD, bounds: Bounds) -> Adversary:
