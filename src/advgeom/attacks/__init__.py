@@ -1,1 +1,36 @@
-"""Attacks."""
+"""Attacks on classifiers, and the checks on what they report."""
+
+from advgeom.attacks.apgd import APGD
+from advgeom.attacks.calibration import Calibration, calibrate
+from advgeom.attacks.checks import Check, check
+from advgeom.attacks.greedy import GreedyPixel
+from advgeom.attacks.method import Method
+from advgeom.attacks.minimal import Minimal
+from advgeom.attacks.penalty import CarliniWagner, ElasticNet
+from advgeom.attacks.pgd import PGD, SignDescent, Sweep
+from advgeom.attacks.rubbish import rubbish
+from advgeom.attacks.run import attack
+from advgeom.attacks.square import Square
+from advgeom.attacks.standard import Standard
+from advgeom.attacks.strengthen import strengthen
+
+__all__ = [
+    "APGD",
+    "PGD",
+    "Calibration",
+    "CarliniWagner",
+    "Check",
+    "ElasticNet",
+    "GreedyPixel",
+    "Method",
+    "Minimal",
+    "SignDescent",
+    "Square",
+    "Standard",
+    "Sweep",
+    "attack",
+    "calibrate",
+    "check",
+    "rubbish",
+    "strengthen",
+]

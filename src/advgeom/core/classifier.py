@@ -1,6 +1,6 @@
 """Any classifier as one function from inputs to logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,7 +11,7 @@ from advgeom.core.inputs import require_count
 from advgeom.core.model import Model, borrowed, owner, placement
 from advgeom.core.outputs import Reader, Selector
 
-CPU_BATCH_BYTES = 24 << 20  # a pass is fastest while its activations stay in the last-level cache
+CPU_BATCH_BYTES = 16 << 20  # a pass is fastest while its activations stay in the last-level cache
 GPU_BATCH_BYTES = 1 << 30
 
 
@@ -30,10 +30,15 @@ class Classifier:
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise AdvgeomError(
-                f"The model fails on inputs of shape {tuple(x.shape)} ({cause}). Pass inputs shaped as in training."
+                f"The model fails on inputs of shape {tuple(x.shape)} ({cause}). "
+                "Pass inputs shaped as in training."
             ) from error
         logits, row_bytes = self._measure()
         self.classes = logits.shape[1]
+        # The spread of a logit between passes, from rounding or a random model: a second difference
+        # over a step so small that nothing else shows in it.
+        near, far = (self(self.sample * (1 - step)) for step in (2e-6, 4e-6))
+        self.noise = float((logits - 2 * near + far).nan_to_num(0, 0, 0).square().mean().div(6).sqrt())
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
         room = CPU_BATCH_BYTES if self.device.type == "cpu" else GPU_BATCH_BYTES
         self.batch_size = batch_size or min(1024, max(2, 1 << int(room // row_bytes).bit_length() >> 1))
@@ -45,6 +50,16 @@ class Classifier:
     def __call__(self, x: Tensor) -> Tensor:
         """Logits of one batch, differentiable if autograd is on."""
         return self.read(self.model, self.place(x))
+
+    def gradient(self, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """One batch's logits, each row's loss, and its gradient, which is zero where the graph is cut."""
+        with torch.enable_grad():
+            logits = self(x := x.detach().requires_grad_())
+            value = loss(logits)
+        if not value.requires_grad:
+            return logits, value, torch.zeros_like(x)
+        (slope,) = torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)
+        return logits.detach(), value.detach(), slope
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits of any number of inputs, on the device of `x`."""

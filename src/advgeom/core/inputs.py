@@ -90,8 +90,8 @@ def as_box(bounds: Bounds, x: Tensor) -> tuple[Tensor, Tensor]:
     if len(x) and bool(((x.amin(0) < lower) | (x.amax(0) > upper)).any()):
         raise AdvgeomError(
             f"The inputs range from {float(x.min()):.7g} to {float(x.max()):.7g}, and some lie outside the "
-            f"bounds ({float(lower.min()):g}, {float(upper.max()):g}). Scale them into the bounds and move any "
-            "normalisation into the model, or pass the bounds that they have (None for no bounds)."
+            f"bounds ({float(lower.min()):g}, {float(upper.max()):g}). Scale them into the bounds and move "
+            "any normalisation into the model, or pass the bounds that they have (None for no bounds)."
         )
     return lower, upper
 

@@ -35,8 +35,8 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
     """
     if not callable(model):
         raise AdvgeomError(
-            f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or a function; "
-            "load a state dict into its module first."
+            f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or a "
+            "function; load a state dict into its module first."
         )
     module = owner(model)
     training = [part for part in module.modules() if getattr(part, "training", False)]

@@ -21,11 +21,15 @@ def select(output: Any, n: int, selector: Selector) -> Tensor:
         output = output.logits
     elif isinstance(output, Mapping | tuple | list):
         parts = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
-        fitting = ["logits"] if "logits" in parts else [k for k, v in parts.items() if _holds_scores(v, n)]
+        fitting = (
+            ["logits"]
+            if "logits" in parts
+            else [k for k, v in parts.items() if _holds_scores(v, n) and v.ndim]
+        )
         if len(fitting) != 1:
             raise AdvgeomError(
-                f"The model returns several values ({list(parts)}), and it is ambiguous which holds the class "
-                "scores. Select one with output=: an index, a key, or a function of the model's output."
+                f"The model returns several values ({list(parts)}), and it is ambiguous which holds the "
+                "class scores. Select one with output=: an index, a key, or a function of the output."
             )
         output = parts[fitting[0]]
     if not _holds_scores(output, n):

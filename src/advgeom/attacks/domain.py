@@ -1,0 +1,68 @@
+"""The inputs that an attack may return: inside the bounds, on the levels, in the user's number type."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import Bounds, as_box, require_count
+from advgeom.core.norms import channels, size
+
+
+class Domain:
+    """Attacks work on flat rows in at least float32. This maps them onto inputs that can be stored."""
+
+    def __init__(self, x: Tensor, bounds: Bounds, levels: int | None, device: torch.device) -> None:
+        self.shape = tuple(x.shape[1:])
+        self.channels = channels(self.shape)
+        self.stored = x.dtype
+        self.dtype = torch.promote_types(x.dtype, torch.float32)
+        self.lower, self.upper = (side.flatten().to(device, self.dtype) for side in as_box(bounds, x))
+        self.levels = levels
+        self.coarse = levels is not None or self.stored != self.dtype
+        self.tolerance = 0.0  # k / 255 and (k + 8) / 255 differ by 8 / 255 only up to rounding
+        if levels is not None:
+            require_count("levels", levels, 2)
+            self.span = self.upper - self.lower
+            if not bool(self.span.isfinite().all()):
+                raise AdvgeomError(
+                    "levels divide the range between the bounds. Pass finite bounds with them."
+                )
+            self.tolerance = (
+                2 * torch.finfo(self.dtype).eps * float(self.upper.abs().maximum(self.lower.abs()).max())
+            )
+
+    def size(self, change: Tensor, norm: float) -> Tensor:
+        return size(change.view(-1, *self.shape) if norm == 0 else change, norm)
+
+    def snap(self, clean: Tensor, change: Tensor) -> Tensor:
+        """The valid input nearest to clean + change."""
+        point = (clean + change).clamp_(self.lower, self.upper)
+        if self.levels is not None:
+            index = ((point - self.lower) / self.span * (self.levels - 1)).round_().nan_to_num_(0)
+            point = (index / (self.levels - 1) * self.span + self.lower).clamp_(self.lower, self.upper)
+            point = point.where((point - clean).abs() > self.tolerance, clean)
+        return point.to(self.stored).to(self.dtype)
+
+    def inside(self, clean: Tensor, reach: float) -> Tensor:
+        """The largest change per feature, up to the signed `reach`, that gives a valid input."""
+        point = self.snap(clean, torch.full_like(clean, reach))
+        if self.levels is None:
+            back = point.to(self.stored).nextafter(clean.to(self.stored)).to(self.dtype)
+        else:
+            back = self.snap(clean, point - clean - math.copysign(1, reach) * self.span / (self.levels - 1))
+        return point.where((point - clean).abs() <= abs(reach) + self.tolerance, back) - clean
+
+    def snap_within(self, clean: Tensor, change: Tensor, norm: float, budget: float) -> Tensor:
+        """As `snap`, with the change scaled down where rounding would carry it past the budget."""
+        point = self.snap(clean, change)
+        over = (self.size(point - clean, norm) > budget + self.tolerance).nonzero()[:, 0]
+        if len(over):
+            clean, change, scale = clean[over], change[over], change.new_zeros(len(over), 1)
+            for halving in range(1, 11):
+                trial = scale + 0.5**halving
+                fits = self.size(self.snap(clean, trial * change) - clean, norm) <= budget
+                scale = trial.where(fits[:, None], scale)
+            point[over] = self.snap(clean, scale * change)
+        return point

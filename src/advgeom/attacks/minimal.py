@@ -1,0 +1,98 @@
+"""The smallest perturbation that we can find."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from advgeom.attacks.goal import rivals
+from advgeom.attacks.linearised import Linearised
+from advgeom.attacks.method import Method, State, iterate, require_norm
+from advgeom.attacks.ray import search_ray
+from advgeom.attacks.square import ShrinkingSquare
+from advgeom.attacks.swap import Swap
+from advgeom.attacks.task import Task
+from advgeom.core.inputs import require_positive
+
+RIVALS = 9  # the wrong classes that enter the race, however many the model has
+# For each round: how many rivals stay at most, how far behind the leader they may be, and its steps.
+RACE = ((5, 3.0, 3), (2, 1.3, 8), (1, 1.0, 30))
+TARGETED = ((1, 1.0, 200),)  # the nearest point often lies where several classes meet, which takes longer
+
+
+@dataclass(frozen=True)
+class Minimal(Method):
+    """The nearest input that meets the goal, in L0, L1, L2 or Linf. There is nothing to tune.
+
+    The strongest wrong classes race under `Linearised` steps, and the nearest is refined. A search
+    along the result then finds the boundary; for L0, `Swap` removes pixels. Inputs where the linear
+    picture fails get cautious steps, and a gradient-free search if nothing was found at all.
+
+    effort: scales the number of steps and of classes in the race.
+    """
+
+    norm: float = 2
+    _: KW_ONLY
+    effort: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_norm(self.norm, 0, 1, 2, math.inf)
+        require_positive("effort", self.effort)
+
+    def run(self, task: Task) -> None:
+        state = self._race(task)
+        search_ray(task, state.change, steps=self._scaled(8, least=5) if self.norm else 2)
+        doubtful = ~task.found
+        if self.norm and not task.domain.coarse:
+            doubtful |= task.ledger.score[task.rows] > (1 + 0.02 / min(1, self.effort)) * state.estimate
+        if doubtful.any():
+            self._recover(task[doubtful], state[doubtful])
+        if self.norm == 0:
+            sparser = task.ledger.score[task.rows] < 1 + task.domain.size(state.change, 0)
+            swap = Swap(self._scaled(200))
+            iterate(swap, task, swap.start_from(task, task.best.where(sparser[:, None], state.change)))
+            search_ray(task, task.best, steps=self._scaled(4), tolerance=0.01)
+
+    def _scaled(self, usual: int, least: int = 1) -> int:
+        return max(least, round(usual * self.effort))
+
+    def _race(self, task: Task) -> State:
+        """The state of each input's nearest rival."""
+        n, rounds = len(task), TARGETED if task.goal.targeted else RACE
+        if not task.goal.targeted:
+            classes = rivals(task.logits, task.label, self._scaled(RIVALS, least=5))
+            task = task.repeat(classes.shape[1]).aim(classes.flatten())
+        width, places = len(task) // n, torch.arange(len(task), device=task.rows.device)
+        state = Linearised(self.norm).start(task)
+        rates = _cosine(sum(self._scaled(steps) for *_, steps in rounds))
+        for most, behind, steps in rounds:
+            table = state.estimate.new_full(
+                (n * width,), math.nan
+            )  # NaN, for those out of the race, sorts last
+            table[places] = state.estimate.nan_to_num(math.inf, math.inf)
+            nearest, order = table.view(n, width).sort(dim=1, stable=True)
+            close = nearest[:, :most] <= behind * nearest[:, :1]
+            kept = (
+                torch.zeros_like(order, dtype=torch.bool)
+                .scatter_(1, order[:, :most], close)
+                .flatten()[places]
+            )
+            task, state, places = task[kept], state[kept], places[kept]
+            state = iterate(Linearised(self.norm, rates[: self._scaled(steps)]), task, state)
+            rates = rates[self._scaled(steps) :]
+        return state
+
+    def _recover(self, task: Task, state: State) -> None:
+        cautious = Linearised(self.norm, _cosine(self._scaled(60, least=10)), cautious=True)
+        state.change = task.best.where(task.found[:, None], state.change)
+        iterate(cautious, task, state)
+        if (lost := ~task.found).any():
+            ShrinkingSquare(self.norm, self._scaled(300, least=100)).run(task[lost])
+            state.change = task.best
+            iterate(cautious, task[lost], state[lost])
+        search_ray(task, task.best, steps=self._scaled(8, least=5))
+
+
+def _cosine(steps: int) -> tuple[float, ...]:
+    """Rates that fall from 1 to nearly 0."""
+    return tuple(0.001 + 0.499 * (1 + math.cos(math.pi * (i + 1) / steps)) for i in range(steps))

@@ -1,0 +1,180 @@
+"""`attack`: checks the input, splits it into chunks, runs a method, and confirms what it found."""
+
+import math
+import numbers
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks import noise
+from advgeom.attacks.domain import Domain
+from advgeom.attacks.goal import Goal
+from advgeom.attacks.method import Method
+from advgeom.attacks.task import Ledger, Task
+from advgeom.core.accelerate import accelerated
+from advgeom.core.adversarial import Adversarial, Status
+from advgeom.core.classifier import Classifier, classifier, decide
+from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.core.inputs import Bounds, as_inputs, as_labels, as_tensor, require_positive, warn_near_chance
+from advgeom.core.model import Model
+from advgeom.core.outputs import Selector
+from advgeom.core.progress import progress
+
+CHUNK_VALUES = 1 << 18  # input values attacked together; the model sees them in smaller batches
+
+
+def attack(
+    model: Model,
+    x: Any,
+    y: Any,
+    method: Method,
+    *,
+    target: Any = None,
+    confidence: float | None = None,
+    temperature: float = 1.0,
+    bounds: Bounds = (0, 1),
+    levels: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output: Selector = None,
+) -> Adversarial:
+    """Search for inputs near `x` that `model` does not classify as `y`.
+
+    target: one class, one per input, or "random" for a wrong class each. None accepts any wrong class.
+    confidence: the probability that the new class must reach, after the logits are divided by `temperature`.
+    bounds: (lower, upper), as numbers or per feature, or None.
+    levels: the number of evenly spaced values that a feature can take; 256 for 8-bit images.
+    output: where the class scores are in the model's output: an index, a key or a function.
+    """
+    if y is None:
+        raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
+    with classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
+        return search(
+            net, x, as_labels(y, len(x), net.classes), method, target=target, confidence=confidence,
+            temperature=temperature, bounds=bounds, levels=levels, seed=seed, warn=True,
+        )  # fmt: skip
+
+
+def search(
+    net: Classifier,
+    x: Tensor,
+    labels: Tensor | None,
+    method: Method,
+    *,
+    target: Any = None,
+    confidence: float | None = None,
+    temperature: float = 1.0,
+    bounds: Bounds = (0, 1),
+    levels: int | None = None,
+    seed: int = 0,
+    warn: bool = False,
+    hint: Tensor | None = None,
+) -> Adversarial:
+    """`attack` on a borrowed model. `hint` holds earlier examples, which count if they meet the goal."""
+    if not isinstance(method, Method):
+        raise AdvgeomError(
+            f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
+        )
+    if confidence is not None and not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
+        raise AdvgeomError(f"confidence is {confidence!r}, but must lie between 0 and 1, such as 0.9.")
+    require_positive("temperature", temperature)
+    domain = Domain(x, bounds, levels, net.device)
+    x = x.clone(memory_format=torch.contiguous_format)
+    label = torch.full((len(x),), -1, device=x.device) if labels is None else labels.to(x.device, copy=True)
+    key = noise.keys(x, seed)
+    targets = _targets(target, label, net.classes, key)
+    goal = Goal(targets is not None, confidence, temperature)
+
+    logits = net.logits(x)
+    if warn:
+        warn_near_chance(decide(logits), label, net.classes)
+    already = goal.met(logits, label, targets)
+    status = torch.where(already, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
+    examples, queries, pending = x.clone(), torch.ones_like(label), (~already).nonzero()[:, 0]
+    slack, flat = _slack(logits, net), torch.zeros_like(already)
+    fast = accelerated(net) if len(pending) else net
+    chunk = max(net.batch_size, CHUNK_VALUES // math.prod(domain.shape))
+    with progress(type(method).__name__, len(pending)) as advance:
+        for rows in pending.tensor_split(math.ceil(len(pending) / chunk)) if len(pending) else ():
+            clean = x[rows].flatten(1).to(net.device, domain.dtype)
+            ledger = Ledger(clean, method.measure, method.strongest)
+            per_row = {"logits": logits, "label": label, "rival": targets, "slack": slack, "key": key}
+            taken: dict[str, Any] = {
+                k: v if v is None else v[rows].to(net.device) for k, v in per_row.items()
+            }
+            earlier = clean[:, :0] if hint is None else hint[rows].flatten(1).to(clean) - clean
+            places = torch.arange(len(rows), device=net.device)
+            task = Task(fast, goal, domain, ledger, method.limit, places, clean, hint=earlier, **taken)
+            if hint is not None:
+                task.evaluate(earlier)
+            method.run(task)
+            confirmed, fresh = _confirm(net, task)
+            won = rows[confirmed.to(x.device)]
+            flat[rows] = (ledger.slope == 0).to(x.device)
+            status[rows[flat[rows]]] = Status.NO_GRADIENT
+            status[won] = Status.FOUND
+            examples[won] = ledger.best[confirmed].view(-1, *domain.shape).to(x)
+            logits[won] = fresh[confirmed].to(logits)
+            queries[rows] += ledger.queries.to(x.device)
+            advance(len(rows))
+
+    if warn and (blind := int(flat.sum())):
+        warnings.warn(
+            f"The gradient was zero or missing for {blind} of {len(x)} inputs, so their results are "
+            "unreliable and say nothing about robustness. Run advgeom.check, then attacks.strengthen.",
+            AdvgeomWarning,
+            stacklevel=3,
+        )
+    return Adversarial(
+        inputs=x,
+        examples=examples,
+        labels=None if labels is None else label,
+        targets=targets,
+        predicted=decide(logits),
+        confidence=goal.certainty(logits),
+        status=status,
+        queries=queries,
+        norm=method.measure,
+        settings={
+            **method.describe(),
+            "confidence": confidence,
+            "temperature": temperature,
+            "bounds": None if bounds is None else tuple(map(_storable, bounds)),
+            "levels": levels,
+            "seed": seed,
+        },
+    )
+
+
+def _targets(target: Any, label: Tensor, classes: int, key: Tensor) -> Tensor | None:
+    if target is None:
+        return None
+    if isinstance(target, str):
+        if target != "random":
+            raise AdvgeomError(f'target is {target!r}. Pass a class index, one per input, or "random".')
+        return (label + 1 + (noise.draw(key, 1, torch.float32)[:, 0] * (classes - 1)).long()) % classes
+    target = as_tensor(target, "target")
+    target = target.expand(len(label)) if target.ndim == 0 else target
+    return as_labels(target, len(label), classes, "target").to(label.device, copy=True)
+
+
+def _storable(bound: Any) -> Tensor | float | None:
+    if bound is None or isinstance(bound, int | float):
+        return bound
+    return as_tensor(bound, "bounds").cpu().clone()
+
+
+def _slack(logits: Tensor, net: Classifier) -> Tensor:
+    """Safely above the error of a margin, which changes with batch size and layout."""
+    relative = min(max(32 * net.precision, 1e-9), max(2 * net.precision, 1e-4))
+    return relative * logits.nan_to_num(0, 0, 0).abs().amax(1) + 8 * net.noise
+
+
+def _confirm(net: Classifier, task: Task) -> tuple[Tensor, Tensor]:
+    """Which of the ledger's examples meet the goal in a fresh pass through the user's own model."""
+    found, logits = task.found, task.logits.clone()
+    logits[found] = net.logits(task.ledger.best[found].view(-1, *task.domain.shape))
+    task.ledger.queries += found
+    return found & task.goal.met(logits, task.label, task.rival), logits

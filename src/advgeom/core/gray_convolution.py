@@ -1,0 +1,42 @@
+"""A faster input gradient for a convolution over one channel.
+
+oneDNN vectorises over channels, so the gradient with respect to a gray image uses one lane in
+sixteen, and can take half of a small network's whole pass. Here the sixteen pixels of each 4x4 block
+are the channels of one strided convolution.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+BLOCK = 4
+
+
+def suits(conv: nn.Conv2d) -> bool:
+    plain = conv.stride == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+    if isinstance(conv.padding, str) or not plain or conv.in_channels != 1 or not conv.weight.is_cpu:
+        return False
+    return all(padding < side for padding, side in zip(conv.padding, conv.kernel_size, strict=True))
+
+
+def forward_of(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
+    """`conv.forward` for fixed weights."""
+    flipped, last = conv.weight.detach().flip(2, 3).transpose(0, 1), BLOCK - 1
+    shifted = [F.pad(flipped, (j, last - j, i, last - i)) for i in range(BLOCK) for j in range(BLOCK)]
+    blocks = torch.cat(shifted).contiguous(memory_format=torch.channels_last)
+    padding = [conv.kernel_size[axis] - 1 - int(conv.padding[axis]) for axis in (0, 1)]
+    plain = conv.forward
+
+    class Convolution(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return plain(x)
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> Tensor:
+            return F.pixel_shuffle(F.conv2d(gradient, blocks, stride=BLOCK, padding=padding), BLOCK)
+
+    return lambda x: plain(x) if x.shape[-1] % BLOCK or x.shape[-2] % BLOCK else Convolution.apply(x)

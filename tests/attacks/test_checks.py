@@ -1,0 +1,124 @@
+"""`check` on rigged and honest models, `strengthen`, and `calibrate`."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from scipy.optimize import minimize_scalar
+from torch import nn
+from toys import NORMS, A, Then, problem, trained
+
+import advgeom as ag
+from advgeom.attacks.calibration import reliability
+
+pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
+
+
+def failures(model, x, y, **options):
+    result = ag.check(model, x, y, samples=16, **options)
+    failed = {finding["name"] for finding in result.findings if not finding["passed"]}
+    assert result.reliable == (not failed)
+    assert len(result.reasons) == len(failed)
+    return failed
+
+
+@pytest.mark.parametrize("form", [lambda z: z, lambda z: z.softmax(1), lambda z: z / 1000])
+def test_an_honest_model_passes(form):
+    model, x, y = trained()
+    assert failures(Then(model, form), x, y, twin=model) == set()
+
+
+@pytest.mark.parametrize("options", [{"hidden": 0}, {"classes": 2}, {"shape": (3, 5, 5)}])
+def test_honest_random_models_pass(options):
+    assert failures(*problem(n=16, **options), bounds=None) == set()
+
+
+@pytest.mark.parametrize(
+    ("rig", "expected"),
+    [
+        (
+            {"before": lambda x: (16 * x).round() / 16},
+            {"nonzero gradients", "true gradients", "unbounded attack"},
+        ),
+        ({"before": lambda x: x + 0.05 * torch.randn_like(x)}, {"repeatable"}),
+        ({"after": lambda z: 1000 * z}, {"saturation"}),
+        ({"after": torch.Tensor.detach}, {"nonzero gradients"}),
+        ({"before": lambda x: 2 * x.detach() - x}, {"true gradients", "unbounded attack"}),
+        ({"before": lambda x: x + (x - x.detach()).abs().sqrt()}, {"finite gradients"}),
+        (
+            {"before": lambda x: x.detach() + (x - x.detach()) * (torch.arange(64) < 20)},
+            {"gradient-free attack", "transfer"},
+        ),
+    ],
+)
+def test_rigged_models_are_caught(rig, expected):
+    model, x, y = trained()
+    assert failures(Then(model, **rig), x, y, twin=model) >= expected
+
+
+def test_winner_take_all_is_caught():
+    assert "true gradients" in failures(*trained(winners=6))
+
+
+def test_nothing_to_check_is_not_reliable():
+    model, x, y = problem()
+    assert failures(model, x, (y + 1) % 4) == failures(model, x[:0], y[:0]) == {"inputs"}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_strengthening_recovers_what_a_hidden_gradient_lost(norm):
+    model, x, y = trained()
+    rounded, x, y = Then(model, before=lambda x: (64 * x).round() / 64), x[:6], y[:6]
+    honest = ag.attack(model, x, y, A.Minimal(norm))
+    fooled = replace(ag.attack(rounded, x, y, A.SignDescent()), norm=norm)
+    assert not fooled.success.any()
+    for twin, within in [(None, 2.5), (model, 1.2)]:
+        better = A.strengthen(rounded, fooled, twin=twin, steps=500)
+        assert (rounded(better.examples).argmax(1) != y).all()
+        assert better.distance.mean() < within * honest.distance.mean()
+
+
+def test_strengthening_keeps_to_the_budget_and_loses_nothing():
+    model, x, y = trained()
+    adv = ag.attack(model, x[:20], y[:20], A.PGD(0.07, steps=1))
+    better = A.strengthen(model, adv, twin=model, steps=100)
+    assert (better.distance <= adv.distance).all()
+    assert (better.distance[better.success] <= 0.07).all()
+
+
+def test_examples_for_a_noisy_model_hold_in_later_passes():
+    model, x, y = trained()
+    noisy = Then(model, before=lambda x: x + 0.02 * torch.randn_like(x))
+    adv = ag.attack(noisy, x[:20], y[:20], A.Minimal(2))
+    assert adv.success.float().mean() >= 0.9
+    assert (noisy(adv.examples).argmax(1) != y[:20]).float().mean() >= 0.85
+
+
+@pytest.mark.parametrize("true", [0.01, 0.5, 3, 1000])
+def test_the_temperature_minimises_the_cross_entropy(true):
+    logits = 3 * torch.randn(3000, 5, dtype=torch.float64)
+    y = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    fit = ag.calibrate(nn.Identity(), true * logits, y)
+    best = minimize_scalar(lambda t: float(nn.functional.cross_entropy(logits / t, y)), bounds=(0.5, 2))
+    assert fit.temperature == pytest.approx(true * best.x, rel=1e-4)
+    assert fit.error_after < 0.04 < fit.error_before
+
+
+def test_the_calibration_error_of_a_worked_example():
+    p = torch.tensor([0.6] * 4 + [0.9] * 6)
+    y = torch.tensor([0, 0, 0, 1] + [0] * 3 + [1] * 3)
+    fit = ag.calibrate(nn.Identity(), torch.stack([p, 1 - p], 1), y, bins=4)
+    assert fit.error_before == pytest.approx(0.4 * 0.15 + 0.6 * 0.4)
+    assert fit.counts[0].tolist() == [0, 0, 4, 6]
+
+
+def test_edge_confidences_fall_in_the_right_bins():
+    confidence = torch.tensor([0, 0.25, 0.26, 1], dtype=torch.float64)
+    assert reliability(confidence, torch.ones_like(confidence), 4)[0].tolist() == [2, 1, 0, 1]
+
+
+def test_a_perfect_set_gives_a_moderate_temperature():
+    y = torch.arange(98) % 2
+    fit = ag.calibrate(nn.Identity(), 10 * nn.functional.one_hot(y).float(), y)
+    assert fit.temperature == pytest.approx(10 / math.log(199), rel=1e-4)
