@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from advgeom import AdvgeomError
 from advgeom.manifold import neighbours, search, sketch
+from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search
 
 
@@ -20,6 +21,12 @@ def assert_exact(queries, reference, k):
     distances, indices = neighbours(queries, reference, k)
     assert torch.equal(indices, expected.indices[:, :k])
     torch.testing.assert_close(distances.double(), expected.values[:, :k], rtol=1e-6, atol=0)
+
+
+def both_lists(queries, reference, labels, pairs, k):
+    distances = all_distances(queries, reference)
+    in_pair = distances.where((labels == pairs[:, :, None]).any(1), math.inf)
+    return torch.stack([distances, in_pair], 1).argsort(2)[..., :k]
 
 
 def low_rank(n, d=512, rank=6):
@@ -57,16 +64,31 @@ def test_tight_distant_clusters_and_huge_outliers(either_hardware):
     assert_exact(centres, reference, 20)
 
 
+def test_a_loose_bound_costs_no_neighbour_of_any_class_or_of_a_pair(monkeypatch):
+    monkeypatch.setattr(search, "QUEUE", 2000)
+    monkeypatch.setattr(search, "CACHE_BYTES", 1000)
+    queries, reference, labels = torch.randn(40, 24), torch.randn(3000, 24), torch.arange(3000) % 7
+    pairs = torch.rand(40, 7).argsort(1)[:, :2]
+    found = Search(queries, 9, Scratch(), pairs)
+    fine = sketch.sketches(reference, 40, Scratch())[-1]
+    found.ladder = [replace(fine, basis=torch.eye(24)[:rank]) for rank in (18, 4)]
+    for block, classes in zip(reference.split(2000), labels.split(2000), strict=True):
+        found.add(block, classes)
+    assert torch.equal(found.finish()[1], both_lists(queries, reference, labels, pairs, 9))
+
+
 def test_double_precision_resolves_what_single_cannot():
     reference = (1 + 1e-11 * torch.randn(500, 40, dtype=torch.float64)) * torch.randn(40)
     assert_exact(reference[:9], reference, 5)
 
 
-def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace():
+def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace(monkeypatch):
+    monkeypatch.setattr(search, "QUEUE", 50)
+    monkeypatch.setattr(search, "CACHE_BYTES", 1000)
     reference, queries = low_rank(8200), low_rank(260)
     queries[::10] = 30 * torch.randn(26, 512)
-    assert sketch.sketches(reference, len(queries))[0].basis is not None
-    assert sketch.sketches(torch.randn(8200, 512), len(queries))[0].basis is None
+    assert sketch.sketches(reference, len(queries), Scratch())[0].basis is not None
+    assert sketch.sketches(torch.randn(8200, 512), len(queries), Scratch())[0].basis is None
     assert_exact(queries, reference, 15)
 
 
@@ -75,11 +97,11 @@ def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace():
 def test_bound_is_below_every_distance_and_close_to_it(dtype, rank, monkeypatch):
     monkeypatch.setattr(sketch, "SLICE", 50)
     points = low_rank(300, 120) + 50
-    coder = sketch.sketches(points, 1)[-1]
+    coder = sketch.sketches(points, 1, Scratch())[-1]
     if rank:
-        coder = replace(coder, basis=sketch._basis(coder.encode(points).values, rank))
+        coder = replace(coder, basis=sketch._basis(coder.encode(points, Scratch()).values, rank))
     coder = replace(coder, dtype=dtype)
-    codes = coder.encode(points)
+    codes = coder.encode(points, Scratch())
     own, products = coder.query_terms(codes, codes), (codes.values @ codes.values.T).float()
     products += products.abs() / 255 * (dtype == torch.bfloat16)
     bounds = own[:, :1] + codes.terms[0] - 2 * (products + own[:, 1:] @ codes.terms[1:])
@@ -88,17 +110,21 @@ def test_bound_is_below_every_distance_and_close_to_it(dtype, rank, monkeypatch)
     assert bounds.sum() > 0.97 * squares.sum()
 
 
+@pytest.mark.parametrize("m, n", [(1, 1), (1, 70), (70, 1), (3, 5), (40, 70)])
+def test_bfloat16_products_are_summed_in_float32_as_the_bound_assumes(m, n):
+    a, b = torch.rand(m, 8000).bfloat16(), torch.rand(n, 8000).bfloat16()
+    torch.testing.assert_close((a @ b.T).double(), a.double() @ b.double().T, rtol=2**-8 + 1e-4, atol=0)
+
+
 def test_blocks_tiles_and_class_pairs(either_hardware, monkeypatch):
     monkeypatch.setattr(search, "CODE_BYTES", 20_000)
     monkeypatch.setattr(search, "TILE_BYTES", 3_000)
     queries, reference, labels = torch.randn(25, 40), torch.randn(900, 40), torch.arange(900) // 180
     pairs = torch.rand(25, 5).argsort(1)[:, :2]
-    found = Search(queries, 12, pairs)
+    found = Search(queries, 12, Scratch(), pairs)
     for block, classes in zip(reference.split([5, 500, 395]), labels.split([5, 500, 395]), strict=True):
         found.add(block, classes)
-    distances = all_distances(queries, reference)
-    in_pair = distances.where((labels == pairs[:, :, None]).any(1), math.inf)
-    assert torch.equal(found.finish()[1], torch.stack([distances, in_pair], 1).argsort(2)[..., :12])
+    assert torch.equal(found.finish()[1], both_lists(queries, reference, labels, pairs, 12))
 
 
 def test_reduced_precision_settings_are_ignored_and_kept():

@@ -40,8 +40,14 @@ def run(case, **options):
 def attacked(examples, labels, status=None):
     zeros = torch.zeros(len(examples), dtype=torch.int64)
     return Adversarial(
-        **{"inputs": examples.flip(-1), "examples": examples, "labels": labels, "targets": None, "norm": 2},
-        **{"predicted": zeros, "confidence": zeros, "queries": zeros},
+        inputs=examples.flip(-1),
+        examples=examples,
+        labels=labels,
+        targets=None,
+        norm=2,
+        predicted=zeros,
+        confidence=zeros,
+        queries=zeros,
         status=zeros if status is None else status,
     )
 

@@ -97,7 +97,7 @@ def visit(model: Model, x: Tensor, layers: Sequence[Layer], receive: Callable[[L
         _run(model, x, {site[0] for site in waiting}, arrive)
     if waiting:
         raise AdvgeomError(
-            f"Layer {next(iter(waiting.values())).name!r} runs for some inputs only. Choose layers that always run."
+            f"Layer {next(iter(waiting.values())).name!r} runs for some inputs only. Leave it out."
         )
 
 
@@ -164,7 +164,7 @@ def _probe(model: Model, x: Tensor) -> dict[Site, tuple[Tensor, Site, bool]]:
             first, original = origins.setdefault(key, (site, value))
             origin = first if original.shape[:1] == value.shape[:1] else site
             leaf = started[-1] is modules[site[0]] if site[0] else not started
-            seen[site] = value.clone(), origin, leaf
+            seen[site] = value.detach().clone(), origin, leaf
 
     with ExitStack() as hooks:
         for part in modules.values():

@@ -94,7 +94,7 @@ def _solve(
     lower: ndarray,
     work: ndarray,
 ) -> int:
-    """Lawson and Hanson's method on the working set, going on from `count` active vertices. Returns their number."""
+    """Lawson and Hanson's method on the working set. Takes and returns the count of active vertices."""
     forward, trial, gain = work[0], work[1], work[2]
     for _ in range(10 * size):
         gain[:size] = 1.0

@@ -36,7 +36,7 @@ def project(points: Any, vertices: Any) -> tuple[Tensor, Tensor]:
 
 
 def project_indexed(points: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`project` with the vertices table[indices], which are never gathered. Quickest with the nearest first."""
+    """`project` with the vertices table[indices], never gathered. Quickest with the nearest first."""
     distances = torch.empty(len(points), dtype=torch.float64)
     weights = torch.empty(indices.shape, dtype=torch.float64)
     arrays = points.numpy(), table.numpy(), indices.contiguous().numpy(), distances.numpy(), weights.numpy()

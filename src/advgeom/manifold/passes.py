@@ -17,8 +17,8 @@ from advgeom.manifold.activations import Activations, width
 from advgeom.manifold.grouping import overlapping_groups
 from advgeom.manifold.hulls import project_indexed
 from advgeom.manifold.reference import Reference
+from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search
-from advgeom.manifold.sketch import allocate
 
 BLOCK = 2048  # references per block below which exact distances cost more than a further pass
 
@@ -45,22 +45,17 @@ class Passes:
         queries: Tensor,
         pairs: Tensor,
         k: int,
-        memory: int,
+        memory: int | None,
     ) -> None:
         self.activations, self.reference = activations, reference
-        self.queries, self.pairs, self.k = queries, pairs, k
-        self.n, self.room = len(reference.labels), memory // activations.dtype.itemsize
+        self.queries, self.pairs, self.k, self.scratch = queries, pairs, k, Scratch()
+        self.n, self.memory = len(reference.labels), memory
 
     def run(self, layers: Sequence[Layer], advance: Callable[[float], None]) -> Iterator[Neighbourhood]:
-        """Every query's neighbourhood at each layer. `advance` receives shares of the work, which sum to 1."""
-        widest = max(layers, key=width)
-        if (needed := 3 * (self.k + 1) * width(widest)) > self.room:
-            raise AdvgeomError(
-                f"{self.k} neighbours at layer {widest.name!r}, of {width(widest)} features, need "
-                f"memory={needed * self.activations.dtype.itemsize} bytes. Pass that, a lower k, or other layers."
-            )
+        """Every query's neighbourhood at each layer. `advance` receives shares of the work done."""
+        self.room = self._room(max(layers, key=width))
         m, total = len(self.queries), sum(map(width, layers))
-        self.arena = allocate(min(self.room, (m + self.n) * total), dtype=self.activations.dtype)
+        self.arena = self.scratch("arena", min(self.room, (m + self.n) * total), dtype=self.activations.dtype)
         for group in self._groups(layers):
             features = sum(map(width, group))
             capacity = len(self.arena) // features
@@ -68,6 +63,19 @@ class Passes:
             for rows in torch.arange(m).chunk(math.ceil(m / at_once)):
                 share = features * len(rows) / (total * m)
                 yield from self._pass(group, rows, lambda part, share=share: advance(part * share))  # type: ignore[misc]
+
+    def _room(self, widest: Layer) -> int:
+        """How many numbers the arena may hold."""
+        itemsize = self.activations.dtype.itemsize
+        needed = 3 * (self.k + 1) * width(widest) * itemsize
+        if self.memory is None:
+            return max(needed, min(max(600_000_000, 500_000 * len(self.queries)), 2_000_000_000)) // itemsize
+        if self.memory < needed:
+            raise AdvgeomError(
+                f"{self.k} neighbours at layer {widest.name!r}, of {width(widest)} features, need "
+                f"memory={needed} bytes, not {self.memory}. Pass that, a lower k, or other layers."
+            )
+        return self.memory // itemsize
 
     def _groups(self, layers: Sequence[Layer]) -> list[list[Layer]]:
         """Layers that share a pass. A layer that fits in memory stays in a group that does."""
@@ -95,7 +103,7 @@ class Passes:
         points = self._carve(layers, len(rows))
         self.activations.fill(self.queries.__getitem__, rows, points)
         searches = {
-            layer: Search(points[layer], self.k, self.pairs[rows], name=f"Layer {layer.name!r}")
+            layer: Search(points[layer], self.k, self.scratch, self.pairs[rows], name=f"Layer {layer.name!r}")
             for layer in layers
         }
         spans = torch.arange(self.n).chunk(math.ceil(self.n / (len(self.arena) // features - len(rows))))

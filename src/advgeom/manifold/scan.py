@@ -5,12 +5,13 @@ floats compared by their bits as integers, which keeps the loops over them vecto
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import ndarray
 
 from advgeom.core.kernels import kernel
 
 BARRED = 0x7FFFFFFF  # above the bits of every float: a reference that may not join a list
-STRIDE = 32
+STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
 
 @kernel
@@ -42,7 +43,7 @@ def unheap(start: int, stop: int, squares: ndarray, indices: ndarray) -> None:
 
 @kernel
 def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
-    """A value that at least k bounds, and few more, do not exceed: the k-th smallest of the groups' minima."""
+    """A value that k bounds, and few more, do not exceed: the k-th smallest of the groups' minima."""
     groups = len(least)
     least[:] = BARRED
     for start in range(0, len(bounds), groups):
@@ -59,23 +60,29 @@ def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
 
 
 @kernel
-def _collect(bounds: ndarray, above: int, limit: int, found: ndarray) -> int:
-    """List the positions with above < bound <= limit, and return how many there are."""
-    count, first, width = 0, np.int32(above + 1), np.uint32(max(limit - above, 0))
-    for start in range(0, len(bounds), STRIDE):
-        part, hits = bounds[start : start + STRIDE], np.uint32(0)
-        for j in range(STRIDE):
-            hits = np.uint32(hits | np.uint32(np.uint32(part[j] - first) < width) << np.uint32(j))
-        while hits:
-            lowest = np.uint32(hits & -hits)
-            found[count] = start + (np.float32(lowest).view(np.int32) >> 23) - 127
-            count += 1
-            hits = np.uint32(hits ^ lowest)
+def _collect(bounds: ndarray, limit: int, pair_limit: int, marks: ndarray, found: ndarray) -> int:
+    """List the references whose bound is within either list's limit, and return how many there are."""
+    every, paired, count = bounds[0], bounds[1], 0
+    if pair_limit < 0:
+        for j in range(len(marks)):
+            marks[j] = every[j] <= np.int32(limit)
+    else:
+        for j in range(len(marks)):
+            marks[j] = (every[j] <= np.int32(limit)) | (paired[j] <= np.int32(pair_limit))
+    words = marks.view(np.uint64)
+    for w in range(0, len(words), STRIDE // 8):
+        if words[w] | words[w + 1] | words[w + 2] | words[w + 3]:
+            mask = np.int64(0)
+            for i in range(4):  # the product gathers eight bytes' lowest bits in its top byte
+                mask |= np.int64((words[w + i] * np.uint64(0x0102040810204080)) >> np.uint64(56)) << 8 * i
+            while mask:
+                found[count] = 8 * w + trailing_zeros(mask)  # type: ignore[call-arg]
+                count, mask = count + 1, mask & (mask - 1)
     return count
 
 
 @kernel
-def _measure(query: ndarray, block: ndarray, rows: ndarray, known: ndarray) -> None:
+def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, float, float, float]:
     """Squared distances to four rows, in double precision. Four streams hide the memory's latency."""
     a, b, c, d = block[rows[0]], block[rows[1]], block[rows[2]], block[rows[3]]
     sa = sb = sc = sd = 0.0
@@ -86,7 +93,7 @@ def _measure(query: ndarray, block: ndarray, rows: ndarray, known: ndarray) -> N
         sb += db * db
         sc += dc * dc
         sd += dd * dd
-    known[rows[0]], known[rows[1]], known[rows[2]], known[rows[3]] = sa, sb, sc, sd
+    return sa, sb, sc, sd
 
 
 @kernel
@@ -106,76 +113,108 @@ def _bound(products: ndarray, own: ndarray, terms: ndarray, bounds: ndarray) -> 
 
 
 @kernel
+def _worst(squares: ndarray, pair: ndarray, scale: float) -> tuple[np.int32, np.int32]:
+    """The bound above which a reference cannot join each of a query's lists; -1 for no list."""
+    second = np.float32(squares[-1, 0] * scale).view(np.int32) if pair[0] >= 0 else np.int32(-1)
+    return np.float32(squares[0, 0] * scale).view(np.int32), second
+
+
+@kernel
+def _offer(
+    queue: ndarray, at: int, end: int, edge: int, query: tuple, references: tuple, four: ndarray
+) -> int:
+    """Measure the (reference, bound) in queue[:, at:end], up to reference `edge`. Returns the next `at`."""
+    point, pair, squares, indices = query
+    block, labels, offset, scale = references
+    while at < end and queue[0, at] < edge:
+        (limit, pair_limit), size = _worst(squares, pair, scale), 0
+        while at < end and size < 4:
+            j, bound = queue[0, at], queue[1, at]
+            if bound <= limit or (bound <= pair_limit and (labels[j] == pair[0] or labels[j] == pair[1])):
+                four[size:] = j
+                size += 1
+            at += 1
+        if size == 0:
+            break
+        measured = _measure(point, block, four)
+        for i in range(size):
+            square, index, label = measured[i], offset + four[i], labels[four[i]]
+            for which in range(2 if pair[0] >= 0 and (label == pair[0] or label == pair[1]) else 1):
+                if square < squares[which, 0] or (square == squares[which, 0] and index < indices[which, 0]):
+                    _sift(squares[which], indices[which], squares.shape[1], square, index)
+    return at
+
+
+@kernel
+def _copy(source: ndarray, target: ndarray) -> None:
+    for i in range(len(source)):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j]
+
+
+@kernel
 def scan(
     start: int,
     stop: int,
     rows: ndarray,
-    products: ndarray,
-    own: ndarray,
-    terms: ndarray,
-    scale: float,
-    patience: int,
-    queries: ndarray,
-    pairs: ndarray,
-    block: ndarray,
-    labels: ndarray,
-    offset: int,
-    squares: ndarray,
-    indices: ndarray,
+    sketched: tuple,
+    limits: tuple[int, int, int],
+    queries: tuple,
+    references: tuple,
     done: ndarray,
 ) -> None:
-    """Merge `block` into the lists of queries[rows[start:stop]].
+    """Merge a block of references into the lists of the queries rows[start:stop].
 
     List 0 admits every reference; list 1 admits those whose label is in the query's pair. The
-    likeliest references are measured first, and then all that could still beat the list's worst.
-    A query with more than `patience` of those is left as it was, with `done` false.
+    likeliest references are measured first, and then all that could still beat a list's worst.
+    A query with more than `patience` of those is left as it was, with `done` false. The others'
+    wait in a queue, and are measured one cache-sized span of the block at a time.
     """
-    n, lists, k = len(block), squares.shape[1], squares.shape[2]
-    bounds = np.full((lists, -(-n // STRIDE) * STRIDE), BARRED, np.int32)
-    least = np.empty(64 * (k // 16 + 1), np.int32)
-    found, four = np.empty(n, np.int64), np.empty(4, np.int64)
-    known, known_for = np.empty(n), np.full(n, -1, np.int32)
+    patience, capacity, cache_bytes = limits
+    products, own, terms = sketched
+    points, pairs, squares, indices = queries
+    block, labels, _, scale = references
+    n, k = len(block), squares.shape[2]
+    bounds = np.full((2, -(-n // STRIDE) * STRIDE), BARRED, np.int32)
+    every, paired, marks = bounds[0], bounds[1], np.empty(bounds.shape[1], np.uint8)
+    least, four = np.empty(64 * (k // 16 + 1), np.int32), np.empty(4, np.int64)
+    queue = np.empty((2, min(capacity, (stop - start) * n) + n), np.int32)
+    heads, tails = np.empty(stop, np.int64), np.empty(stop, np.int64)
+    first, used = start, 0
     for at in range(start, stop):
-        row = rows[at]
-        _bound(products[at], own[at], terms, bounds[0])
-        wanted = lists if lists == 1 or pairs[row, 0] >= 0 else 1
-        if wanted > 1:
-            first, second, source, target = pairs[row, 0], pairs[row, 1], bounds[0], bounds[1]
+        row, pair = rows[at], pairs[rows[at]]
+        query, before = (
+            (points[row], pair, squares[row], indices[row]),
+            (squares[row].copy(), indices[row].copy()),
+        )
+        _bound(products[at], own[at], terms, every)
+        if pair[0] >= 0:
+            original, predicted = pair[0], pair[1]
             for j in range(n):
-                barred = (labels[j] != first) & (labels[j] != second)
-                target[j] = source[j] | (BARRED * barred)
-        best, who = squares[row].copy(), indices[row].copy()
-        done[at] = True
-        for step in range(2 * wanted):
-            bound, s, i = bounds[step // 2], best[step // 2], who[step // 2]
-            worst = np.float32(s[0] * scale).view(np.int32)
-            if step % 2 == 0:
-                seeds = min(worst, _seed_limit(bound, least, k))
-                count = _collect(bound, -1, seeds, found)
-            else:
-                count = _collect(bound, seeds, worst, found)
-            if count > patience:
-                done[at] = False
+                paired[j] = every[j] | (BARRED * ((labels[j] != original) & (labels[j] != predicted)))
+        for step in range(2):
+            limit, pair_limit = _worst(squares[row], pair, scale)
+            if step == 0:
+                limit = min(limit, _seed_limit(every, least, k))
+                pair_limit = min(pair_limit, _seed_limit(paired, least, k)) if pair[0] >= 0 else pair_limit
+            count = _collect(bounds, limit, pair_limit, marks, queue[0, used:])
+            done[at] = count <= patience
+            if not done[at]:
+                _copy(before[0], squares[row])
+                _copy(before[1], indices[row])
+                count = 0
                 break
-            ahead = 0
-            for position in range(count):
-                j = found[position]
-                if bound[j] > worst:
-                    continue
-                if known_for[j] != at:
-                    four[:] = j
-                    ahead, size = max(ahead, position), 0
-                    while ahead < count and size < 4:
-                        other = found[ahead]
-                        if bound[other] <= worst and known_for[other] != at:
-                            four[size], known_for[other] = other, at
-                            size += 1
-                        ahead += 1
-                    _measure(queries[row], block, four, known)
-                if known[j] < s[0] or (known[j] == s[0] and offset + j < i[0]):
-                    _sift(s, i, k, known[j], offset + j)
-                    worst = np.float32(s[0] * scale).view(np.int32)
-        if done[at]:
-            for which in range(wanted):
-                for j in range(k):
-                    squares[row, which, j], indices[row, which, j] = best[which, j], who[which, j]
+            for i in range(used, used + count):
+                j = queue[0, i]
+                queue[1, i], every[j], paired[j] = every[j], BARRED, BARRED
+            if step == 0:
+                _offer(queue, used, used + count, n, query, references, four)
+        heads[at], tails[at] = used, used + count
+        used += count
+        if used >= capacity or at == stop - 1:
+            spans = 1 + min(block.nbytes // cache_bytes, used // (8 * (at + 1 - first)))
+            for span in range(1, spans + 1):
+                for i in range(first, at + 1):
+                    query = points[rows[i]], pairs[rows[i]], squares[rows[i]], indices[rows[i]]
+                    heads[i] = _offer(queue, heads[i], tails[i], n * span // spans, query, references, four)
+            first, used = at + 1, 0

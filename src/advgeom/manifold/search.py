@@ -10,11 +10,14 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_inputs, as_tensor, require_count
 from advgeom.core.kernels import over_rows
 from advgeom.manifold.scan import scan, unheap
-from advgeom.manifold.sketch import Codes, Sketch, allocate, full_precision, raw, sketches
+from advgeom.manifold.scratch import Scratch
+from advgeom.manifold.sketch import Codes, Sketch, full_precision, raw, sketches
 
-CODE_BYTES = 128 << 20  # the references' codes that exist at one time
-TILE_BYTES = 64 << 20  # the queries' codes and products that exist at one time
-PRODUCTS_PER_DISTANCE = 24  # one exact distance takes as long as this many entries of a matrix product
+CODE_BYTES = 96 << 20  # the references' codes that exist at one time
+TILE_BYTES = 48 << 20  # the queries' codes and products that exist at one time
+CACHE_BYTES = 8 << 20  # the references that all queries measure before any goes on to the next ones
+QUEUE = 1 << 20  # candidates that wait for that
+PRODUCTS_PER_DISTANCE = 14  # one exact distance takes as long as this many entries of a matrix product
 
 
 def neighbours(queries: Any, reference: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -33,7 +36,7 @@ def neighbours(queries: Any, reference: Any, k: int) -> tuple[Tensor, Tensor]:
     if k > len(reference):
         raise AdvgeomError(f"k is {k}, but there are only {len(reference)} references. Lower k.")
     dtype = working_type(queries, reference)
-    search = Search(as_rows(queries, dtype), k)
+    search = Search(as_rows(queries, dtype), k, Scratch())
     search.add(as_rows(reference, dtype))
     distances, indices = search.finish()
     return distances[:, 0].to(queries.device, dtype), indices[:, 0].to(queries.device)
@@ -61,10 +64,12 @@ class Search:
     references to measure, and hands on the rest; the last settles all.
     """
 
-    def __init__(self, queries: Tensor, k: int, pairs: Tensor | None = None, name: str = "reference") -> None:
+    def __init__(
+        self, queries: Tensor, k: int, scratch: Scratch, pairs: Tensor | None = None, name: str = "reference"
+    ) -> None:
         """`pairs` is (n, 2); a query whose first class is -1 gets no second list."""
-        self.queries, self.k, self.name, self.seen = queries, int(k), name, 0
-        self.pairs = (torch.empty(0, 2) if pairs is None else pairs).int().contiguous()
+        self.queries, self.k, self.scratch, self.name, self.seen = queries, int(k), scratch, name, 0
+        self.pairs = (torch.full((len(queries), 2), -1) if pairs is None else pairs).int().contiguous()
         shape = len(queries), 1 if pairs is None else 2, self.k
         self.squares = torch.full(shape, math.inf, dtype=torch.float64)
         self.indices = torch.full(shape, torch.iinfo(torch.int64).max)
@@ -75,7 +80,7 @@ class Search:
         if not len(self.queries):
             return
         with full_precision():
-            self.ladder = self.ladder or sketches(block, len(self.queries))
+            self.ladder = self.ladder or sketches(block, len(self.queries), self.scratch)
             labels = torch.zeros(len(block)) if labels is None else labels
             self._descend(self.ladder, torch.arange(len(self.queries)), block, labels.int(), self.seen)
         self.seen += len(block)
@@ -88,8 +93,8 @@ class Search:
         over_rows(unheap, len(squares), squares.numpy(), indices.numpy(), grain=256)
         return self.squares.sqrt_(), self.indices
 
-    def _encode(self, sketch: Sketch, points: Tensor) -> Codes:
-        codes = sketch.encode(points)
+    def _encode(self, sketch: Sketch, points: Tensor, role: str) -> Codes:
+        codes = sketch.encode(points, self.scratch, role)
         if not bool(points[codes.terms[0].isinf()].isfinite().all()):
             raise AdvgeomError(
                 f"{self.name} has NaN or infinite values, which have no distance. Leave those out."
@@ -100,7 +105,8 @@ class Search:
         self, ladder: list[Sketch], rows: Tensor, block: Tensor, labels: Tensor, offset: int
     ) -> None:
         sketch, *finer = ladder
-        spans = math.ceil(len(block) * sketch.width * sketch.dtype.itemsize / CODE_BYTES)
+        room = min(CODE_BYTES, (8 + len(rows) // 2) << 20)  # few queries do not repay much fresh memory
+        spans = math.ceil(len(block) * sketch.width * sketch.dtype.itemsize / room)
         for part, classes in zip(block.chunk(spans), labels.chunk(spans), strict=True):
             patience = 4 * self.k + len(part) // PRODUCTS_PER_DISTANCE if finer else len(part)
             useful = any(sketch is other for other in self.ladder)
@@ -115,33 +121,19 @@ class Search:
         self, sketch: Sketch, rows: Tensor, block: Tensor, labels: Tensor, offset: int, patience: int
     ) -> Tensor:
         """Merge `block` into the lists of `rows`, and return the rows for which the bound was too loose."""
-        codes = self._encode(sketch, block)
-        tiles = rows.chunk(
-            math.ceil(len(rows) * (len(block) + sketch.width) * sketch.dtype.itemsize / TILE_BYTES)
-        )
-        room = allocate(len(tiles[0]), len(block), dtype=sketch.dtype)
-        left = []
-        for tile in tiles:
+        codes, left = self._encode(sketch, block, "codes"), []
+        limits = patience, QUEUE, CACHE_BYTES
+        row_bytes = (len(block) + sketch.width) * sketch.dtype.itemsize
+        for tile in rows.chunk(math.ceil(len(rows) * row_bytes / TILE_BYTES)):
             first, last = int(tile[0]), int(tile[-1])
-            own = self._encode(
-                sketch, self.queries[first : last + 1] if last - first < len(tile) else self.queries[tile]
-            )
-            products = torch.mm(own.values, codes.values.T, out=room[: len(tile)])
+            queries = self.queries[first : last + 1] if last - first < len(tile) else self.queries[tile]
+            own = self._encode(sketch, queries, "own codes")
+            products = self.scratch("products", len(tile), len(block), dtype=sketch.dtype)
+            torch.mm(own.values, codes.values.T, out=products)
             done = torch.empty(len(tile), dtype=torch.bool)
-            over_rows(
-                scan,
-                len(tile),
-                *(tile.numpy(), raw(products), sketch.query_terms(own, codes).numpy(), codes.terms.numpy()),
-                *(sketch.scale**2, patience, self.queries.numpy(), self.pairs.numpy()),
-                *(
-                    block.numpy(),
-                    labels.numpy(),
-                    offset,
-                    self.squares.numpy(),
-                    self.indices.numpy(),
-                    done.numpy(),
-                ),
-                grain=8,
-            )
+            bounds = raw(products), sketch.query_terms(own, codes).numpy(), codes.terms.numpy()
+            state = tuple(t.numpy() for t in (self.queries, self.pairs, self.squares, self.indices))
+            references = block.numpy(), labels.numpy(), offset, sketch.scale**2
+            over_rows(scan, len(tile), tile.numpy(), bounds, limits, state, references, done.numpy(), grain=8)
             left.append(tile[~done])
         return torch.cat(left)

@@ -21,6 +21,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.kernels import kernel, over_rows
+from advgeom.manifold.scratch import Scratch
 
 UNIT = 2.0**-24  # the rounding of float32
 SLICE = 2304  # features per partial sum of a projection: the worst rounding error grows with a sum's length
@@ -29,7 +30,8 @@ SAMPLE = 2048  # rows from which the centre and the basis are estimated
 
 def has_bfloat16() -> bool:
     """Whether this processor multiplies bfloat16 in hardware, summing in float32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    onednn = torch.backends.mkldnn
+    return onednn.is_available() and bool(onednn.enabled) and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager
@@ -47,15 +49,6 @@ def full_precision() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
-def allocate(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An empty tensor from NumPy, which asks for huge pages: those are several times quicker to first touch."""
-    return (
-        torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize + 8, np.uint8)[:-8])
-        .view(dtype)
-        .view(shape)
-    )
-
-
 def raw(codes: Tensor) -> ndarray:
     """Codes or their products as the kernels take them: bfloat16 as its bits."""
     return (codes.view(torch.uint16) if codes.dtype == torch.bfloat16 else codes).numpy()
@@ -70,7 +63,7 @@ class Codes:
 
 @dataclass(frozen=True)
 class Sketch:
-    """A way to encode points: centre, scale by a power of two, project on `basis` if there is one, and round."""
+    """A way to encode points: centre, scale by a power of two, project on `basis` if any, and round."""
 
     centre: Tensor
     scale: float
@@ -81,19 +74,18 @@ class Sketch:
     def width(self) -> int:
         return len(self.centre if self.basis is None else self.basis)
 
-    def encode(self, points: Tensor) -> Codes:
-        values = allocate(len(points), self.width, dtype=self.dtype)
+    def encode(self, points: Tensor, scratch: Scratch, role: str = "codes") -> Codes:
+        values = scratch(role, len(points), self.width, dtype=self.dtype)
         if self.basis is None:
             squares, lost = _round(points, self.centre, self.scale, values)
             rests, drift = torch.zeros_like(squares), 0.0
         else:
-            projected, squares = self._project(points, self.basis)
+            projected, squares = self._project(points, self.basis, scratch)
             kept, lost = _round(projected, projected.new_zeros(self.width), 1.0, values)
             d = len(self.centre)
             drift = math.sqrt(self.width) * math.expm1((min(d, SLICE) + d // SLICE + 1) * UNIT)
-            rests = (
-                (squares - (kept.sqrt() - drift * squares.sqrt()).clamp_min(0).square()).clamp_min(0).sqrt()
-            )
+            shadows = (kept.sqrt() - drift * squares.sqrt()).clamp_min(0)  # |z| from below
+            rests = (squares - shadows.square()).clamp_min(0).sqrt()
         usable = squares < 1e30  # float32 could overflow on the others, so their bounds are all zero
         error = drift + float((lost / (squares + 1e-60)).where(usable, 0).max().sqrt())
         # The margins cover the rounding of the centring and of the bound's own arithmetic, and underflow.
@@ -105,40 +97,35 @@ class Sketch:
         slack = (1 + queries.error) * (1 + references.error) * math.exp((self.width + 1) * UNIT) - 1
         return (queries.terms * queries.terms.new_tensor([[1], [slack], [1]])).T.contiguous()
 
-    def _project(self, points: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    def _project(self, points: Tensor, basis: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
         """The centred points' coordinates and squared norms."""
         n, d = points.shape
-        projected, squares = allocate(n, len(basis)).zero_(), torch.zeros(n, dtype=torch.float64)
+        projected, squares = scratch("projected", n, len(basis)).zero_(), torch.zeros(n, dtype=torch.float64)
         step = 4096
-        room = allocate(min(n, step) * min(d, SLICE))
         for first in range(0, d, SLICE):
             centre, part = self.centre[first : first + SLICE], basis[:, first : first + SLICE].contiguous()
             for start in range(0, n, step):
                 rows = slice(start, start + step)
-                centred = room[: len(points[rows]) * len(centre)].view(-1, len(centre))
+                centred = scratch("products", len(points[rows]), len(centre))
                 squares[rows] += _round(points[rows], centre, self.scale, centred, first)[0]
                 projected[rows] += _product(centred, part)
         return projected, squares
 
 
-def sketches(points: Tensor, queries: int) -> list[Sketch]:
+def sketches(points: Tensor, queries: int, scratch: Scratch) -> list[Sketch]:
     """The sketches worth trying on references like `points`, the cheapest and loosest first."""
     n, d = points.shape
     sample = points[:: max(1, n // min(SAMPLE, max(64, (1 << 24) // d)))]
-    centre = sample[:256].mean(0) if len(sample) < 512 else sample[:: len(sample) // 256].mean(0)
+    centre = sample[:: max(1, len(sample) // 256)].mean(0)
     spread = float((sample[:64] - centre).abs().max())
     scale = 2.0 ** -min(max(math.frexp(spread)[1], -120), 120)
     fine = Sketch(centre, scale, torch.float32)
     ladder = [replace(fine, dtype=torch.bfloat16), fine] if d > 32 and has_bfloat16() else [fine]
-    rank = min(16 * round(math.sqrt(queries) / 4), d // 96 * 16, len(sample) // 64 * 16)
-    if (
-        d >= 512
-        and n >= 8192
-        and rank >= 64
-        and (basis := _basis(fine.encode(sample).values, rank)) is not None
-    ):
-        ladder.insert(0, replace(ladder[0], basis=basis))
-    return ladder
+    rank = min(16 * round(math.sqrt(queries) / 4), d // 64 * 16, len(sample) // 64 * 16)
+    if d < 512 or n < 8192 or rank < 64:
+        return ladder
+    basis = _basis(fine.encode(sample, scratch).values, rank)
+    return ladder if basis is None else [replace(ladder[0], basis=basis), *ladder]
 
 
 def _basis(sample: Tensor, rank: int) -> Tensor | None:
@@ -167,7 +154,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def _round(
     points: Tensor, centre: Tensor, scale: float, out: Tensor, first: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Write (points[:, first:] - centre) scale to `out`. Returns the squared norms of that, and of its rounding."""
+    """Write (points[:, first:] - centre) scale to `out`; return its squared norms, and its rounding's."""
     sums = torch.empty(2, len(points), dtype=torch.float64)
     arrays = points.numpy(), first, centre.numpy(), np.float32(scale), raw(out), sums.numpy()
     over_rows(_round_rows, len(points), *arrays, grain=1 + (1 << 18) // len(centre))

@@ -41,7 +41,7 @@ class Subjects:
         return {name: replace(self, rows=self.rows[kept], examples=x, clean=None) for name, x in sets.items()}
 
     def shown(self, limit: int | None) -> Tensor:
-        """Positions of at most `limit` examples: one of each pair, commonest first, then a second of each, ..."""
+        """Positions of at most `limit` examples, taken from each class pair in turn, commonest first."""
         pair = self.pairs.unique(dim=0, return_inverse=True)[1]
         counts, by_pair = pair.bincount(), pair.argsort(stable=True)
         turn = torch.arange(len(pair)) - (counts.cumsum(0) - counts)[pair[by_pair]]
@@ -96,7 +96,7 @@ def _like(net: Classifier, value: Any, name: str) -> Tensor:
     x = as_inputs(value, name).cpu()
     if x.shape[1:] != net.sample.shape[1:]:
         raise AdvgeomError(
-            f"{name} has inputs of shape {tuple(x.shape[1:])}, and the reference {tuple(net.sample.shape[1:])}. "
+            f"{name} has rows of shape {tuple(x.shape[1:])}, the reference {tuple(net.sample.shape[1:])}. "
             "Pass both as the model takes them."
         )
     return x

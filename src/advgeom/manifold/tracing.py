@@ -20,6 +20,7 @@ from advgeom.manifold.hulls import project_indexed
 from advgeom.manifold.passes import Passes
 from advgeom.manifold.reference import InMemory, Reference
 from advgeom.manifold.result import MEASURES, Trace
+from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search, as_rows, working_type
 from advgeom.manifold.subjects import Subjects, gather
 
@@ -38,7 +39,7 @@ def trace(
     k: int = 100,
     controls: int | None = 100,
     images: int | None = 32,
-    memory: int = 640 << 20,
+    memory: int | None = None,
     output: Selector = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -50,22 +51,21 @@ def trace(
     over the references. `Trace` defines the measures. They are the paper's, for all class pairs at once.
 
     `controls` and `images` limit, per set, the rows that get controls and that keep their projected
-    images; None is all. `memory` is the bytes of activations held at a time: more saves passes.
+    images; None is all. `memory` is the bytes of activations held at a time; more saves passes. The
+    default is 0.5 MB per traced example, within 0.6 to 2 GB, or more if k activations of one layer need it.
     """
-    for name, value, least in (
-        ("k", k, 1),
-        ("memory", memory, 1),
-        ("controls", controls, 0),
-        ("images", images, 0),
-    ):
-        if value is not None or least:
-            require_count(name, value, least)
+    require_count("k", k)
+    for option, value in (("memory", memory), ("controls", controls), ("images", images)):
+        if value is not None:
+            require_count(option, value, 0)
     source = InMemory(reference)
     if k > len(source.labels):
         raise AdvgeomError(f"k is {k}, but there are only {len(source.labels)} references. Lower k.")
     spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
     sample = source.take(spread)
     with classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
+        if batch_size is None and net.batch_size < 16:  # no activation is kept for a gradient, so more fit
+            net.batch_size *= 2
         as_labels(source.labels, len(source.labels), net.classes, "reference y")
         chosen = list_layers(model, net.sample, layers)
         named = examples if isinstance(examples, Mapping) else {None: examples}
@@ -103,7 +103,7 @@ class Survey:
         layers: list[Layer],
         sets: list[Subjects],
         k: int,
-        memory: int,
+        memory: int | None,
     ) -> None:
         self.source, self.layers, self.sets, self.k = source, layers, sets, k
         self.dtype = working_type(net.sample)
@@ -129,9 +129,10 @@ class Survey:
             with progress("Tracing layers", 1) as advance:
                 self._measure_layers(passes, distinct, advance)
             del passes, queries
+            scratch = Scratch()
             with progress("Measuring projections", int((self.pairs >= 0).sum()) * len(distinct)) as advance:
                 for label in self.pairs[self.pairs >= 0].unique().tolist():
-                    self._measure_class(label, advance)
+                    self._measure_class(label, scratch, advance)
 
     def trace(self, index: int, images: int | None, settings: dict[str, Any]) -> Trace:
         """The result for one set."""
@@ -160,12 +161,11 @@ class Survey:
         involved = self.pairs[self.pairs >= 0].unique()
         sizes = self.source.labels.bincount(minlength=classes)[involved]
         if len(sizes) and (least := int(sizes.min())) < self.k:
+            label = int(involved[sizes.argmin()])
             cure = (
                 f"Pass k={least} or less, or more references." if least else "Add references of that class."
             )
-            raise AdvgeomError(
-                f"k is {self.k}, but class {int(involved[sizes.argmin()])} has only {least} references. {cure}"
-            )
+            raise AdvgeomError(f"k is {self.k}, but class {label} has only {least} references. {cure}")
 
     def _measure_layers(self, passes: Passes, layers: list[Layer], advance: Callable[[float], None]) -> None:
         labels = self.source.labels
@@ -181,13 +181,13 @@ class Survey:
     def _share(self, marks: Tensor) -> Tensor:
         return marks.sum(1).to(self.dtype) / self.k
 
-    def _measure_class(self, label: int, advance: Callable[[float], None]) -> None:
+    def _measure_class(self, label: int, scratch: Scratch, advance: Callable[[float], None]) -> None:
         """Distances from projected images to the hull of their k nearest inputs of one class."""
         inputs = as_rows(self.source.take((self.source.labels == label).nonzero()[:, 0]), self.dtype)
         involved = (self.pairs == label).any(1).nonzero()[:, 0]
         for rows in involved.split(max(1, IMAGE_BYTES // (self.nearest.shape[1] * inputs[0].nbytes))):
             projected = self.source.mix(self.nearest[rows].flatten(0, 1), self.weights[rows].flatten(0, 1))
-            search = Search(projected, self.k)
+            search = Search(projected, self.k, scratch)
             search.add(inputs)
             distances = project_indexed(projected, inputs, search.finish()[1][:, 0])[0].view(len(rows), -1)
             for side, name in enumerate(("distance_original", "distance_predicted")):

@@ -1,0 +1,24 @@
+"""Working arrays that are reused: touching fresh memory can cost more than the arithmetic done in it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Scratch:
+    """One buffer per role. Asking for a role again gives up what it held before."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Tensor] = {}
+
+    def __call__(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if role not in self.buffers or len(self.buffers[role]) < size:
+            self.buffers.pop(role, None)
+            spare = min(size, 64 << 20)  # costs nothing until touched
+            self.buffers[role] = torch.from_numpy(
+                np.empty(size + spare, np.uint8)
+            )  # NumPy asks for huge pages
+        return self.buffers[role][:size].view(dtype).view(shape)
