@@ -9,10 +9,10 @@ from trace_common import activations, best_times, load, nnls_projections, parser
 from advgeom.manifold import neighbours, project
 
 
-def compare(name, points, vertices):
+def compare(name, points, vertices, repeats):
     project(points[:1], vertices[:1])  # compiles the kernel
     times, ((ours, weights), (theirs, _)) = best_times(
-        [lambda: project(points, vertices), lambda: nnls_projections(points, vertices.__getitem__)], 3
+        [lambda: project(points, vertices), lambda: nnls_projections(points, vertices.__getitem__)], repeats
     )
     excess = (ours.numpy() - theirs) / np.linalg.norm(vertices[:, 0] - points, axis=1)
     assert excess.max() < 1e-5, "NNLS found a nearer point"
@@ -28,4 +28,6 @@ if __name__ == "__main__":
     model, data, adv = load(options)
     for layer in options.layers or ["input"]:
         points, reference = (activations(model, x, layer) for x in (adv.examples, data.x_train))
-        compare(layer, points, reference[neighbours(points, reference, options.k)[1].numpy()])
+        compare(
+            layer, points, reference[neighbours(points, reference, options.k)[1].numpy()], options.repeats
+        )

@@ -48,7 +48,6 @@ if __name__ == "__main__":
     arguments.add_argument(
         "--noise", type=int, nargs="*", default=[], help="widths of Gaussian noise to search"
     )
-    arguments.add_argument("--repeats", type=int, default=2)
     options = arguments.parse_args()
     model, data, adv = load(options)
     for layer in options.layers or []:

@@ -24,6 +24,8 @@ def parser(description):
     options.add_argument(
         "--budget", type=float, default=0.2, help="of the Linf attack that makes the examples"
     )
+    options.add_argument("--steps", type=int, default=20, help="of that attack")
+    options.add_argument("--repeats", type=int, default=2, help="the best time of these counts")
     options.add_argument("--layers", nargs="+")
     options.add_argument("-k", type=int, default=100)
     return options
@@ -37,8 +39,8 @@ def load(options):
     )
     model = resnet20(options.model) if options.resnet20 else ag.networks.load(options.model)
     data = ag.data.load(options.data)
-    x, y = data.x_test[: options.examples], data.y_test[: options.examples]
-    return model, data, ag.attack(model, x, y, ag.attacks.PGD(budget=options.budget, steps=20))
+    x, y = data.x_test[: options.examples].clone(), data.y_test[: options.examples]
+    return model, data, ag.attack(model, x, y, ag.attacks.PGD(budget=options.budget, steps=options.steps))
 
 
 @torch.no_grad()

@@ -29,11 +29,13 @@ if __name__ == "__main__":
     if options.audit:
         sets |= {p: ag.attack(model, adv.inputs, adv.labels, ag.attacks.Minimal(norm=p)) for p in (0, 1, 2)}
         sets["rubbish"] = ag.rubbish(model, like=data.x_train, n=options.examples)
+    reference = data.x_train, data.y_train
+    del data  # the other test images are no part of the job
     before, start = resident("VmRSS"), time.perf_counter()
-    paths = ag.trace(model, sets, reference=(data.x_train, data.y_train), layers=options.layers, k=options.k)
+    paths = ag.trace(model, sets, reference=reference, layers=options.layers, k=options.k)
     seconds = time.perf_counter() - start
     traced = sum(int(t.traced.sum()) for path in paths.values() for t in (path, *path.controls.values()))
     print(
-        f"{traced} examples and controls, {len(paths['pgd'].layers)} layers, {len(data.x_train)} references: "
+        f"{traced} examples and controls, {len(paths['pgd'].layers)} layers, {len(reference[0])} references: "
         f"{seconds:.1f} s; peak memory {resident('VmHWM'):.2f} GB, of which {before:.2f} GB before the trace"
     )

@@ -76,9 +76,9 @@ if __name__ == "__main__":
     warm = ours(20 * options.k)  # compiles the kernels
     kinds = zip(warm.layers, warm.settings["kinds"], strict=True)
     names = [name for name, kind in kinds if kind not in ("Flatten", "Dropout")]  # the peer skips repeats too
-    (mine,), (path,) = best_times([ours], 2)
+    (mine,), (path,) = best_times([ours], options.repeats)
     arguments = model, examples, pairs, data.x_train, data.y_train.numpy(), names, options.k
-    (theirs,), (measures,) = best_times([lambda: peer(*arguments)], 2)
+    (theirs,), (measures,) = best_times([lambda: peer(*arguments)], options.repeats)
     print(
         f"{len(examples)} examples, {len(names)} layers: "
         f"advgeom {mine:.2f} s, peer {theirs:.2f} s ({theirs / mine:.1f}x)"

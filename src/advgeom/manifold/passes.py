@@ -21,6 +21,7 @@ from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search
 
 BLOCK = 2048  # references per block below which exact distances cost more than a further pass
+STREAMED = 5 / 6  # the share of the arena for streamed activations; the search's codes take the rest
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,21 @@ class Passes:
         memory: int | None,
     ) -> None:
         self.activations, self.reference = activations, reference
-        self.queries, self.pairs, self.k, self.scratch = queries, pairs, k, Scratch()
+        self.queries, self.pairs, self.k = queries, pairs, k
         self.n, self.memory = len(reference.labels), memory
 
     def run(self, layers: Sequence[Layer], advance: Callable[[float], None]) -> Iterator[Neighbourhood]:
         """Every query's neighbourhood at each layer. `advance` receives shares of the work done."""
         self.room = self._room(max(layers, key=width))
         m, total = len(self.queries), sum(map(width, layers))
-        self.arena = self.scratch("arena", min(self.room, (m + self.n) * total), dtype=self.activations.dtype)
+        self.arena = Scratch()("arena", min(self.room, (m + self.n) * total), dtype=self.activations.dtype)
         for group in self._groups(layers):
             features = sum(map(width, group))
-            capacity = len(self.arena) // features
+            fits = (m + self.n) * features <= self.room
+            capacity = m + self.n if fits else int(STREAMED * self.room) // features
             at_once = max(capacity - self.n, 2 * capacity // 3, capacity - BLOCK)
             for rows in torch.arange(m).chunk(math.ceil(m / at_once)):
-                share = features * len(rows) / (total * m)
-                yield from self._pass(group, rows, lambda part, share=share: advance(part * share))  # type: ignore[misc]
+                yield from self._pass(group, rows, capacity - len(rows), advance, len(rows) / (m * total))
 
     def _room(self, widest: Layer) -> int:
         """How many numbers the arena may hold."""
@@ -84,7 +85,8 @@ class Passes:
         for layer in reversed(layers):  # full groups go to the deep layers, whose passes cost the most
             fits = (m + self.n) * width(layer) <= self.room
             similar, rows = groups[fits], m + (self.n if fits else min(self.n, BLOCK))
-            if similar and rows * sum(map(width, [layer, *similar[-1]])) <= self.room:
+            room = self.room if fits else STREAMED * self.room
+            if similar and rows * sum(map(width, [layer, *similar[-1]])) <= room:
                 similar[-1].append(layer)
             else:
                 similar.append([layer])
@@ -97,29 +99,31 @@ class Passes:
         return {layer: part.view(rows, -1) for layer, part in zip(layers, parts, strict=True)}
 
     def _pass(
-        self, layers: Sequence[Layer], rows: Tensor, advance: Callable[[float], None]
+        self, layers: Sequence[Layer], rows: Tensor, block: int, advance: Callable[[float], None], work: float
     ) -> Iterator[Neighbourhood]:
+        """One pass, `block` references at a time. `work` is one feature's share of all the work."""
         features = sum(map(width, layers))
         points = self._carve(layers, len(rows))
         self.activations.fill(self.queries.__getitem__, rows, points)
+        spans = torch.arange(self.n).chunk(math.ceil(self.n / block))
+        scratch = Scratch(codes=self.arena[(len(rows) + len(spans[0])) * features :])
         searches = {
-            layer: Search(points[layer], self.k, self.scratch, self.pairs[rows], name=f"Layer {layer.name!r}")
+            layer: Search(points[layer], self.k, scratch, self.pairs[rows], name=f"Layer {layer.name!r}")
             for layer in layers
         }
-        spans = torch.arange(self.n).chunk(math.ceil(self.n / (len(self.arena) // features - len(rows))))
         for span in spans:
             blocks = self._carve(layers, len(span), len(rows) * features)
             self.activations.fill(self.reference.take, span, blocks)
             for layer in layers:
                 searches[layer].add(blocks[layer], self.reference.labels[span])
-                advance(0.6 * len(span) / self.n * width(layer) / features)
+                advance(0.6 * work * width(layer) * len(span) / self.n)
         for layer in layers:
             nearest, in_pair = searches.pop(layer).finish()[1].unbind(1)
             if len(spans) == 1:
                 distances, weights = project_indexed(points[layer], blocks[layer], nearest)
             else:
                 distances, weights = self._project_again(layer, rows, nearest)
-            advance(0.4 * width(layer) / features)
+            advance(0.4 * work * width(layer))
             yield Neighbourhood(layer, rows, nearest, in_pair, weights, distances)
 
     def _project_again(self, layer: Layer, rows: Tensor, nearest: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor
 class Scratch:
     """One buffer per role. Asking for a role again gives up what it held before."""
 
-    def __init__(self) -> None:
-        self.buffers: dict[str, Tensor] = {}
+    def __init__(self, **lent: Tensor) -> None:
+        """`lent` is memory that a role may use for as long as it is enough."""
+        self.buffers = {role: buffer.view(torch.uint8) for role, buffer in lent.items()}
 
     def __call__(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

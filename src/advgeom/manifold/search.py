@@ -13,7 +13,7 @@ from advgeom.manifold.scan import scan, unheap
 from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.sketch import Codes, Sketch, full_precision, raw, sketches
 
-CODE_BYTES = 96 << 20  # the references' codes that exist at one time
+CODE_BYTES = 90 << 20  # the references' codes that exist at one time
 TILE_BYTES = 48 << 20  # the queries' codes and products that exist at one time
 CACHE_BYTES = 8 << 20  # the references that all queries measure before any goes on to the next ones
 QUEUE = 1 << 20  # candidates that wait for that
