@@ -115,6 +115,12 @@ def test_meaningless_planes_are_nan_with_a_reason(f, reason, maps):
     assert found.attenuation.isnan().all() == (reason in (Reason.SILENT, Reason.NOT_FINITE))
 
 
+def test_the_outermost_piece_on_request():
+    found = plane(lambda x, y: (x.abs() - torch.where(x > 0, 0.1, 0.2) * y**2).relu(), outermost=True)
+    assert float(found.iso) == pytest.approx(0.1, rel=0.01)
+    assert plane(lambda x, y: -x.abs(), outermost=True).status.tolist() == [Reason.SPLIT]
+
+
 def test_bad_planes_leave_the_others_alone():
     first, second = torch.cat([X, X, 0 * X, X]), torch.cat([-3 * X, 0 * Y, Y, Y])
     found = ag.curvature(lambda s: s[:, 0] - 0.1 * s[:, 1] ** 2, [0] * 4, first, second)

@@ -23,6 +23,12 @@ def test_a_numpy_quadratic_prefers_its_top_eigenvector(convert):
     assert abs(found[0, 2]) > 0.999
 
 
+def test_a_neuron_that_only_long_stimuli_excite():
+    w = nn.functional.normalize(torch.randn(1, 200))
+    found = preferred_stimuli(lambda s: (s @ w.T - 0.9).relu(), [0], torch.randn(50, 200))
+    assert float(found @ w.T) > 0.999
+
+
 def test_centre_moves_the_sphere():
     peak = torch.tensor([3.0, 4])
     found = preferred_stimuli(lambda s: -(s - peak).norm(dim=1), [0], torch.ones(1, 2), centre=[3.0, 0])

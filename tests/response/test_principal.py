@@ -20,6 +20,7 @@ def test_saddle_and_its_directions(tmp_path):
     )
     assert found.curvatures[0].tolist() == pytest.approx([0.6, 0, -2], abs=1e-6)
     torch.testing.assert_close(found.directions[0].abs(), torch.eye(4)[[1, 3]])
+    assert found.plot().axes[0].has_data()
     assert ag.load(found.save(tmp_path / "p")).summary() == found.summary()
 
 

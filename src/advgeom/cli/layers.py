@@ -13,15 +13,10 @@ def layers(
     data: Annotated[
         str | None, typer.Option("--data", metavar="DATA", help="Gives the input's shape.")
     ] = None,
-    shape: Annotated[str | None, typer.Option(metavar="C,H,W", help="The shape of one input.")] = None,
+    shape: options.Shape = None,
 ) -> None:
     """List the layers that can be traced, with their shapes."""
-    try:
-        sides = None if shape is None else [int(side) for side in shape.replace("x", ",").split(",")]
-    except ValueError as error:
-        raise typer.BadParameter(
-            f"{shape!r} is not a shape such as 3,32,32.", param_hint="--shape"
-        ) from error
+    sides = options.integers(shape, "--shape", "3,32,32")
     from advgeom import workflows
 
     found = workflows.layers(model, weights=weights, data=data, shape=sides)

@@ -38,6 +38,13 @@ def bounds(text: str) -> tuple[float, float] | None:
     return low, high
 
 
+def integers(text: str | None, option: str, example: str) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.replace("x", ",").split(",")]
+    except ValueError as error:
+        raise typer.BadParameter(f"{text!r} is no list like {example}.", param_hint=option) from error
+
+
 def folder(out: Path | None, default: str, overwrite: bool) -> Path:
     """`out`, or else the first of default, default-2, default-3, ... that may be written."""
     names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
@@ -53,7 +60,7 @@ Data = Annotated[
     typer.Option(
         "--data",
         metavar="DATA",
-        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz file or an image folder.",
+        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz or an image folder.",
     ),
 ]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
@@ -63,6 +70,7 @@ Bounds = Annotated[str, typer.Option(metavar="LOW,HIGH", help="The range of vali
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A file that `train` wrote, file.py:factory or module:factory.")
 ]
+Shape = Annotated[str | None, typer.Option(metavar="C,H,W", help="The shape of one input.")]
 Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The state dict of a factory's model.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")

@@ -10,7 +10,8 @@ from advgeom.cli import options
 
 NETWORKS = (
     "fc (128-128), conv (16-16), vgg (three blocks); lca2 or lca3 (two or three layers, the first an LCA), "
-    "mlp2 or mlp3 (their twins without LCA); or dictionary (an LCA alone, which also takes --data vanhateren)."
+    "mlp2 or mlp3 (their twins without LCA); or, also with --data vanhateren, dictionary (an LCA alone), "
+    "linear-ae, relu-ae, sigmoid-ae or divisive-ae."
 )
 
 
@@ -26,7 +27,7 @@ def train(
     steps: Annotated[int, typer.Option(help="PGD steps per batch, with --budget.")] = 7,
     bounds: options.Bounds = "0,1",
     neurons: Annotated[
-        int | None, typer.Option(help="Width of an lca or mlp first layer.  [default: 768]")
+        int | None, typer.Option(help="Width of an lca, mlp or ae first layer.  [default: 768]")
     ] = None,
     threshold: Annotated[float | None, typer.Option(help="The LCA's threshold, lambda.")] = None,
     lca_steps: Annotated[int | None, typer.Option(help="The LCA's Euler steps.")] = None,
@@ -62,6 +63,8 @@ def train(
     record = advgeom.networks.describe(model)
     if "accuracy" in record:
         print(f"Test accuracy {record['accuracy']:.2%}. Saved to {out}")
+    elif "unexplained" in record:
+        print(f"Reconstruction loses {record['unexplained']:.1%} of held-out power. Saved to {out}")
     else:
         print(
             f"Held-out energy {record['energy']:.4g}, {record['active']:.1%} of neurons active. Saved to {out}"

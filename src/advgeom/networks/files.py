@@ -9,7 +9,7 @@ from torch import nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike, read_tensors, write_tensors
-from advgeom.networks import proximity, selectivity
+from advgeom.networks import autoencoders, proximity, selectivity
 
 # Files store these names and each function's keyword arguments, so neither may change once released.
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
@@ -21,6 +21,10 @@ ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "mlp2": partial(selectivity.classifier, depth=2),
     "mlp3": partial(selectivity.classifier, depth=3),
     "dictionary": selectivity.dictionary,
+    "linear-ae": autoencoders.LinearAutoencoder,
+    "relu-ae": autoencoders.ReluAutoencoder,
+    "sigmoid-ae": autoencoders.SigmoidAutoencoder,
+    "divisive-ae": autoencoders.DivisiveAutoencoder,
 }
 
 

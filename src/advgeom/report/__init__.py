@@ -8,20 +8,35 @@ from matplotlib.figure import Figure
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
-from advgeom.report import attack_figures, audit_page, canvas, check_figures, trace_figures
+from advgeom.report import (
+    attack_figures,
+    audit_page,
+    canvas,
+    check_figures,
+    neurons_page,
+    response_figures,
+    trace_figures,
+)
 
 __all__ = ["page", "plot"]
 
 # By the name of the result's class, because some results are defined above this package.
 PLOTS: dict[str, Callable[..., Figure]] = {
     "Adversarial": attack_figures.plot,
+    "AttackPaths": response_figures.plot_paths,
     "Audit": audit_page.plot,
+    "Boundary": response_figures.plot_boundary,
     "Calibration": check_figures.plot_calibration,
     "Check": check_figures.plot_check,
+    "Curvature": response_figures.plot_curvature,
+    "Neurons": neurons_page.plot,
+    "PrincipalCurvatures": response_figures.plot_principal,
+    "Selectivity": response_figures.plot_selectivity,
     "Trace": trace_figures.plot,
 }
 PAGES: dict[str, Callable[[Any], str]] = {
     "Audit": audit_page.page,
+    "Neurons": neurons_page.page,
 }
 
 

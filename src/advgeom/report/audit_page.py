@@ -9,7 +9,16 @@ from torch import Tensor
 
 from advgeom.core.adversarial import median
 from advgeom.core.norms import NAMES
-from advgeom.report import attack_figures, canvas, check_figures, gallery, images, trace_figures, words
+from advgeom.report import (
+    attack_figures,
+    canvas,
+    check_figures,
+    gallery,
+    images,
+    response_figures,
+    trace_figures,
+    words,
+)
 from advgeom.report.canvas import panel
 from advgeom.report.findings import attack_traces, findings, goal, lead, moves, spoken
 from advgeom.report.pages import render
@@ -38,6 +47,7 @@ def page(audit: "Audit") -> str:
         ("Does it land among the predicted class?", trace_figures.share, junk, colours),
         ("How far is it from the training data?", trace_figures.hull, junk, colours, clean),
     ]
+    reach = response_figures.boundary_reach(list(audit.boundaries.values()))
     return render(
         "audit.html",
         audit=audit,
@@ -65,6 +75,10 @@ def page(audit: "Audit") -> str:
             for name, path in traces.items()
         ],
         pairs=_pairs(audit),
+        boundaries=[
+            panel(words.title(name), response_figures.boundary, boundary, reach, size=SMALL)
+            for name, boundary in audit.boundaries.items()
+        ],
         strips=gallery.strips(
             {name: (audit.adversarial[name], traces[name]) for name in traces if pictured}, names, extent
         ),

@@ -1,5 +1,6 @@
 """What an audit found, in plain words. Every sentence is chosen by the measurements that it quotes."""
 
+import html
 import math
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,6 +27,12 @@ class Finding(NamedTuple):
 def findings(audit: "Audit") -> list[Finding]:
     found = (f(audit) for f in (_fooled, _within_budget, _crossing, _classes, _rubbish, _calibration))
     return [finding for finding in found if finding]
+
+
+def as_html(result: object, found: list[Finding]) -> str:
+    """A result and its findings, for a notebook."""
+    items = "".join(f"<li><b>{html.escape(f.claim)}</b> {html.escape(f.detail)}</li>" for f in found)
+    return f"<p>{html.escape(repr(result))}</p><ul>{items}</ul>"
 
 
 def goal(audit: "Audit") -> str:

@@ -15,6 +15,7 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     "percent": words.percent,
+    "decimals": words.decimals,
     "size": words.size,
     "short": words.short,
     "named": words.title,

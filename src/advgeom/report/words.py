@@ -47,6 +47,11 @@ def size(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
+def decimals(value: float) -> str:
+    """Three places, so that a curvature which is only rounding reads as zero."""
+    return f"{value:z.3f}" if math.isfinite(value) else "n/a"
+
+
 def count(n: float, thing: str) -> str:
     return f"{size(n)} {thing}{'s' * (n != 1)}"
 

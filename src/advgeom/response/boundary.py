@@ -87,7 +87,7 @@ def boundary_curvature(
             _measure(net, x[group], adversarial.examples[group], classes[group])
             for group in rows.split(max(1, GROUP_VALUES // x.shape[1:].numel()))
         ]
-    fields = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    fields: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return Boundary(examples=rows.cpu(), **fields, settings={"reach": REACH, "seed": seed})
 
 

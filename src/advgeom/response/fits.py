@@ -24,6 +24,7 @@ class Fitting:
     scale: float = 1.0
     level: float | str = 0.5
     mirror: bool = True
+    outermost: bool = False
     points: int = 30
     maps: bool = False
 
@@ -106,6 +107,8 @@ class Fitting:
             near = [(np.hypot(*line.T).min(), i) for i, line in enumerate(lines)]
             distance, nearest = min(near, default=(math.inf, 0))
             lines = [lines[nearest]] if distance <= 1.5 * (ticks[1] - ticks[0]) else []
+        elif self.outermost and len(lines) > 1 and upper[0, -1] > level:
+            lines = [max(lines, key=lambda line: line[1:, 0][np.diff(line[:, 1] > 0)].max(initial=-math.inf))]
         if len(lines) != 1:
             return Reason.SPLIT if lines else Reason.NO_CONTOUR
         (line,) = lines

@@ -163,7 +163,13 @@ def project_paths(
             probe.gradients(at.flatten(0, 1), each).reshape(walk.shape)[:, :-1]
             for at in (walk, centres + coordinates @ frames)
         )
-    running: dict[str, Any] = {"centre": centre, "points": points, "batch_size": batch_size, "seed": seed}
+    running: dict[str, Any] = {
+        "centre": centre,
+        "points": points,
+        "outermost": True,
+        "batch_size": batch_size,
+        "seed": seed,
+    }
     return AttackPaths(
         planes=curvature(response, units, preferred, other, scale, mirror=False, maps=True, **running),
         coordinates=coordinates.cpu() / scale,

@@ -35,6 +35,7 @@ def curvature(
     centre: Any = None,
     level: float | str = 0.5,
     mirror: bool = True,
+    outermost: bool = False,
     points: int = 30,
     maps: bool = False,
     batch_size: int | None = None,
@@ -52,9 +53,10 @@ def curvature(
     centre: one stimulus, or one per plane, such as a real input. The default is the origin.
     level: the contour's share of the plane's range, or "centre" for the contour through the centre.
     mirror: fit the half of the contour on the side of `other`, and its mirror image.
+    outermost: of a split contour, fit the piece beyond which the response stays high along the first axis.
     maps: measure and keep the whole grid. Otherwise only the points that the fits need are measured.
     """
-    fitting = Fitting(scale=scale, level=level, mirror=mirror, points=points, maps=maps)
+    fitting = Fitting(scale=scale, level=level, mirror=mirror, outermost=outermost, points=points, maps=maps)
     with probing(response, preferred, "preferred", batch_size, seed) as (probe, first):
         chosen, second = probe.units(units, len(first)), probe.stimuli(other, "other", len(first))
         centres = probe.centres(centre, len(first))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from advgeom.response.probe import Probe, probing, unit_length
 
 NOISE_STARTS = 64
 MAX_STARTS = 1024
+FIRST_ANGLE, LAST_ANGLE = 0.8, 0.01  # of a step, in radians
 
 
 def preferred_stimuli(
@@ -30,8 +32,8 @@ def preferred_stimuli(
 
     `like` holds example stimuli, (n, ...), and `centre` is one stimulus. Each unit starts from the best
     of their directions, of noise, and of the opposites of both, then climbs its gradient along the sphere.
-    The step grows after a gain and shrinks after a loss, so the response never falls. The result is a
-    local maximum: (units, ...), an array if `like` is one. A unit that never responds gets zeros.
+    The result, (units, ...), is a local maximum, and an array if `like` is one. A unit that never responds
+    gets zeros.
     """
     require_positive("scale", scale)
     require_count("steps", steps, 0)
@@ -42,30 +44,37 @@ def preferred_stimuli(
         examples = probe.flat(examples[torch.randperm(len(examples))[:MAX_STARTS]]) - origin
         starts = unit_length(torch.cat([examples, torch.randn(NOISE_STARTS, origin.shape[1]).to(origin)]))
         starts = starts[starts.any(1)]
-        starts = torch.cat([starts, -starts])
-        seen = torch.cat(
-            [probe(origin + scale * starts[rows])[:, chosen] for rows in probe.batches(len(starts))]
-        )
-        best, start = seen.nan_to_num(-torch.inf).max(0)
-        found = _climb(probe, chosen.to(best.device), origin, scale, starts[start], best, steps)
-        found[best == seen.amin(0)] = 0
+        longest = float(examples.norm(dim=1).max()) if len(examples) else 0
+        found = _search(probe, chosen, origin, scale, torch.cat([starts, -starts]), longest, steps)
     found = found.reshape(len(chosen), *probe.shape)
     return found.cpu().numpy() if probe.arrays else found
 
 
-def _climb(
-    probe: Probe, units: Tensor, origin: Tensor, scale: float, here: Tensor, best: Tensor, steps: int
+def _search(
+    probe: Probe, units: Tensor, origin: Tensor, scale: float, starts: Tensor, longest: float, steps: int
 ) -> Tensor:
-    """Raises `best` in place. Gradients are averaged over steps, which carries the ascent along kinks."""
-    angle, heading, trial = torch.full_like(best, 0.5), torch.zeros_like(here), here
+    """A unit that no start excites begins from its preference on a larger sphere, up to the `longest`."""
+    seen = torch.cat([probe(origin + scale * starts[rows])[:, units] for rows in probe.batches(len(starts))])
+    top, start = seen.nan_to_num(-torch.inf).max(0)
+    here, silent = starts[start], top == seen.amin(0)
+    here[silent] = 0
+    if silent.any() and scale < longest:
+        here[silent] = _search(probe, units[silent.cpu()], origin, 2 * scale, starts, longest, steps // 2)
+    return _climb(probe, units, origin, scale, here, steps)
+
+
+def _climb(probe: Probe, units: Tensor, origin: Tensor, scale: float, here: Tensor, steps: int) -> Tensor:
+    """The best point of an ascent. Gradients are averaged over steps, which carries it along kinks."""
+    best, top = here, probe.values(origin + scale * here, units).nan_to_num(-torch.inf)
+    heading = torch.zeros_like(here)
     with progress("Finding preferred stimuli", steps) as advance:
-        for _ in range(steps):
-            heading = heading / 2 + unit_length(probe.gradients(origin + scale * trial, units))
+        for angle in np.geomspace(FIRST_ANGLE, LAST_ANGLE, steps):
+            slope = unit_length(probe.gradients(origin + scale * here, units))
+            here = here.where(slope.any(1, keepdim=True), best)  # it stepped into silence
+            heading = heading / 2 + slope
             tangent = heading - here * (heading * here).sum(1, keepdim=True)
-            trial = unit_length(here + angle[:, None] * unit_length(tangent))
-            values = probe.values(origin + scale * trial, units)
-            gained = values > best
-            here, best[:] = trial.where(gained[:, None], here), values.where(gained, best)
-            angle = (angle * torch.where(gained, 1.2, 0.7)).clamp(max=1)
+            here = unit_length(here + float(angle) * unit_length(tangent))
+            values = probe.values(origin + scale * here, units)
+            best, top = here.where((values > top)[:, None], best), values.fmax(top)
             advance(1)
-    return here
+    return best

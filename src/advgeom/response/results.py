@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -92,6 +92,10 @@ class Curvature(Result):
             return {"given": torch.ones(len(self.units), dtype=torch.bool)}
         masks = {"comparison": self.partners >= 0, "random": self.partners < 0}
         return {kind: mask for kind, mask in masks.items() if mask.any()}
+
+    def select(self, planes: Tensor) -> Self:
+        """Only the planes of this mask or these indices."""
+        return replace(self, **{k: v[planes] for k, v in vars(self).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         names = ("iso", "iso_error", "attenuation", "attenuation_error", "low", "high", "level", "reason")

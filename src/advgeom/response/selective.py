@@ -104,7 +104,8 @@ def selectivity(
                 f"Stimuli of shape {tuple(probe.shape)} are not images, so there are no gratings to show. "
                 "Shape them as (channels, height, width), or pass natural stimuli."
             )
-        fields, masks = {}, torch.ones_like(weights)
+        fields: dict[str, Any] = {}
+        masks = torch.ones_like(weights)
         if shape is not None:
             frequency, curves = (
                 torch.zeros(len(like)),

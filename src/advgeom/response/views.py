@@ -59,7 +59,9 @@ class _LayerView(_View):
         values = values.mT if values.ndim == 3 and self.tokens else values
         if self.position == "mean":
             return values.flatten(2).mean(2)
-        return values[(..., *(side // 2 for side in values.shape[2:]))]
+        while values.ndim > 2:
+            values = values[..., values.shape[-1] // 2]
+        return values
 
 
 class _MarginView(_View):

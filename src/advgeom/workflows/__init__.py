@@ -5,6 +5,8 @@ from advgeom.workflows.audit_result import Audit
 from advgeom.workflows.demo import demo
 from advgeom.workflows.layers import layers
 from advgeom.workflows.models import load_model
+from advgeom.workflows.neurons import neurons
+from advgeom.workflows.neurons_result import Neurons
 from advgeom.workflows.train import train
 
-__all__ = ["Audit", "audit", "demo", "layers", "load_model", "train"]
+__all__ = ["Audit", "Neurons", "audit", "demo", "layers", "load_model", "neurons", "train"]

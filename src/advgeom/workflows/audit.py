@@ -1,10 +1,8 @@
 """The main job: attack a classifier, test the attacks, trace their examples, and report."""
 
 import math
-import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +18,12 @@ from advgeom.core.outputs import Selector
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.data import Source, load
+from advgeom.response import boundary_curvature
 from advgeom.workflows import folder
 from advgeom.workflows.audit_result import Audit
 from advgeom.workflows.methods import Choice, choose_methods, share_examples
 from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
 CONFIDENT = 0.95
@@ -76,7 +76,7 @@ def audit(
     if out is not None:
         folder.claim(out, overwrite)
     notes: list[str] = []
-    stage = _Stages()
+    stage = Stages()
 
     with stage("Loading"):
         name, model = name or model_name(model), load_model(model, weights=weights)
@@ -109,6 +109,8 @@ def audit(
             with stage(f"Attacking without gradients: {key}"):
                 found[key] = ag.strengthen(model, adv, twin=twin, batch_size=batch_size, output=output)
     found = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}  # saved once
+    with stage("Measuring the boundary"):
+        boundaries = {key: boundary_curvature(model, adv, **running) for key, adv in found.items()}
 
     within_budget = None
     if standard is not None:
@@ -141,6 +143,7 @@ def audit(
         confident=deeper.get("confident"),
         rubbish=junk,
         traces=traces,
+        boundaries=boundaries,
         check=check,
         calibration=calibration,
         notes=notes,
@@ -158,22 +161,6 @@ def audit(
         with progress("Writing the report", None):
             folder.write(out, result)
     return result
-
-
-class _Stages:
-    """Shows and times each stage."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, description: str) -> Iterator[None]:
-        began = time.perf_counter()
-        with progress(description, None), warnings.catch_warnings():
-            # The audit acts on both of these itself, once, and not in every stage.
-            warnings.filterwarnings("ignore", "The gradient was zero|Accuracy is", AdvgeomWarning)
-            yield
-        self.seconds[description] = round(time.perf_counter() - began, 2)
 
 
 def _draw(size: int, samples: int, notes: list[str]) -> tuple[torch.Tensor, torch.Tensor]:

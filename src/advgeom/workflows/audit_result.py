@@ -1,8 +1,7 @@
 """The result of an audit."""
 
-import html
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from advgeom.core.adversarial import Adversarial, median
 from advgeom.core.norms import NAMES
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
+from advgeom.response import Boundary
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -31,6 +31,7 @@ class Audit(Result):
     confident: Adversarial | None  # for the trace: L2 examples pushed past the boundary, to high confidence
     rubbish: dict[str, Adversarial]  # under "uniform" and "pixels"
     traces: dict[str, Trace]  # under the names in `adversarial` and `rubbish`
+    boundaries: dict[str, Boundary] = field(default_factory=dict)  # under the names in `attacks`
     check: Check
     calibration: Calibration
     notes: list[str]  # what limits this run's results
@@ -95,6 +96,7 @@ class Audit(Result):
             "budget": budget,
             "confident": self.confident and self._digest("confident", self.confident),
             "rubbish": {name: self._digest(name, adv) for name, adv in self.rubbish.items()},
+            "boundaries": {name: boundary.summary() for name, boundary in self.boundaries.items()},
             "calibration": self.calibration.summary(),
             "notes": self.notes,
             "settings": self.settings,
@@ -120,12 +122,9 @@ class Audit(Result):
         return f"Audit({self.model!r}, accuracy={self.accuracy:.4g}, reliable={self.check.reliable}{medians})"
 
     def _repr_html_(self) -> str:
-        from advgeom.report.findings import findings  # imports matplotlib
+        from advgeom.report.findings import as_html, findings  # imports matplotlib
 
-        items = "".join(
-            f"<li><b>{html.escape(f.claim)}</b> {html.escape(f.detail)}</li>" for f in findings(self)
-        )
-        return f"<p>{html.escape(repr(self))}</p><ul>{items}</ul>"
+        return as_html(self, findings(self))
 
 
 def _crossings(path: Trace) -> dict[str, Any]:

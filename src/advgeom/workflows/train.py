@@ -16,19 +16,20 @@ from advgeom.core.inputs import Bounds, as_box, require_count, require_positive
 from advgeom.core.storage import PathLike, fingerprint
 from advgeom.data import Data, Source, load
 from advgeom.training import Adversary, Schedule, fit
-from advgeom.workflows import coding
+from advgeom.workflows import autoencoding, coding
 
 FITTING = frozenset({"epochs", "step_size", "batch_size", "budget"})
 LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method"})
 
 
 class Recipe(NamedTuple):
-    schedule: Schedule | None  # of the supervised part
+    schedule: Schedule | None  # of gradient descent
     options: frozenset[str] = FITTING
 
 
 _MLP = Recipe(Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02), FITTING | {"neurons"})
 _LCA = FITTING | LEARNING | {"dictionary"}
+_AUTOENCODER = FITTING - {"budget"} | {"neurons", "patch_size"}
 RECIPES = {
     "fc": Recipe(Schedule(epochs=12, step_size=0.15, weight_decay=1e-4)),
     "conv": Recipe(Schedule(epochs=6, step_size=0.08, weight_decay=2e-4)),
@@ -40,6 +41,7 @@ RECIPES = {
     "mlp2": _MLP,
     "mlp3": _MLP,
     "dictionary": Recipe(None, LEARNING | {"patch_size"}),
+    **{name: Recipe(schedule, _AUTOENCODER) for name, schedule in autoencoding.SCHEDULES.items()},
 }
 RAMP = 0.4  # the share of an adversarial run over which the budget grows; a full one from the start stalls
 
@@ -74,7 +76,8 @@ def train(
 
     "lca2" and "lca3" first learn a dictionary (`learn_dictionary`), or take the one in the file
     `dictionary`, and leave it frozen. "dictionary" stops there. It also learns from natural scenes:
-    the data "vanhateren", or with `patch_size` any folder of photographs.
+    the data "vanhateren", or with `patch_size` any folder of photographs. So do the autoencoders
+    "linear-ae", "relu-ae", "sigmoid-ae" and "divisive-ae".
 
     An interrupted run with an `out` continues when it is called again with the same data and options.
     `networks.describe` gives the settings and the test accuracy of the returned network.
@@ -104,11 +107,15 @@ def train(
 
     if recipe.schedule is None:
         inputs = coding.unlabelled(data, patch_size, seed)
-        model = coder.build(network, inputs, checkpoints, seed)
+        model: nn.Module = coder.build(network, inputs, checkpoints, seed)
         networks.describe(model).update(coding.quality(model, inputs.x_test))
         return checkpoints.finish(model.eval())
 
     schedule = replace(recipe.schedule, **{name: v for name, v in chosen.items() if v is not None})
+    if network in autoencoding.SCHEDULES:
+        inputs = coding.unlabelled(data, patch_size, seed)
+        model = autoencoding.learn(network, inputs, neurons, epochs, schedule, checkpoints, seed)
+        return checkpoints.finish(model)
     data, training, adversary = load(data), {**asdict(schedule), "seed": seed}, None
     if budget is not None:
         require_positive("budget", budget)
