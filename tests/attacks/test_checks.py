@@ -122,3 +122,14 @@ def test_a_perfect_set_gives_a_moderate_temperature():
     y = torch.arange(98) % 2
     fit = ag.calibrate(nn.Identity(), 10 * nn.functional.one_hot(y).float(), y)
     assert fit.temperature == pytest.approx(10 / math.log(199), rel=1e-4)
+
+
+@pytest.mark.parametrize("norm", [2, math.inf])
+def test_minimal_holds_up_under_winner_take_all(norm):
+    model, x, y = trained(winners=6)
+    x, y = x[:20], y[:20]
+    sweep = A.Sweep(A.APGD(0, norm=norm, steps=30), [0.02 * 1.2**i for i in range(30)])
+    assert (
+        ag.attack(model, x, y, A.Minimal(norm)).distance.mean()
+        < ag.attack(model, x, y, sweep).distance.mean()
+    )

@@ -59,8 +59,8 @@ class APGD(Method):
         change, zero = random_start(task, self.norm), task.clean.new_zeros(len(task))
         worst = zero - math.inf
         return State(
-            change=change, previous=change, best=change, best_gradient=change,
-            step_size=zero + 2 * self.budget, value=worst, highest=worst, judged=worst, rises=zero, halved=zero == 0,
+            change=change, previous=change, best=change, best_gradient=change, rises=zero, halved=zero == 0,
+            step_size=zero + 2 * self.budget, value=worst, highest=worst, judged=worst,
         )  # fmt: skip
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from advgeom.attacks import noise
 from advgeom.attacks.domain import Domain
+from advgeom.attacks.fidelity import missed
 from advgeom.attacks.goal import Goal, rivals
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.pgd import SignDescent
@@ -129,7 +130,7 @@ def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> It
     for i in range(SEGMENTS + 1):
         value, gradient = _gradient(net, (clean + i / SEGMENTS * change).view_as(adv.inputs), y, rival)
         values.append(value)
-        slopes.append((gradient * change).sum(1) / SEGMENTS)
+        slopes.append((gradient * change).sum(1))
         zero.append(~gradient.any(1))
         broken.append(~gradient.isfinite().all(1))
     flat, bad = _share(zero[0]), _share(torch.stack(broken).any(0))
@@ -140,11 +141,7 @@ def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> It
         "finite gradients", bad, 0, f"The gradient is NaN or infinite near {bad:.0%} of the inputs."
     )
 
-    actual, slope = torch.stack(values).diff(dim=0), torch.stack(slopes).nan_to_num(0, 0, 0)
-    foretold = (slope[1:] + slope[:-1]) / 2
-    error = median(
-        ((actual - foretold).abs().sum(0) / actual.abs().maximum(foretold.abs()).sum(0)).nan_to_num(0)
-    )
+    error = median(missed(values, slopes))
     yield _finding(
         "true gradients",
         error,
@@ -155,12 +152,9 @@ def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> It
 
 def _compete(net: Classifier, domain: Domain, l2: Adversarial, linf: Adversarial) -> Iterator[Finding]:
     """Tests that set one attack against another."""
-    width = float((domain.upper - domain.lower).max())
-    reach = (
-        width
-        if width < math.inf
-        else 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
-    )
+    reach = domain.width
+    if not domain.bounded:
+        reach = 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
     failed = _share(~again(net, l2, SignDescent(step_size=(reach or 1) / 50, steps=100)).success)
     yield _finding(
         "unbounded attack",

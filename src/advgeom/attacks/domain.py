@@ -19,13 +19,15 @@ class Domain:
         self.stored = x.dtype
         self.dtype = torch.promote_types(x.dtype, torch.float32)
         self.lower, self.upper = (side.flatten().to(device, self.dtype) for side in as_box(bounds, x))
+        self.span = self.upper - self.lower
+        self.width = float(self.span.max())
+        self.bounded = self.width < math.inf
         self.levels = levels
         self.coarse = levels is not None or self.stored != self.dtype
         self.tolerance = 0.0  # k / 255 and (k + 8) / 255 differ by 8 / 255 only up to rounding
         if levels is not None:
             require_count("levels", levels, 2)
-            self.span = self.upper - self.lower
-            if not bool(self.span.isfinite().all()):
+            if not self.bounded:
                 raise AdvgeomError(
                     "levels divide the range between the bounds. Pass finite bounds with them."
                 )

@@ -51,7 +51,7 @@ class Linearised(Method):
             spread = 0.5 * rate * state.blind * change.abs().amax(1, keepdim=True)
             probe = change.addcmul(spread, task.normal(change.shape[1], round(rate * 1e6)))
         now = task.evaluate(probe, gradient=True)
-        gradient = state.gradient = now.gradient.lerp(state.gradient, 0.8 if self.cautious else 0.5)
+        gradient = state.gradient = now.gradient.lerp(state.gradient, 0.5)
         if self.cautious:
             radial = vecdot(gradient, change)
             needed = radial + radial.abs() * torch.where(now.met, -1, 1) * torch.where(
@@ -71,7 +71,7 @@ class Linearised(Method):
         last = index + 1 == len(self.rates)
         if last or settled.any():
             state.estimate = self._estimate(task, state.change, gradient, needed)
-        return last or settled
+        return last or (~gradient.any(1) if self.cautious else settled)
 
     def _estimate(self, task: Task, change: Tensor, gradient: Tensor, needed: Tensor) -> Tensor:
         if self.norm:
@@ -107,15 +107,16 @@ class Linearised(Method):
         if self.norm == 2:
             base = change * (1 - (rate or 1))
         elif self.norm == math.inf:
-            base, direction = torch.zeros_like(change), normal.sign()
+            direction = normal.sign()
             if rate is not None:
                 if task.goal.targeted and rate < 0.6:  # between rival classes, signs settle off the optimum
                     direction = (normal / normal.abs().mean(1, keepdim=True)).nan_to_num_(0)
                 direction = (change / size[:, None]).nan_to_num_(0).add_(direction, alpha=rate).clamp_(-1, 1)
+            base = direction * (size[:, None] / 2)  # a lucky margin must not shrink the change to nothing
         else:
             peak = normal.abs().amax(1)
             if rate is None:
-                threshold = offset.abs() * peak
+                threshold = offset.abs() * peak * (1 if self.norm else 10)
             else:  # in units of a typical entry
                 threshold = (1.5 * rate * boldness * size**2 / change.abs().sum(1)).nan_to_num(0)
             furthest = furthest + (3 * threshold / peak).nan_to_num(0, 0)

@@ -4,7 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 import torch
+from torch import Tensor
 
+from advgeom.attacks.fidelity import missed
 from advgeom.attacks.goal import rivals
 from advgeom.attacks.linearised import Linearised
 from advgeom.attacks.method import Method, State, iterate, require_norm
@@ -28,7 +30,7 @@ class Minimal(Method):
     along the result then finds the boundary; for L0, `Swap` removes pixels. Inputs where the linear
     picture fails get cautious steps, and a gradient-free search if nothing was found at all.
 
-    effort: scales the number of steps and of classes in the race.
+    effort: scales the number of steps, and by its square root the number of classes in the race.
     """
 
     norm: float = 2
@@ -45,12 +47,13 @@ class Minimal(Method):
         doubtful = ~task.found
         if self.norm and not task.domain.coarse:
             doubtful |= task.ledger.score[task.rows] > (1 + 0.02 / min(1, self.effort)) * state.estimate
+            if self.effort >= 0.5:
+                doubtful |= _jumps(task, state.change)
         if doubtful.any():
             self._recover(task[doubtful], state[doubtful])
         if self.norm == 0:
-            sparser = task.ledger.score[task.rows] < 1 + task.domain.size(state.change, 0)
             swap = Swap(self._scaled(200))
-            iterate(swap, task, swap.start_from(task, task.best.where(sparser[:, None], state.change)))
+            iterate(swap, task, swap.start_from(task, state.change))
             search_ray(task, task.best, steps=self._scaled(4), tolerance=0.01)
 
     def _scaled(self, usual: int, least: int = 1) -> int:
@@ -60,7 +63,7 @@ class Minimal(Method):
         """The state of each input's nearest rival."""
         n, rounds = len(task), TARGETED if task.goal.targeted else RACE
         if not task.goal.targeted:
-            classes = rivals(task.logits, task.label, self._scaled(RIVALS, least=5))
+            classes = rivals(task.logits, task.label, max(2, round(RIVALS * math.sqrt(self.effort))))
             task = task.repeat(classes.shape[1]).aim(classes.flatten())
         width, places = len(task) // n, torch.arange(len(task), device=task.rows.device)
         state = Linearised(self.norm).start(task)
@@ -83,7 +86,7 @@ class Minimal(Method):
         return state
 
     def _recover(self, task: Task, state: State) -> None:
-        cautious = Linearised(self.norm, _cosine(self._scaled(60, least=10)), cautious=True)
+        cautious = Linearised(self.norm, _cosine(self._scaled(200, least=10)), cautious=True)
         state.change = task.best.where(task.found[:, None], state.change)
         iterate(cautious, task, state)
         if (lost := ~task.found).any():
@@ -93,6 +96,12 @@ class Minimal(Method):
         search_ray(task, task.best, steps=self._scaled(8, least=5))
 
 
+def _jumps(task: Task, change: Tensor) -> Tensor:
+    """Where the gradient does not account for the margin along `change`."""
+    passes = [task.evaluate(share * change, gradient=True) for share in (0, 1 / 3, 2 / 3, 1)]
+    return missed([p.value for p in passes], [(p.gradient * change).sum(1) for p in passes]) > 0.3
+
+
 def _cosine(steps: int) -> tuple[float, ...]:
     """Rates that fall from 1 to nearly 0."""
-    return tuple(0.001 + 0.499 * (1 + math.cos(math.pi * (i + 1) / steps)) for i in range(steps))
+    return tuple(0.001 + 0.499 * (1 + math.cos(math.pi * (i + 0.5) / steps)) for i in range(steps))

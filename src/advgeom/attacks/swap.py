@@ -24,8 +24,14 @@ class Swap(Method):
     steps: int
 
     def start_from(self, task: Task, change: Tensor) -> State:
-        zero = task.clean.new_zeros(len(task))
-        tried = zero.new_zeros(len(task), change.shape[1] // task.domain.channels)
+        """Start from the strong pixels of `change`, or from the best example if that has no more."""
+        low, high = task.finite_box
+        pixels = change.view(len(task), task.domain.channels, -1)
+        strength = (pixels.abs() / (high - low).view_as(pixels)).nan_to_num(0).amax(1, keepdim=True)
+        change = (pixels * (strength > 0.25 * strength.amax(2, keepdim=True))).flatten(1)
+        sparser = task.ledger.score[task.rows] < 1 + task.domain.size(change, 0)
+        change = task.best.where(sparser[:, None], change)
+        zero, tried = task.clean.new_zeros(len(task)), torch.zeros_like(strength[:, 0])
         return State(
             trial=change, change=change, gradient=change, average=torch.zeros_like(change), tried=tried,
             value=zero - math.inf, highest=zero - math.inf, idle=zero, gap=task.clean_margin.abs(),
@@ -55,7 +61,7 @@ def _trade(task: Task, state: State, noise: Tensor) -> Tensor:
     used = by_pixel(state.change != 0).any(1)
     count = used.sum(1)
     allowed = (
-        (task.ledger.score[task.rows] - 1).minimum(count + 1 + count // 8).long().clamp(0, used.shape[1])
+        (task.ledger.score[task.rows] - 1).minimum(count + 1 + count // 4).long().clamp(0, used.shape[1])
     )
     trades = ((chance > -1).long() + (chance > 0.7)).minimum(allowed) * (count <= allowed)
     staying = (allowed - trades).minimum(count)

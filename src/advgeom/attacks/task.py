@@ -86,13 +86,16 @@ class Task:
     @cached_property
     def scale(self) -> Tensor:
         """(rows, 1): the width of the bounds, or without bounds the size of the row's values."""
-        width = (self.domain.upper - self.domain.lower).max()
+        if self.domain.bounded:
+            return self.clean.new_full((len(self), 1), self.domain.width)
         own = self.clean.abs().amax(1, keepdim=True)
-        return width.expand_as(own) if width.isfinite() else own.where(own > 0, 1)
+        return own.where(own > 0, 1)
 
     @cached_property
     def finite_box(self) -> tuple[Tensor, Tensor]:
         """As `box`, with ten times the scale in place of a missing bound."""
+        if self.domain.bounded:
+            return self.box
         low, high = self.box
         return low.where(low.isfinite(), -10 * self.scale), high.where(high.isfinite(), 10 * self.scale)
 
