@@ -4,7 +4,8 @@ python benchmarks/hulls.py mnist-conv.safetensors --examples 500 --layers input 
 """
 
 import numpy as np
-from trace_common import activations, best_times, load, nnls_projections, parser
+from trace_common import activations, best_times, load, parser
+from trace_peers import nnls_projections, print_kernels
 
 from advgeom.manifold import neighbours, project
 
@@ -25,6 +26,7 @@ def compare(name, points, vertices, repeats):
 
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
+    print_kernels()
     model, data, adv = load(options)
     for layer in options.layers or ["input"]:
         points, reference = (activations(model, x, layer) for x in (adv.examples, data.x_train))

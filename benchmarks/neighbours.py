@@ -7,6 +7,7 @@ import faiss
 import numpy as np
 import torch
 from trace_common import activations, best_times, load, parser
+from trace_peers import print_kernels
 
 from advgeom.manifold import neighbours
 
@@ -49,6 +50,7 @@ if __name__ == "__main__":
         "--noise", type=int, nargs="*", default=[], help="widths of Gaussian noise to search"
     )
     options = arguments.parse_args()
+    print_kernels()
     model, data, adv = load(options)
     for layer in options.layers or []:
         points = (activations(model, x, layer) for x in (adv.examples, data.x_train))

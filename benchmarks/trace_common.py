@@ -1,15 +1,11 @@
-"""What the neighbour, hull and trace benchmarks share: their inputs, their peers and their clock."""
+"""What the neighbour, hull and trace benchmarks share: their inputs and their clock."""
 
 import argparse
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from resnet20 import resnet20
-from scipy.linalg import solve_triangular
-from scipy.optimize import nnls
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import advgeom as ag
 from advgeom.core.layers import capture, list_layers
@@ -33,10 +29,6 @@ def parser(description):
 
 def load(options):
     """The model, its data, and PGD's examples from the first test images."""
-    kernels = {pool["architecture"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
-    print(
-        f"{torch.get_num_threads()} threads; OpenBLAS kernels (set by OPENBLAS_CORETYPE): {sorted(kernels)}"
-    )
     model = resnet20(options.model) if options.resnet20 else ag.networks.load(options.model)
     data = ag.data.load(options.data)
     x, y = data.x_test[: options.examples].clone(), data.y_test[: options.examples]
@@ -63,26 +55,3 @@ def best_times(functions, repeats):
             results[i] = function()
             times[i] = min(times[i], time.perf_counter() - start)
     return times, results
-
-
-def nnls_projection(point, vertices):
-    """The distance and weights from the Gram matrix and SciPy's NNLS on its Cholesky factor."""
-    offsets = vertices - point
-    gram = (offsets @ offsets.T).astype(np.float64)
-    system = gram / max(gram.diagonal().mean(), 1e-30) + 1
-    for ridge in (1e-10, 1e-6, 1e-4):  # a float32 Gram matrix of dependent vertices is slightly indefinite
-        try:
-            lower = np.linalg.cholesky(system + ridge * np.eye(len(gram)))
-            break
-        except np.linalg.LinAlgError:
-            continue
-    u = nnls(lower.T, solve_triangular(lower, np.ones(len(gram)), lower=True, check_finite=False))[0]
-    weights = (u / u.sum()).astype(np.float32)
-    return np.linalg.norm(weights @ offsets), weights
-
-
-def nnls_projections(points, vertices):
-    """`nnls_projection` of each point i onto vertices(i), one point per core at a time."""
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        found = list(pool.map(lambda i: nnls_projection(points[i], vertices(i)), range(len(points))))
-    return np.array([distance for distance, _ in found]), np.array([weights for _, weights in found])

@@ -6,7 +6,8 @@ python benchmarks/trace_speed.py mnist-conv.safetensors
 import faiss
 import numpy as np
 import torch
-from trace_common import best_times, load, nnls_projections, parser
+from trace_common import best_times, load, parser
+from trace_peers import nnls_projections, print_kernels
 
 import advgeom as ag
 
@@ -63,6 +64,7 @@ def peer(model, examples, pairs, x, y, names, k):
 
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
+    print_kernels()
     model, data, adv = load(options)
     examples, labels = adv.examples[adv.success], adv.labels[adv.success]
     pairs = torch.stack([labels, adv.predicted[adv.success]], 1).numpy()
