@@ -47,6 +47,7 @@ def test_a_training_model_is_run_in_eval_mode_and_left_as_it_was(entry):
     model, x, y = convolutional()
     before = snapshot(model, x)
     result = entry(model, x, y)
+    entry(lambda v: model(v), x, y)
     assert snapshot(model, x) == before
     with torch.inference_mode():
         assert torch.equal(result, entry(model, x.clone(), y.clone()))

@@ -1,12 +1,14 @@
 """Borrowing a user's model, and giving it back as it was."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from advgeom.core.errors import AdvgeomError
 
@@ -42,12 +44,26 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
     training = [part for part in module.modules() if getattr(part, "training", False)]
     learning = [weight for weight in module.parameters() if weight.requires_grad]
     gpus = {weight.get_device() for weight in module.parameters() if weight.is_cuda}
+    thread = threading.get_ident()
+
+    def evaluate(part: nn.Module, inputs: Any) -> None:
+        if getattr(part, "training", False) and threading.get_ident() == thread:
+            training.append(part)
+            part.training = False
+
+    # A plain function hides its modules, so they are caught as it calls them.
+    hidden = module is not model and module is not getattr(model, "__self__", None)
     try:
         for part in training:
             part.training = False
         for weight in learning:
             weight.requires_grad = False
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
+        with (
+            register_module_forward_pre_hook(evaluate) if hidden else nullcontext(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.random.fork_rng(gpus),
+        ):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
                 generator.manual_seed(int(seed))
             yield
