@@ -24,6 +24,7 @@ _HOMES = {
     "ConvLCA": "sparse",
     "learn_dictionary": "sparse",
     "audit": "workflows",
+    "compare": "workflows",
     "demo": "workflows",
     "neurons": "workflows",
     "train": "workflows",

@@ -12,7 +12,7 @@ from advgeom.attacks.rubbish import rubbish
 from advgeom.attacks.run import attack
 from advgeom.attacks.square import Square
 from advgeom.attacks.standard import Standard
-from advgeom.attacks.strengthen import strengthen
+from advgeom.attacks.strengthen import strengthen, transfer
 
 __all__ = [
     "APGD",
@@ -33,4 +33,5 @@ __all__ = [
     "check",
     "rubbish",
     "strengthen",
+    "transfer",
 ]

@@ -19,7 +19,7 @@ from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.run import search
 from advgeom.attacks.square import ShrinkingSquare
-from advgeom.attacks.strengthen import Noise, again, transfer
+from advgeom.attacks.strengthen import Noise, again, from_twin
 from advgeom.core.adversarial import Adversarial, median
 from advgeom.core.classifier import Classifier, classifier, decide
 from advgeom.core.inputs import Bounds, as_inputs, as_labels, require_count, warn_near_chance
@@ -97,7 +97,7 @@ def check(
                 findings += [*_inspect(net, domain, l2, y), *_compete(net, domain, l2, linf)]
                 if twin is not None:
                     findings.append(
-                        _beaten("transfer", "Transfer from the twin", l2, transfer(net, twin, l2, output))
+                        _beaten("transfer", "Transfer from the twin", l2, from_twin(net, twin, l2, output))
                     )
     return Check(findings=findings, settings={"samples": len(x), "seed": seed})
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from advgeom.attacks.method import Method
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.ray import search_ray
@@ -12,6 +14,7 @@ from advgeom.attacks.square import ShrinkingSquare, Square
 from advgeom.attacks.task import Task
 from advgeom.core.adversarial import Adversarial
 from advgeom.core.classifier import Classifier, classifier
+from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
@@ -51,11 +54,29 @@ def again(net: Classifier, adv: Adversarial, method: Method, hint: Adversarial |
     return search(net, adv.inputs, adv.labels, method, target=adv.targets, hint=examples, **options)
 
 
-def transfer(net: Classifier, twin: Model, adv: Adversarial, output: Selector) -> Adversarial:
+def from_twin(net: Classifier, twin: Model, adv: Adversarial, output: Selector) -> Adversarial:
     """The nearest examples for `net` in the directions that fool `twin`."""
     with classifier(twin, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
         hint = again(other, adv, Minimal(adv.norm))
     return again(net, adv, Transfer(adv.norm, _budget(adv)), hint)
+
+
+def transfer(
+    model: Model,
+    adv: Adversarial,
+    *others: Adversarial,
+    batch_size: int | None = None,
+    output: Selector = None,
+) -> Adversarial:
+    """Per input, the nearest of `adv` and of what fools `model` along the changes that `others` made.
+
+    `others` are attacks on other models, from the same inputs.
+    """
+    if not all(torch.equal(other.inputs, adv.inputs) for other in others):
+        raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
+    seed, method = adv.settings["seed"], Transfer(adv.norm, _budget(adv))
+    with classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
+        return _improved(adv, [again(net, adv, method, other) for other in others])
 
 
 def strengthen(
@@ -72,30 +93,20 @@ def strengthen(
     The goal, bounds, levels and any budget are those of `adv`.
     """
     require_count("steps", steps)
-    with classifier(
-        model, adv.inputs, output=output, batch_size=batch_size, seed=adv.settings["seed"]
-    ) as net:
+    seed, budget = adv.settings["seed"], _budget(adv)
+    method = (
+        ShrinkingSquare(adv.norm, steps) if budget == math.inf else Square(budget, norm=adv.norm, steps=steps)
+    )
+    with classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
         if twin is not None:
-            adv = _nearest(adv, transfer(net, twin, adv, output))
-        budget = _budget(adv)
-        method = (
-            Square(budget, norm=adv.norm, steps=steps)
-            if budget < math.inf
-            else ShrinkingSquare(adv.norm, steps)
-        )
-        return _nearest(adv, again(net, adv, method, adv))
+            adv = _improved(adv, [from_twin(net, twin, adv, output)])
+        adv = _improved(adv, [again(net, adv, method, adv)])
+    return replace(adv, settings={**adv.settings, "strengthened": True})
 
 
 def _budget(adv: Adversarial) -> float:
     return adv.settings.get("budget", math.inf)
 
 
-def _nearest(first: Adversarial, second: Adversarial) -> Adversarial:
-    nearer = second.distance < first.distance
-    merged = {
-        name: getattr(first, name).clone() for name in ("examples", "predicted", "confidence", "status")
-    }
-    for name, values in merged.items():
-        values[nearer] = getattr(second, name)[nearer]
-    settings = {**first.settings, "strengthened": True}
-    return replace(first, **merged, queries=first.queries + second.queries, settings=settings)
+def _improved(adv: Adversarial, attempts: list[Adversarial]) -> Adversarial:
+    return replace(adv.nearest(*attempts), queries=adv.queries + sum(attempt.queries for attempt in attempts))

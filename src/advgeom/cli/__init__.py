@@ -10,14 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from advgeom import AdvgeomError, __version__
-from advgeom.cli import audit, demo, layers, neurons, train
+from advgeom.cli import audit, compare, demo, layers, neurons, train
 from advgeom.cli.terminal import printable
 from advgeom.core.progress import console
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo.demo, train.train, audit.audit, neurons.neurons, layers.layers):
+for command in (demo.demo, train.train, audit.audit, compare.compare, neurons.neurons, layers.layers):
     app.command()(command)
 
 

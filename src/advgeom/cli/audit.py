@@ -22,7 +22,7 @@ def audit(
     attacks: Annotated[
         str, Option(metavar="NAMES", help="minimal (or some of l0,l1,l2,linf), paper (pixel,ead,cw,pgd).")
     ] = "minimal",
-    effort: Annotated[float, Option(help="Scales the steps of the minimal attacks.")] = 1,
+    effort: options.Effort = 1,
     budget: Annotated[
         float | None, options.budget("Also measure robust accuracy within this budget.")
     ] = None,
@@ -34,7 +34,7 @@ def audit(
         float | None, Option(help="The calibrated probability to reach, such as 0.9.")
     ] = None,
     bounds: options.Bounds = "0,1",
-    levels: Annotated[int | None, Option(help="Values per feature; 256 keeps examples 8-bit.")] = None,
+    levels: options.Levels = None,
     rubbish: Annotated[int, Option(help="Rubbish examples from each kind of noise.")] = 200,
     twin: Annotated[
         str | None, Option(metavar="MODEL", help="A similar model, from which the check transfers examples.")
@@ -42,14 +42,12 @@ def audit(
     layers: Annotated[
         str | None, Option(metavar="NAMES", help="Layers to trace, with commas.  [default: all]")
     ] = None,
-    references: Annotated[
-        int | None, Option(help="Training inputs that the trace searches; 0 skips it.  [default: all]")
-    ] = None,
-    k: Annotated[int | None, Option(help="Neighbours.  [default: 100, or less for small classes]")] = None,
+    references: options.References = None,
+    k: options.Neighbours = None,
     output: Annotated[
         str | None, Option(metavar="KEY", help="Index or key of the scores, if the model returns several.")
     ] = None,
-    batch_size: Annotated[int | None, Option(help="Inputs per pass.  [default: by the model's size]")] = None,
+    batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
     """Attack a classifier, trace the examples, and write a report."""

@@ -75,3 +75,12 @@ Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The state di
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")
 ]
+Effort = Annotated[float, typer.Option(help="Scales the steps of the minimal attacks.")]
+Levels = Annotated[int | None, typer.Option(help="Values per feature; 256 keeps examples 8-bit.")]
+References = Annotated[
+    int | None, typer.Option(help="Training inputs that the trace searches; 0 skips it.  [default: all]")
+]
+Neighbours = Annotated[
+    int | None, typer.Option(help="Neighbours.  [default: 100, or less for small classes]")
+]
+BatchSize = Annotated[int | None, typer.Option(help="Inputs per pass.  [default: by the model's size]")]

@@ -1,7 +1,7 @@
 """The result of an attack."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -56,6 +56,16 @@ class Adversarial(Result):
         """The share of inputs that were not fooled within each budget."""
         budgets = torch.as_tensor(budget, dtype=self.distance.dtype, device=self.distance.device)
         return (self.distance > budgets[..., None]).double().mean(-1)
+
+    def nearest(self, *others: "Adversarial") -> "Adversarial":
+        """Per input, the nearest example in this result's norm. All must share model, inputs and goal."""
+        results = [self, *others]  # this one first, to win ties
+        best = torch.stack([result.distances[NAMES[self.norm]] for result in results]).argmin(0)
+        chosen: dict[str, Any] = {
+            name: torch.stack([getattr(result, name) for result in results])[best, torch.arange(len(best))]
+            for name in ("examples", "predicted", "confidence", "status")
+        }
+        return replace(self, **chosen)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         goals = {"label": self.labels, "target": self.targets}

@@ -29,6 +29,7 @@ HOMES = {
     "PrincipalCurvatures": "response",
     "Selectivity": "response",
     "Audit": "workflows",
+    "Comparison": "workflows",
     "Neurons": "workflows",
 }
 _kinds: dict[str, type["Result"]] = {}

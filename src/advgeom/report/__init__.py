@@ -13,6 +13,7 @@ from advgeom.report import (
     audit_page,
     canvas,
     check_figures,
+    compare_page,
     neurons_page,
     response_figures,
     trace_figures,
@@ -28,6 +29,7 @@ PLOTS: dict[str, Callable[..., Figure]] = {
     "Boundary": response_figures.plot_boundary,
     "Calibration": check_figures.plot_calibration,
     "Check": check_figures.plot_check,
+    "Comparison": compare_page.plot,
     "Curvature": response_figures.plot_curvature,
     "Neurons": neurons_page.plot,
     "PrincipalCurvatures": response_figures.plot_principal,
@@ -36,6 +38,7 @@ PLOTS: dict[str, Callable[..., Figure]] = {
 }
 PAGES: dict[str, Callable[[Any], str]] = {
     "Audit": audit_page.page,
+    "Comparison": compare_page.page,
     "Neurons": neurons_page.page,
 }
 

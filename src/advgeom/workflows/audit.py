@@ -87,7 +87,7 @@ def audit(
         methods = choose_methods(attacks, data.x_test, effort)
         with classifier(model, data.x_test, output=output, batch_size=batch_size, seed=seed) as net:
             y_test = as_labels(data.y_test, len(data.x_test), net.classes, "y_test")
-            indices, held_out = _draw(len(y_test), samples, notes)
+            indices, held_out = draw_rows(len(y_test), samples, notes)
             labels, predicted = y_test[indices], decide(net.logits(data.x_test[indices]))
             tracing = None if references == 0 else Tracing(net, data, layers, references, k, notes)
     attacked = _attackable(labels, predicted, target, net.classes, notes)
@@ -163,7 +163,7 @@ def audit(
     return result
 
 
-def _draw(size: int, samples: int, notes: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_rows(size: int, samples: int, notes: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
     order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
     held_out = order[samples : samples + most]

@@ -1,9 +1,7 @@
 """The attacks that an audit can run, by name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from advgeom.attacks import PGD, CarliniWagner, ElasticNet, GreedyPixel, Method, Minimal, Sweep
@@ -51,13 +49,4 @@ def choose_methods(choice: Choice, x: Tensor, effort: float) -> dict[str, Method
 def share_examples(found: Mapping[str, Adversarial]) -> dict[str, Adversarial]:
     """Each `Minimal` result takes the examples of the others where those are smaller in its own norm."""
     minimal = {key: adv for key, adv in found.items() if adv.settings["method"] == Minimal.__name__}
-    shared = dict(found)
-    for key, adv in minimal.items():
-        rivals = [adv, *minimal.values()]  # itself first, to win ties
-        best = torch.stack([rival.distances[NAMES[adv.norm]] for rival in rivals]).argmin(0)
-        fields = {
-            name: torch.stack([getattr(rival, name) for rival in rivals])[best, torch.arange(len(best))]
-            for name in ("examples", "predicted", "confidence", "status")
-        }
-        shared[key] = replace(adv, **fields)  # type: ignore[arg-type]
-    return shared
+    return {**found, **{key: adv.nearest(*minimal.values()) for key, adv in minimal.items()}}

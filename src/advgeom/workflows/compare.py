@@ -1,0 +1,180 @@
+"""Did a change help? Several models under the same attacks on the same inputs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgeom import attacks as ag
+from advgeom.core.adversarial import Adversarial
+from advgeom.core.classifier import classifier, decide
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import Bounds, as_box, as_labels, near_chance, require_count
+from advgeom.core.model import Model, borrowed
+from advgeom.core.outputs import Selector
+from advgeom.core.storage import PathLike
+from advgeom.data import Source, load
+from advgeom.manifold import Trace
+from advgeom.workflows import folder
+from advgeom.workflows.audit import draw_rows
+from advgeom.workflows.compare_result import Comparison
+from advgeom.workflows.methods import choose_methods, share_examples
+from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.stages import Stages
+from advgeom.workflows.tracing import Tracing
+
+Models = Mapping[str, Model | PathLike] | Sequence[Model | PathLike]
+
+
+def compare(
+    models: Models,
+    data: Source,
+    *,
+    weights: Sequence[PathLike | None] | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    samples: int = 500,
+    effort: float = 1,
+    confidence: float = 0.9,
+    bounds: Bounds = (0, 1),
+    levels: int | None = None,
+    references: int | None = None,
+    k: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output: Selector = None,
+) -> Comparison:
+    """Compare two or more classifiers with the first, on the test inputs that all of them get right.
+
+    Each is calibrated, checked, and attacked with `Minimal` in four norms and with the protocol of
+    Paiton et al. (2020): sign steps toward a random class, the same for all, up to `confidence`.
+    Every model is also searched along the others' examples, so that hiding gradients gains nothing.
+
+    models: a list, or a dict by name. weights: a state dict file, or None, for each.
+    The other options are those of `audit`.
+    """
+    for option, count, least in (
+        ("samples", samples, 1),
+        ("references", references or 0, 0),
+        ("seed", seed, 0),
+    ):
+        require_count(option, count, least)
+    if out is not None:
+        folder.claim(out, overwrite)
+    notes: list[str] = []
+    stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
+    with stage("Loading"):
+        named, data = _load(models, weights), load(data)
+        as_box(bounds, data.x_test)
+        with borrowed(next(iter(named.values())), seed):
+            indices, held_out = draw_rows(len(data.x_test), samples, notes)
+        inputs, labels = data.x_test[indices], data.y_test[indices]
+        predicted, tracings, classes = {}, {}, {}
+        for name, model in named.items():
+            with classifier(model, inputs, seed=seed, **running) as net:
+                as_labels(data.y_test, len(data.y_test), net.classes, "y_test")
+                predicted[name], classes[name] = decide(net.logits(inputs)), net.classes
+                if message := near_chance(predicted[name], labels, net.classes):
+                    notes.append(f"{name}: {message}")
+                if references != 0:
+                    tracings[name] = Tracing(net, data, None, references, k, notes)
+    if len(set(classes.values())) > 1:
+        raise AdvgeomError(
+            f"The models have different numbers of classes ({classes}). Compare models of one task."
+        )
+    attacked = (torch.stack(list(predicted.values())) == labels).all(0)
+    if not attacked.any():
+        raise AdvgeomError(
+            f"None of the {len(labels)} inputs is classified correctly by every model. "
+            "Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
+        )
+    x, y = inputs[attacked], labels[attacked]
+
+    calibrations, checks, own = {}, {}, {}
+    for name, model in named.items():
+        with stage(f"Calibrating: {name}"):
+            held = data.x_test[held_out], data.y_test[held_out]
+            calibrations[name] = ag.calibrate(model, *held, test=(inputs, labels), seed=seed, **running)
+        with stage(f"Attacking: {name}"):
+            options = {
+                "temperature": calibrations[name].temperature,
+                "bounds": bounds,
+                "levels": levels,
+                "seed": seed,
+            }
+            own[name] = _attack(model, x, y, effort, confidence, options | running)
+        with stage(f"Checking: {name}"):
+            twin = next(other for key, other in named.items() if key != name)
+            checks[name] = ag.check(model, x, y, twin=twin, bounds=bounds, seed=seed, **running)
+
+    attacks = {}
+    traces: dict[str, Trace] = {}
+    for name, model in named.items():
+        with stage(f"Transferring to: {name}"):
+            found = {}
+            for key, adv in own[name].items():
+                if key != "confident":  # that protocol measures one attack's path, not the least distance
+                    adv = ag.transfer(
+                        model, adv, *(own[other][key] for other in named if other != name), **running
+                    )
+                    adv = adv if checks[name].reliable else ag.strengthen(model, adv, **running)
+                found[key] = adv
+            attacks[name] = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}
+        if name in tracings:
+            with stage(f"Tracing: {name}"):
+                traces |= tracings[name].run(
+                    {name: found["confident"]}, controls=0, images=0, seed=seed, **running
+                )
+
+    result = Comparison(
+        data=data.name,
+        indices=indices,
+        labels=labels,
+        predicted=predicted,
+        attacked=attacked,
+        attacks=attacks,
+        traces=traces,
+        checks=checks,
+        calibrations=calibrations,
+        notes=list(dict.fromkeys(notes)),
+        seconds=stage.seconds,
+        settings={"confidence": confidence, "effort": effort, "levels": levels, "seed": seed},
+    )
+    if out is not None:
+        folder.write(out, result)
+    return result
+
+
+def _attack(
+    model: Model, x: Tensor, y: Tensor, effort: float, confidence: float, options: dict[str, Any]
+) -> dict[str, Adversarial]:
+    descent = ag.SignDescent(step_size=0.005 * (float(x.max() - x.min()) or 1))
+    sure = ag.attack(model, x, y, descent, target="random", confidence=confidence, **options)
+    methods = choose_methods("minimal", x, effort)
+    return {key: ag.attack(model, x, y, method, **options) for key, method in methods.items()} | {
+        "confident": sure
+    }
+
+
+def _load(models: Models, weights: Sequence[PathLike | None] | None) -> dict[str, Model]:
+    """The models under distinct names."""
+    if isinstance(models, str | os.PathLike) or not isinstance(models, Mapping | Sequence) or len(models) < 2:
+        raise AdvgeomError("A comparison needs two or more models. Pass them as a list, or a dict by name.")
+    files = weights or [None] * len(models)
+    if isinstance(files, str | os.PathLike) or len(files) != len(models):
+        raise AdvgeomError(f"Give weights for each of the {len(models)} models, in their order, or for none.")
+    if isinstance(models, Mapping):
+        names, models = list(map(str, models)), list(models.values())
+    else:
+        names = [model_name(file or model) for model, file in zip(models, files, strict=True)]
+    if len(set(names)) < len(names):
+        names = [f"{name} ({place})" for place, name in enumerate(names, 1)]
+    loaded = [load_model(model, weights=file) for model, file in zip(models, files, strict=True)]
+    if any(file and loaded.count(model) > 1 for model, file in zip(loaded, files, strict=True)):
+        raise AdvgeomError(
+            "Two sets of weights went into one module. Name a function that builds a new model."
+        )
+    return dict(zip(names, loaded, strict=True))

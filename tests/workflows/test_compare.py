@@ -1,0 +1,99 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from prototypes import exact_distance, prototype_problem
+from toys import Then
+
+import advgeom as ag
+from advgeom.cli import main
+from advgeom.workflows.compare_result import _bootstrap
+
+QUICK = {"samples": 30, "effort": 0.3, "references": 0}
+
+
+def test_a_rescaled_copy_is_no_different():
+    model, data = prototype_problem()
+    result = ag.compare([model, Then(model, lambda z: z / 5)], data, **QUICK)
+    assert result.summary()["verdicts"] == {"Then": "no measurable difference"}
+    first, second = result.calibrations.values()
+    assert second.temperature == pytest.approx(first.temperature / 5, rel=1e-3)
+    assert result.differences["Then"]["confident"].value == pytest.approx(1, abs=0.01)
+
+
+def test_ratios_match_the_exact_distances(tmp_path):
+    model, data = prototype_problem(classes=2)
+    tilted = prototype_problem(classes=2)[0]
+    line = model.head.weight[0] - model.head.weight[1]
+    sideways = torch.linalg.svd(line[None]).Vh[-1] * line.norm()
+    tilted.head.weight[0] += sideways
+    tilted.head.bias[0] -= sideways @ model.head.weight.mean(0) / 200
+    models = {"<b>tilted</b>": tilted, "square": model}
+    result = ag.compare(models, data, samples=30, bounds=None, out=tmp_path)
+    x, y = data.x_test[result.indices[result.attacked]], result.labels[result.attacked]
+    expected = (exact_distance(model, x, y, 2) / exact_distance(tilted, x, y, 2)).log().mean().exp()
+    assert result.differences["square"]["l2"].value == pytest.approx(float(expected), rel=1e-3)
+    assert "l2" in result.norms("square")[0]
+    assert torch.equal(*(found["confident"].targets for found in result.attacks.values()))
+    assert set(result.traces) == set(models)
+    assert "<b>tilted" not in (tmp_path / "report.html").read_text()
+    assert json.loads((tmp_path / "summary.json").read_text())["baseline"] == "<b>tilted</b>"
+    back = ag.load(tmp_path / "results.safetensors")
+    assert back.rows() == result.rows()
+    assert back.differences == result.differences
+    assert len(back.plot().axes) == 5
+
+
+def test_hiding_the_gradient_wins_nothing():
+    model, data = prototype_problem()
+    result = ag.compare({"plain": model, "hidden": Then(model, torch.Tensor.detach)}, data, **QUICK)
+    assert result.verdict("hidden") == "unreliable"
+    assert result.differences["hidden"]["l2"].value == pytest.approx(1, abs=0.01)
+
+
+def test_the_interval_agrees_with_the_normal_one():
+    values = torch.randn(400, dtype=torch.float64)
+    _, low, high = _bootstrap(values, 0.95)
+    assert high - low == pytest.approx(2 * 1.96 * float(values.std()) / 20, rel=0.06)
+    assert _bootstrap(values[:3], 0.95)[1:] == (-math.inf, math.inf)
+
+
+def test_models_that_cannot_be_compared_are_refused():
+    model, data = prototype_problem()
+    for models, message in [
+        ([model], "two or more"),
+        (model, "two or more"),
+        ([model, Then(model, lambda z: z.repeat(1, 2))], "different numbers of classes"),
+        ([model, Then(model, torch.neg)], "by every model"),
+    ]:
+        with pytest.raises(ag.AdvgeomError, match=message):
+            ag.compare(models, data, **QUICK)
+
+
+def test_the_command_prints_the_verdict(tmp_path, capsys):
+    _, data = prototype_problem()
+    torch.save(prototype_problem()[0].state_dict(), weights := tmp_path / "w.pt")
+    np.savez(
+        tmp_path / "d.npz",
+        **{part: getattr(data, part) for part in ("x_train", "y_train", "x_test", "y_test")},
+    )
+    (tmp_path / "m.py").write_text("from prototypes import *\ndef net():\n    return prototype_problem()[0]")
+    both = [f"{tmp_path / 'm.py'}:net", "--weights", str(weights)] * 2
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "compare",
+                *both,
+                "--data",
+                str(tmp_path / "d.npz"),
+                "--samples",
+                "12",
+                "--out",
+                str(tmp_path / "o"),
+            ]
+        )
+    assert (
+        "“w.pt (2)” shows no measurable difference in robustness from “w.pt (1)”" in capsys.readouterr().out
+    )
