@@ -43,18 +43,26 @@ class Minimal(Method):
 
     def run(self, task: Task) -> None:
         state = self._race(task)
-        search_ray(task, state.change, steps=self._scaled(8, least=5) if self.norm else 2)
+        if self.norm == 0:
+            self._thin(task, state)
+        else:
+            search_ray(task, state.change, steps=self._scaled(8, least=5))
         doubtful = ~task.found
         if self.norm and not task.domain.coarse:
             doubtful |= task.ledger.score[task.rows] > (1 + 0.02 / min(1, self.effort)) * state.estimate
             if self.effort >= 0.5:
                 doubtful |= _jumps(task, state.change)
         if doubtful.any():
-            self._recover(task[doubtful], state[doubtful])
-        if self.norm == 0:
-            swap = Swap(self._scaled(200))
-            iterate(swap, task, swap.start_from(task, state.change))
-            search_ray(task, task.best, steps=self._scaled(4), tolerance=0.01)
+            task, state = task[doubtful], state[doubtful]
+            self._recover(task, state)
+            if self.norm == 0:
+                state.change = task.best
+                self._thin(task, state)
+
+    def _thin(self, task: Task, state: State) -> None:
+        swap = Swap(self._scaled(200))
+        iterate(swap, task, swap.start_from(task, state.change))
+        search_ray(task, task.best, steps=self._scaled(4), tolerance=0.01)
 
     def _scaled(self, usual: int, least: int = 1) -> int:
         return max(least, round(usual * self.effort))

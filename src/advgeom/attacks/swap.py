@@ -9,6 +9,8 @@ from torch import Tensor
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
 
+GRACE = 20  # further steps for a row that has no example yet, and is still adding pixels
+
 
 @dataclass(frozen=True)
 class Swap(Method):
@@ -39,9 +41,7 @@ class Swap(Method):
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
         now = task.evaluate(state.trial, gradient=True)
-        if index == self.steps:
-            return True
-        accepted = now.value >= state.value - 0.03 * (1 - index / self.steps) * state.gap
+        accepted = now.value >= state.value - 0.03 * max(0, 1 - index / self.steps) * state.gap
         state.change = now.change.where(accepted[:, None], state.change)
         state.gradient = now.gradient.where(accepted[:, None], state.gradient)
         state.average = state.average.lerp(now.gradient, max(0.2, 1 / (index + 1)))
@@ -50,7 +50,8 @@ class Swap(Method):
         state.value = now.value.where(accepted, state.value).masked_fill(now.met, -math.inf)
         state.highest = now.value.maximum(state.highest).masked_fill(now.met, -math.inf)
         state.trial = _trade(task, state, task.normal(state.tried.shape[1] + 2, index))
-        return (task.ledger.score[task.rows] < 2) | (state.idle >= max(8, self.steps / 4))
+        over = index >= self.steps + GRACE or task.found & (index >= self.steps)
+        return over | (task.ledger.score[task.rows] < 2) | (state.idle >= max(8, self.steps / 4))
 
 
 def _trade(task: Task, state: State, noise: Tensor) -> Tensor:
