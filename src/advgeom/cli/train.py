@@ -66,6 +66,4 @@ def train(
     elif "unexplained" in record:
         print(f"Reconstruction loses {record['unexplained']:.1%} of held-out power. Saved to {out}")
     else:
-        print(
-            f"Held-out energy {record['energy']:.4g}, {record['active']:.1%} of neurons active. Saved to {out}"
-        )
+        print(f"Held-out energy {record['energy']:.4g}, {record['active']:.1%} active. Saved to {out}")

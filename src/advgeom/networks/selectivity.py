@@ -13,7 +13,7 @@ HIDDEN, SLOPE, DROPOUT = 512, 0.2, 0.5
 
 
 class StandardisedCrop(nn.Module):
-    """Each image scaled to zero mean and unit variance, and then cut to its central `size` x `size` pixels."""
+    """Each image scaled to zero mean and unit variance, then cut to its central `size` x `size` pixels."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

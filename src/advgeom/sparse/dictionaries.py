@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from advgeom.sparse.lanes import LANES
 
@@ -113,7 +113,7 @@ class Convolution(Dictionary):
         return functional.conv_transpose2d(code, self.weight, None, self.stride, self.padding, spare)
 
     def correlate(self, code: Tensor, x: Tensor) -> Tensor:
-        return torch.nn.grad.conv2d_weight(x, self.weight.shape, code, self.stride, self.padding)
+        return conv2d_weight(x, self.weight.shape, code, self.stride, self.padding)
 
     def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
         return lambda code: self.analyse(self.synthesise(code, shape))
@@ -124,7 +124,7 @@ class Convolution(Dictionary):
         return (self.weight.shape[1], *(8 * max(size, stride) for size, stride in sides))
 
 
-def rows_of(values: Tensor, like: Tensor) -> Any:
+def rows_of(values: Tensor, like: Tensor) -> Tensor:
     """One value per row, shaped to broadcast against `like`."""
     return values.view(-1, *[1] * (like.ndim - 1))
 

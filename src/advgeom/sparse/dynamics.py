@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The end of a run. `pull_back(dictionary, schedule, slopes, shape, *kept)` gives the input's gradient."""
+    """The end of a run. `pull_back(dictionary, schedule, slopes, shape, *kept)` is the input's gradient."""
 
     code: Tensor
     energies: Tensor | None  # (n, steps + 1)
@@ -76,7 +76,8 @@ def evolve(
 
 def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, keep: bool) -> Run:
     """With `keep`, remember one bit per neuron and step: all that the input's gradient depends on."""
-    energies, masks = [], []
+    energies: list[Tensor] = []
+    masks: list[Tensor] = []
     for t, (_, code, energy) in enumerate(evolve(dictionary, schedule, x)):
         if energy is not None:
             energies.append(energy)
@@ -87,10 +88,24 @@ def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, keep: bool) -> Ru
     return Run(code, torch.stack(energies, 1) if energies else None, tuple(masks), pull_back)
 
 
+def follow(
+    dictionary: Dictionary, schedule: Schedule, x: Tensor, start: Tensor | None, record: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The last potentials of a checked run and, with `record`, the courses of potentials and energy."""
+    potentials: list[Tensor] = []
+    energies: list[Tensor] = []
+    for u, _, energy in evolve(dictionary, schedule._replace(watched=schedule.watched or record), x, start):
+        potentials += [u] if record else []
+        energies += [] if energy is None else [energy]
+    courses = [torch.stack(course, 1) for course in (potentials, energies) if course]
+    require_settling(dictionary, schedule, u, courses[-1] if courses else None)
+    return u, courses if record else []
+
+
 def pull_back(
     dictionary: Dictionary, schedule: Schedule, slopes: Tensor, shape: torch.Size, *masks: Tensor
 ) -> Tensor:
-    """The steps' adjoint: g <- g + step (active (g - G g) - g), summed over time into the drive's gradient."""
+    """The steps' adjoint: g <- g + step (active (g - G g) - g), whose sum is the drive's gradient."""
 
     def active(t: int, values: Tensor) -> Tensor:
         return values * (masks[t // 8] & 1 << t % 8).bool()

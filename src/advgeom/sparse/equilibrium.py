@@ -111,6 +111,10 @@ class Equilibrium(torch.autograd.Function):
             by_weight = dictionary.correlate(solved, residual) - dictionary.correlate(code, by_input)
         return by_input, by_weight, None, None
 
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        return _each(Equilibrium, info.batch_size, axes, inputs)
+
 
 class _OnSupport(torch.autograd.Function):
     """(G_SS)^-1 sides on each code's support, with a gradient of its own for higher derivatives."""
@@ -137,5 +141,18 @@ class _OnSupport(torch.autograd.Function):
             _OnSupport.apply(slopes, weight, code, ctx.snapshots, ctx.shape),
         )
         pairs = (first, second), (second, first)
-        by_weight = -sum(dictionary.correlate(a, dictionary.synthesise(b, ctx.shape)) for a, b in pairs)
-        return second, by_weight, None, None, None
+        halves = [dictionary.correlate(a, dictionary.synthesise(b, ctx.shape)) for a, b in pairs]
+        return second, -halves[0] - halves[1], None, None, None
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        return _each(_OnSupport, info.batch_size, axes, inputs)
+
+
+def _each(function: Any, n: int, axes: tuple[Any, ...], inputs: tuple[Any, ...]) -> tuple[Tensor, int]:
+    """`torch.func.vmap` as a loop."""
+    pairs = list(zip(inputs, axes, strict=True))
+    calls = (
+        [value.select(axis, i) if isinstance(axis, int) else value for value, axis in pairs] for i in range(n)
+    )
+    return torch.stack([function.apply(*arguments) for arguments in calls]), 0

@@ -48,8 +48,8 @@ def _explain(
 
 @kernel
 def run(
-    start: int, stop: int, x: ndarray, atoms: ndarray, panels: ndarray, layout: tuple, rule: tuple, step: float,
-    codes: ndarray, energies: ndarray, masks: ndarray,
+    start: int, stop: int, x: ndarray, atoms: ndarray, panels: ndarray, layout: tuple, rule: tuple,
+    step: float, codes: ndarray, energies: ndarray, masks: ndarray,
 ) -> None:  # fmt: skip
     (bases, taps, inside), (threshold, signed, hard) = layout, rule
     width, steps = codes.shape[2], energies.shape[1] - 1

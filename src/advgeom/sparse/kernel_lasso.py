@@ -117,7 +117,7 @@ def _strongest(slope: ndarray, threshold: float, signed: bool, out: ndarray) -> 
 
 @kernel
 def _workspace(room: int) -> tuple[ndarray, ndarray, ndarray]:
-    """The inverse, five vectors and the support. Lanes past the support's size hold junk that is never read."""
+    """The inverse, five vectors and the support. Lanes past the support hold junk that is never used."""
     like = np.empty(0, np.float64)
     return (
         scratch(room * room, like).reshape(room, room),

@@ -40,7 +40,8 @@ from advgeom.sparse.lanes import (
     zeros,
 )
 
-SLACK = 0.1  # the longest rest, in thresholds: longer means fewer passes but more needless members
+SLACK = 0.15  # the longest rest, in thresholds: longer means fewer passes but more needless members
+COPY_COST = 16  # multiplications in the time of copying one number into the table
 BASIS = 24  # when the basis is full, it starts again
 # The rows of an input's table, each over the working set. Its Gram matrix follows them.
 POTENTIAL, CODE, FILTERED, DRIVE, REST_MIXTURE, REST_PRODUCTS, MIXTURES = range(7)
@@ -96,7 +97,7 @@ def _project(
 def _run_one(
     table: ndarray, outside: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float, power: float,
     drive: ndarray, energies: ndarray, members: ndarray, masks: ndarray,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple:  # fmt: skip
     """Returns the size of the working set, or -1 if the table is too small, and the products computed."""
     threshold, signed, hard = rule
     neurons, stride, steps = len(gram), table.shape[1], len(energies) - 1
@@ -104,11 +105,12 @@ def _run_one(
     joined, basis = np.zeros(neurons // LANES, np.int64), np.zeros((4, BASIS), gram.dtype)
     code, coordinates = table[CODE], basis[COORDINATE]
     longest, length = norms[neurons], np.sqrt(power)
-    limit = max(SLACK * threshold / longest, np.sqrt(np.finfo(gram.dtype).eps) * length)
+    noise = np.sqrt(np.finfo(gram.dtype).eps) * length  # what rounding can hide of the rest
+    limit = max(SLACK * threshold / longest, 2 * noise)
     basis[SHARE, 0], basis[OVERLAP, 0] = 1 / length if length else 0, length
     for j in range(0, neurons, LANES):
         store(outside, j, load(drive, j) * basis[SHARE, 0])
-    size, rank, work, share = np.int64(0), np.int64(1), 0, 0.0
+    size, rank, work, share = np.int64(0), np.int64(1), np.int64(0), 0.0
 
     for t in range(steps + 1):
         width, count = padded(size), np.int64(0)
@@ -135,7 +137,7 @@ def _run_one(
             energies[steps] = energies[t]
             break
 
-        rank = 1 if rank == BASIS else rank
+        rank = np.int64(1) if rank == BASIS else rank
         for i in range(rank):
             coordinates[i] = 0
         left, overlap, rest = share, 0.0, 0.0
@@ -157,10 +159,10 @@ def _run_one(
                 table[PRODUCTS + rank, k] = products[members[k]]
             rank, rest, work = rank + 1, 0.0, work + count * neurons
 
-        old = size
+        old, doubt = size, np.hypot(rest, noise)
         for j in range(0, neurons, LANES):
             guess, word = blend(outside, j, neurons, coordinates, rank), np.uint64(j) // np.uint64(LANES)
-            bits = above(pull(guess, signed) + load(norms, j) * rest, threshold) & ~joined[word]
+            bits = above(pull(guess, signed) + load(norms, j) * doubt, threshold) & ~joined[word]
             joined[word] |= bits
             while bits:
                 members[size] = j + lowest(bits)
@@ -179,17 +181,17 @@ def _run_one(
 
 @kernel
 def run(
-    start: int, stop: int, x: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float, budget: float,
+    start: int, stop: int, x: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float,
     codes: ndarray, energies: ndarray, members: ndarray, sizes: ndarray, masks: ndarray,
-) -> None:  # fmt: skip
-    """Replace the drives in `codes` by the codes. `norms` holds each atom's length, and then the longest.
+) -> int:  # fmt: skip
+    """Replace the drives in `codes` by the codes, and return the work done, counted in multiplications.
 
-    Gives up, leaving the later `sizes` as they were, once a row costs over `budget` products on average.
+    `norms` holds each atom's length, and then the longest.
     """
     neurons = len(gram)
     table, outside = _table(min(neurons, 512), gram), scratch(BASIS * neurons, gram).reshape(BASIS, neurons)
     row, spent = start, 0
-    while row < stop and spent <= budget * (row - start + 1):
+    while row < stop:
         power, code = 0.0, codes[row]
         for i in range(x.shape[1]):
             power += np.float64(x[row, i]) ** 2
@@ -204,7 +206,8 @@ def run(
         for k in range(size):
             code[members[row, k]] = table[CODE, k]
         sizes[row] = size
-        row, spent = row + 1, spent + work
+        row, spent = row + 1, spent + work + COPY_COST * size**2
+    return spent
 
 
 @kernel

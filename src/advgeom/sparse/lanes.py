@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from advgeom.core.kernels import kernel
 
 LANES = 64
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its own type does not say
 inlined: Any = njit(forceinline=True, error_model="numpy")  # compiled and cached as part of its callers
 _WORD, _FLAGS = ir.IntType(LANES), ir.VectorType(ir.IntType(1), LANES)
 

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -84,25 +85,17 @@ class SparseCoder(nn.Module):
         if self.steps is None and record:
             raise AdvgeomError("The equilibrium has no time course. Set steps, or pass record=False.")
         with torch.autocast(x.device.type, enabled=False):
-            dictionary, states = self.snapshots.checked(weight), []
+            dictionary = self.snapshots.checked(weight)
             if self.steps is None:
                 code = Equilibrium.apply(rows, weight, self.snapshots, rule)
+                energy, gap, u = certify(dictionary, rule, rows, code)
+                courses: list[Tensor] = []
             else:
-                schedule, energies = (
-                    self._schedule(dictionary if _transformed() else self.snapshots(weight), rule),
-                    [],
-                )
+                schedule = self._schedule(dictionary if _transformed() else self.snapshots(weight), rule)
                 first = None if start is None else _start(start, dictionary.analyse(rows), batch)
-                for u, code, energy in dynamics.evolve(
-                    dictionary, schedule._replace(watched=True), rows, first
-                ):
-                    states += [u] * record
-                    energies.append(energy)
-                course = torch.stack(energies, 1)  # type: ignore[arg-type]
-                dynamics.require_settling(dictionary, schedule, code, course)
-            last, gap, resting = certify(dictionary, rule, rows, code)
-        parts = [code, resting if self.steps is None else u, last, gap]
-        parts += [torch.stack(states, 1), course] if record else []
+                u, courses = dynamics.follow(dictionary, schedule, rows, first, record)
+                energy, gap, _ = certify(dictionary, rule, rows, code := rule.code(u))
+        parts = [code, u, energy, gap, *courses]
         parts = [part.reshape(batch + part.shape[1:]).to(x.dtype) for part in parts]
         return Inference(*parts[:4], *(part.movedim(len(batch), 0) for part in parts[4:]))
 
@@ -145,7 +138,7 @@ class SparseCoder(nn.Module):
             )
         dtype = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
         rows = rows.to(dtype)
-        if not holds(rows.detach().sum().isfinite()):
+        if not _finite(rows):
             raise AdvgeomError("The LCA's input has NaN or infinite values. Drop those rows or fill them in.")
         return rows, weight.to(dtype), batch
 
@@ -239,9 +232,9 @@ class ConvLCA(SparseCoder):
     ) -> None:
         require_count("channels", channels)
         require_count("neurons", neurons)
-        self._geometry = {"stride": _sides("stride", stride, 1), "padding": _sides("padding", padding, 0)}
+        self._geometry = stride, padding = _sides("stride", stride, 1), _sides("padding", padding, 0)
         shape = (neurons, channels, *_sides("kernel_size", kernel_size, 1))
-        snapshots = Snapshots(partial(Convolution, **self._geometry))
+        snapshots = Snapshots(partial(Convolution, stride=stride, padding=padding))
         super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard)
 
     @classmethod
@@ -251,18 +244,18 @@ class ConvLCA(SparseCoder):
 
     @property
     def stride(self) -> tuple[int, int]:
-        return self._geometry["stride"]
+        return self._geometry[0]
 
     @property
     def padding(self) -> tuple[int, int]:
-        return self._geometry["padding"]
+        return self._geometry[1]
 
     def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
         channels, *sizes = self.weight.shape[1:]
         height, width = (max(1, size - 2 * pad) for size, pad in zip(sizes, self.padding, strict=True))
         if x.ndim not in (3, 4) or x.shape[-3] != channels or x.shape[-2] < height or x.shape[-1] < width:
             raise AdvgeomError(
-                f"The input has shape {tuple(x.shape)}, but this ConvLCA takes (n, {channels}, height, width) "
+                f"The input has shape {tuple(x.shape)}, but the layer takes (n, {channels}, height, width) "
                 f"of at least {height}x{width} pixels."
             )
         return x if x.ndim == 4 else x[None], x.shape[:-3]
@@ -282,6 +275,13 @@ def _transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def _finite(rows: Tensor) -> bool:
+    """By NumPy where possible: torch would wake its threads, whose spinning then slows the kernels."""
+    if rows.is_cpu and not _transformed():
+        return bool(np.isfinite(rows.detach().numpy()).all())
+    return holds(rows.isfinite())
+
+
 def _start(start: Tensor, drive: Tensor, batch: torch.Size) -> Tensor:
     shape = batch + drive.shape[1:]
     if not isinstance(start, Tensor) or start.shape != shape or not holds(start.isfinite()):
@@ -295,4 +295,4 @@ def _sides(name: str, value: Sides, least: int) -> tuple[int, int]:
     down, across = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
     require_count(name, down, least)
     require_count(name, across, least)
-    return int(down), int(across)  # type: ignore[arg-type]
+    return int(down), int(across)

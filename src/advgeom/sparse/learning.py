@@ -27,6 +27,8 @@ MOMENTUM = 0.7
 SPEED = 3.5  # the default rate is this over the root of the number of batches
 OPENING, OPENING_SHARE = 5.0, 0.8  # the threshold starts this many times too high, for that share of the run
 PATIENCE = 10  # an atom is dead after being idle for this many inputs per atom
+REVIEW_EVERY, REVIEW_SHARE = 16, 0.6  # spare atoms are sought this often, for that share of the run
+STARVED, TWINS = 0.2, 0.9  # a share of the median atom's use, and a correlation
 SAVE_SECONDS = 10.0
 
 
@@ -37,6 +39,7 @@ class _State:
     weight: Tensor
     velocity: Tensor
     power: Tensor  # the running mean square of the gradient's length
+    use: Tensor  # the running mean square of the atom's code
     idle: Tensor  # inputs, or image positions, since the atom was last active
 
 
@@ -57,7 +60,7 @@ def learn_dictionary(
     """An `LCA`, or with `kernel_size` a `ConvLCA`, with unit-length atoms fitted to the rows of `x`.
 
     `options` go to the layer. The default threshold follows the data's scale, and is near the paper's for
-    both digits and whitened scenes. Atoms that fall silent are redrawn from the worst-coded inputs.
+    both digits and whitened scenes. Atoms that fall silent are redrawn from badly coded inputs.
 
     "paper" is the rule of Paiton et al. (2020, equation 5): from noise, W += rate * mean(a^T (x - a W))
     over batches of 100 that the layer itself codes. "fast" starts from inputs, codes them roughly, and turns
@@ -103,6 +106,15 @@ def learn_dictionary(
     lesson = _Lesson(layer, x, method, batches, batch_size, rate, seed)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         layer.weight.copy_(lesson.run(None if checkpoint is None else Path(checkpoint)))
+    if (
+        not layer.rule()
+        .code(layer.snapshots.plain(layer.weight.detach()).analyse(x[:: -(-len(x) // batch_size)]))
+        .any()
+    ):
+        raise AdvgeomError(
+            f"No atom responds at threshold {layer.threshold:g} to inputs of length about {norm:.3g}. "
+            "Lower the threshold, or leave it out."
+        )
     return layer
 
 
@@ -153,9 +165,7 @@ class _Lesson:
             )
             rows = _draw(row_sum(pieces.square()), shape[0], random)
             weight[: len(rows)] = unit_atoms(unit_atoms(pieces[rows]) + 1e-3 * weight[: len(rows)])
-        return _State(
-            weight, torch.zeros_like(weight), weight.new_zeros(shape[0]), weight.new_zeros(shape[0])
-        )
+        return _State(weight, torch.zeros_like(weight), *(weight.new_zeros(shape[0]) for _ in range(3)))
 
     def _step(self, state: _State, batch: int) -> None:
         random, done = np.random.default_rng([self.seed, batch]), (batch - 0.5) / self.batches
@@ -173,14 +183,25 @@ class _Lesson:
             state.velocity.lerp_(gradient, max(1 - MOMENTUM, 1 / batch))
             weight = state.weight.add(state.velocity, alpha=self.rate * min(1, 1.5 * (1 - done)))
 
-        used = code.any(0).view(len(weight), -1).any(1)
-        state.idle = torch.where(used, 0, state.idle + seen)
-        if len(dead := (state.idle > PATIENCE * len(weight)).nonzero()[:, 0]):
+        use = row_sum(code.square().sum(0, keepdim=True).transpose(0, 1))
+        state.use.lerp_(use, 0.2)
+        state.idle = torch.where(use > 0, 0, state.idle + seen)
+        useless = state.idle > PATIENCE * len(weight)
+        if self.method == "fast" and batch % REVIEW_EVERY == 0 and done < REVIEW_SHARE:
+            useless |= self._spare(dictionary, state.use)
+        if len(dead := useless.nonzero()[:, 0]):
             rows = _draw(row_sum(_pieces(dictionary, residual).square()), len(dead), random)
             dead = dead[: len(rows)]
             weight[dead] += 1e3 * unit_atoms(_pieces(dictionary, x)[rows])
             state.velocity[dead] = state.idle[dead] = 0
         state.weight = unit_atoms(weight)
+
+    def _spare(self, dictionary: Dictionary, use: Tensor) -> Tensor:
+        """The marks of a local minimum: the weakest atoms if hardly used, and one of any two twins."""
+        spare = (use < STARVED * use.median()) & (use <= use.kthvalue(1 + len(use) // 200).values)
+        if len(use) <= tuned.MAX_NEURONS:
+            spare |= (self.layer.rule().pull(dictionary.gram).triu(1) > TWINS).any(0)[: len(use)]
+        return spare
 
     def _code(self, dictionary: Dictionary, x: Tensor, done: float) -> Tensor:
         if self.method == "paper":

@@ -35,7 +35,8 @@ class Snapshots:
     def __call__(self, weight: Tensor) -> Dictionary:
         last, weight = self.last, weight.detach().contiguous()
         if last is None or not _equal(last.weight, weight):
-            self.last = last = self.checked(weight.clone())
+            with torch.inference_mode(False):  # a later call may need it for a gradient
+                self.last = last = self.checked(weight.clone())
         return last
 
 

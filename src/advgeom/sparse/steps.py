@@ -34,18 +34,16 @@ class Steps(torch.autograd.Function):
         learning = weight is not None and torch._C._will_engine_execute_node(weight.grad_fn)
         if not learning and not torch.is_grad_enabled():
             return ctx.pull_back(ctx.dictionary, ctx.schedule, slopes, x.shape[1:], *kept), None, None, None
-        weight, schedule = (
-            ctx.dictionary.weight if weight is None else weight,
-            ctx.schedule._replace(watched=False),
-        )
-
-        def replay(x: Tensor, weight: Tensor) -> Tensor:
-            return dynamics.run(ctx.dictionary.using(weight), schedule, x, False).code
-
+        atoms = ctx.dictionary.weight if weight is None else weight
+        schedule, deeper = ctx.schedule._replace(watched=False), torch.is_grad_enabled()
         rows = max(1, REPLAY_VALUES // (schedule.steps * slopes.shape[1:].numel()))
-        by_input, by_weight = [], torch.zeros_like(weight)
+        by_input, by_weight = [], None
         for part, slope in zip(x.split(rows), slopes.split(rows), strict=True):
-            first, second = torch.func.vjp(replay, part, weight)[1](slope)
-            by_input.append(first)
-            by_weight = by_weight + second
+            part = part if deeper and x.requires_grad else part.detach().requires_grad_()
+            with torch.enable_grad():
+                code = dynamics.run(ctx.dictionary.using(atoms), schedule, part, False).code
+            found = torch.autograd.grad(code, [part, atoms][: 1 + learning], slope, create_graph=deeper)
+            by_input.append(found[0])
+            if learning:
+                by_weight = found[1] if by_weight is None else by_weight + found[1]
         return torch.cat(by_input), by_weight, None, None

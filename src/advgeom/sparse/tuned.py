@@ -1,7 +1,9 @@
 """Handing tensors to the CPU kernels, and deciding when that is faster than the tensor code."""
 
 import math
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,39 +42,61 @@ def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
 
+def _in_chunks(function: Callable[..., Any], n: int, *arguments: Any, least: int = 4) -> None:
+    """Threads take turns at `function(start, stop, *arguments)`, until it returns True or the rows end.
+
+    Halving the rows would leave one thread idle: inputs differ in cost, and after each of torch's own
+    operations its workers spin for some milliseconds, which slows whoever shares their core.
+    """
+    size = max(1, min(least, n // 2), least * min(4, n // (16 * least)))
+    starts = iter(range(0, n, size))
+
+    def drain(*_: int) -> None:
+        try:
+            any(function(start, min(start + size, n), *arguments) for start in starts)
+        finally:
+            deque(starts, 0)  # the other threads stop too
+
+    over_rows(drain, n, grain=size)
+
+
 def _with_drives(
-    dictionary: Dictionary, x: np.ndarray, then: Callable[[int, int, np.ndarray], None]
+    dictionary: Dictionary, x: np.ndarray, then: Callable[[int, int, np.ndarray], Any]
 ) -> Tensor:
-    """Fill a padded array with W x, and in the same thread hand each span of its rows on."""
-    (n, inputs), panels = x.shape, dictionary.panels.numpy()
-    result = torch.empty(n, len(panels) * LANES, dtype=dictionary.weight.dtype)
+    """Fill a padded array with W x, and in the same thread hand each chunk of its rows on."""
+    (n, inputs), panels, neurons = x.shape, dictionary.panels.numpy(), len(dictionary.weight)
+    result = torch.empty(n, len(panels) * LANES, dtype=dictionary.weight.dtype, device="cpu")
     drives, taps = result.numpy(), np.arange(inputs, dtype=np.uint64)
+    bases = np.arange(0, n * inputs, inputs, dtype=np.uint64)
 
-    def span(start: int, stop: int) -> None:
-        bases = np.arange(start * inputs, stop * inputs, inputs, dtype=np.uint64)
-        correlate(x.reshape(-1), bases, taps, panels, drives[start:stop])
-        then(start, stop, drives)
+    def chunk(start: int, stop: int) -> Any:
+        correlate(x.reshape(-1), bases[start:stop], taps, panels, drives[start:stop])
+        return then(start, stop, drives)
 
-    over_rows(span, n, grain=2)
-    return result[:, : len(dictionary.weight)].contiguous()
+    _in_chunks(chunk, n)
+    # Never a view: autograd would forbid the next layer to work in place.
+    return result if result.shape[1] == neurons else torch.from_numpy(drives[:, :neurons].copy())
 
 
 def _run_dense(dictionary: Dictionary, schedule: Schedule, x: Tensor, keep: bool) -> Run | None:
-    """None if the codes turn out so dense that matrix products are faster."""
+    """None if the first codes turn out so dense that matrix products are faster."""
     rule, steps, step, _ = schedule
     inputs, gram, norms = _array(x), dictionary.gram.numpy(), dictionary.norms.numpy()
     n, neurons = len(x), len(gram)
-    products = steps * neurons * (min(neurons, 2 * x.shape[1]) + 128)
-    budget = products / 2 if n >= DENSE_BATCH else math.inf
+    budget = steps * neurons * (min(neurons, 2 * x.shape[1]) + 128) / 2 if n >= DENSE_BATCH else math.inf
     energies, sizes = np.zeros((n, steps + 1), gram.dtype), np.full(n, -1)
     members = np.empty((n, neurons), np.uint16)
     masks = np.zeros((n, neurons // LANES if keep else 0, steps + 1), np.int64)
+    excess = 0.0
 
-    def span(start: int, stop: int, codes: np.ndarray) -> None:
+    def chunk(start: int, stop: int, codes: np.ndarray) -> bool:
+        nonlocal excess
         results = codes, energies, members, sizes, masks
-        kernel_steps.run(start, stop, inputs, gram, norms, tuple(rule), step, budget, *results)
+        work = kernel_steps.run(start, stop, inputs, gram, norms, tuple(rule), step, *results)
+        excess += work - budget * (stop - start)
+        return excess > budget * stop / 8 and stop < n / 3
 
-    code = _with_drives(dictionary, inputs, span)
+    code = _with_drives(dictionary, inputs, chunk)
     if sizes.min(initial=0) < 0:
         return None
     most = sizes.max(initial=0)
@@ -86,12 +110,12 @@ def _pull_back_dense(
     gram, atoms = dictionary.gram.numpy(), dictionary.atoms.numpy()
     out = np.zeros((len(slopes), atoms.shape[1]), atoms.dtype)
     arguments = _array(slopes), gram, atoms, schedule.step, *map(_array, kept), out
-    over_rows(kernel_steps.pull_back, len(out), *arguments, grain=2)
+    _in_chunks(kernel_steps.pull_back, len(out), *arguments)
     return torch.from_numpy(out)[:, : shape[0]]
 
 
 def _layout(dictionary: Convolution, shape: torch.Size) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
-    """Where each position and tap lies in a flat padded image, and which pixels are real; and the code's sides."""
+    """Where positions and taps lie in a flat padded image, which pixels are real; and the code's sides."""
     inside = _framed(dictionary, dictionary.weight.new_ones(shape)).numpy()
     index = np.arange(inside.size, dtype=np.uint64).reshape(inside.shape)
     windows = np.lib.stride_tricks.sliding_window_view(index, dictionary.weight.shape[1:])
@@ -109,16 +133,22 @@ def _run_convolution(dictionary: Convolution, schedule: Schedule, x: Tensor, kee
     rule, steps, step, _ = schedule
     (layout, sides), n, width = _layout(dictionary, x.shape[1:]), len(x), len(dictionary.atoms)
     codes, energies = x.new_empty(n, math.prod(sides), width), x.new_empty(n, steps + 1)
-    masks = torch.empty(n, steps, math.prod(sides) * width // LANES if keep else 0, dtype=torch.int64)
+    masks = np.empty((n, steps, math.prod(sides) if keep else 0, width // 8), np.uint8)
     inputs = map(_array, (_framed(dictionary, x).flatten(1), dictionary.atoms, dictionary.panels))
-    results = codes.numpy(), energies.numpy(), masks.numpy()
-    over_rows(kernel_convolution.run, n, *inputs, layout, tuple(rule), step, *results)
+    results = codes.numpy(), energies.numpy(), _words(masks)
+    _in_chunks(kernel_convolution.run, n, *inputs, layout, tuple(rule), step, *results, least=1)
     code = (
         codes[:, :, : len(dictionary.weight)]
         .mT.unflatten(2, sides)
         .clone(memory_format=torch.contiguous_format)
     )
-    return Run(code, energies, (masks,), _pull_back_convolution)
+    used = np.ascontiguousarray(masks[..., : -(-len(dictionary.weight) // 8)])
+    return Run(code, energies, (torch.from_numpy(used),), _pull_back_convolution)
+
+
+def _words(masks: np.ndarray) -> np.ndarray:
+    """Bytes (n, steps, positions, neurons / 8) as the kernels' words (n, steps, vectors)."""
+    return masks.view(np.int64).reshape(*masks.shape[:2], masks.shape[2] * masks.shape[3] // 8)
 
 
 def _pull_back_convolution(
@@ -126,8 +156,9 @@ def _pull_back_convolution(
 ) -> Tensor:
     out = _framed(dictionary, slopes.new_zeros(len(slopes), *shape)).contiguous()
     inputs = map(_array, (pad_last(slopes.flatten(2).mT), dictionary.atoms, dictionary.panels))
-    arguments = *inputs, _layout(dictionary, shape)[0], schedule.step, masks.numpy(), out.flatten(1).numpy()
-    over_rows(kernel_convolution.pull_back, len(out), *arguments)
+    words = _words(_array(functional.pad(masks, (0, -masks.shape[3] % 8))))
+    arguments = *inputs, _layout(dictionary, shape)[0], schedule.step, words, out.flatten(1).numpy()
+    _in_chunks(kernel_convolution.pull_back, len(out), *arguments, least=1)
     return _framed(dictionary, out, -1)
 
 
@@ -137,21 +168,21 @@ def _room(dictionary: Dictionary) -> int:
 
 
 def lasso(dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, exact: bool) -> tuple[Tensor, bool]:
-    """Codes after that many sweeps of coordinate descent, made `exact` on request; and whether that worked."""
+    """Codes after that many sweeps of coordinate descent, made `exact` on request; and if that worked."""
     problem, settled = (dictionary.gram.numpy(), rule.threshold, rule.signed), np.ones(len(x), bool)
 
-    def span(start: int, stop: int, codes: np.ndarray) -> None:
+    def chunk(start: int, stop: int, codes: np.ndarray) -> None:
         rows = codes[start:stop]
         drives = rows.copy()
         kernel_lasso.descend(drives, *problem, sweeps, rows)
         if exact:
             kernel_lasso.finish(drives, *problem, _room(dictionary), rows, settled[start:stop])
 
-    return _with_drives(dictionary, _array(x), span), bool(settled.all())
+    return _with_drives(dictionary, _array(x), chunk), bool(settled.all())
 
 
 def solve_on_support(dictionary: Dictionary, code: Tensor, sides: Tensor) -> Tensor:
     out = torch.zeros_like(code, memory_format=torch.contiguous_format)
     arguments = _array(code), dictionary.gram.numpy(), _room(dictionary), _array(sides), out.numpy()
-    over_rows(kernel_lasso.solve, len(code), *arguments, grain=2)
+    _in_chunks(kernel_lasso.solve, len(code), *arguments)
     return out

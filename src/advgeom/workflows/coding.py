@@ -1,9 +1,9 @@
 """The sparse-coding side of `train`: its data, its dictionaries, and coding a training set once."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from os import PathLike as Named
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.data import Source, load, natural_patches
 from advgeom.networks.selectivity import front
-from advgeom.sparse import LCA, learn_dictionary
+from advgeom.sparse import LCA, SparseCoder, learn_dictionary
 
 SCENES = "vanhateren"
 NEURONS, PATCH_SIZE, PATCH_VALUES = 768, 16, 1 << 27
@@ -39,12 +39,12 @@ class Unlabelled:
 
 
 def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Unlabelled:
-    """A data set's inputs; or whitened patches, from "vanhateren" or with `patch_size` from a folder of photographs."""
+    """A data set's inputs; or whitened patches of "vanhateren" or, with `patch_size`, of a folder."""
     scenes = isinstance(data, str) and data == SCENES
     if not scenes and patch_size is None:
         data = load(data)
         return Unlabelled(data.name, data.name, data.x_train, data.x_test)
-    if not isinstance(data, str | Named):
+    if not isinstance(data, str | os.PathLike):
         raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
     folder, size = (
         None if scenes else Path(data).expanduser(),
@@ -90,8 +90,8 @@ class Coding:
         networks.describe(model).update(data=data.name, coding={**given, **source, "seed": seed})
         return model
 
-    def _learn(self, x: Tensor, kind: str, checkpoints: Checkpoints, seed: int) -> nn.Module:
-        """Where the paper's step size could oscillate, the layer covers the same time in more, shorter steps."""
+    def _learn(self, x: Tensor, kind: str, checkpoints: Checkpoints, seed: int) -> SparseCoder:
+        """Where the paper's step size could oscillate, the same time passes in more, shorter steps."""
         threshold, steps = PAPER.get(kind, (None, 75))
         if self.lca_steps is not None:
             require_count("lca_steps", self.lca_steps)
@@ -110,15 +110,15 @@ class Coding:
         return layer
 
 
-def _stored(file: PathLike, shape: list[int], crop: int | None) -> nn.Module:
+def _stored(file: PathLike, shape: list[int], crop: int | None) -> SparseCoder:
     network = networks.load(file)
     options, layer = networks.describe(network)["options"], getattr(network, "lca", None)
     if not isinstance(layer, LCA):
         raise AdvgeomError(f"{file} has no LCA layer. Give a file that `advgeom train dictionary` wrote.")
     if (options["shape"], options["crop"]) != (shape, crop):
         raise AdvgeomError(
-            f"{file} codes {networks.describe(network).get('data')} inputs of shape {tuple(options['shape'])}, "
-            f"and these have shape {tuple(shape)}. Give a dictionary that was learned from such inputs."
+            f"{file} codes {networks.describe(network).get('data')} inputs of shape {options['shape']}, "
+            f"and these have shape {shape}. Give a dictionary that was learned from such inputs."
         )
     return layer
 
