@@ -1,6 +1,6 @@
 """Time to the same held-out energy: python benchmarks/dictionary.py DATA NEURONS THRESHOLD [SECONDS]
 
-Each rival learns for about SECONDS (20). `learn_dictionary` then runs from scratch with more and more
+Each rival learns for about SECONDS (12). `learn_dictionary` then runs from scratch with more and more
 batches, and the first run whose energy is no higher gives the time. All dictionaries are judged on the
 exact codes of 1,000 held-out inputs.
 """
@@ -77,4 +77,4 @@ def compare(name, neurons, threshold, seconds):
 
 if __name__ == "__main__":
     data, size, level, *limit = sys.argv[1:]
-    compare(data, int(size), float(level), int(limit[0]) if limit else 20)
+    compare(data, int(size), float(level), int(limit[0]) if limit else 12)

@@ -79,6 +79,10 @@ def test_transforms(make, x):
     assert torch.allclose(by_weight, lca.weight.grad, atol=1e-4)
     assert torch.allclose(gradient(torch.compile(nn.Sequential(lca), backend="aot_eager"), x), expected)
     assert torch.allclose(torch.func.vmap(lca)(x[:, None])[:, 0], lca(x), atol=1e-5)
+    with pytest.raises(RuntimeError):
+        torch.compile(lambda x: lca(x), backend="eager", fullgraph=True)(x)
+    with pytest.raises(RuntimeError):
+        torch.export.export(lca, (x,))
     direction = torch.randn_like(x)
     if lca.steps is None:
         with pytest.raises(NotImplementedError):

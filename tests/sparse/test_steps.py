@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import advgeom as ag
 from advgeom.sparse import dynamics, tuned
+from advgeom.sparse.dictionaries import Dictionary
 
 RULES = [{}, {"signed": True}, {"hard": True}, {"signed": True, "hard": True}]
 
@@ -191,3 +192,11 @@ def test_the_input_gradient_keeps_little(kernels, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
         code = lca(x)
     assert 0 < sum(kept) < 75 * code.nbytes / 20
+
+
+def test_the_tensor_loop_never_reads_a_value():
+    """Meta tensors hold none, so whatever would make a GPU wait for the host fails on them."""
+    x, schedule = torch.ones(3, 5, device="meta"), dynamics.Schedule(ag.LCA(1, 1).rule(), 3, 0.1, True)
+    dictionary = Dictionary(torch.ones(7, 5, device="meta"))
+    run = tuned.run(dictionary, schedule, x, True)
+    assert run.pull_back(dictionary, schedule, run.code, x.shape[1:], *run.kept).shape == x.shape

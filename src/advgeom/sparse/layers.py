@@ -100,10 +100,9 @@ class SparseCoder(nn.Module):
         return Inference(*parts[:4], *(part.movedim(len(batch), 0) for part in parts[4:]))
 
     def stable_step(self) -> float:
-        """The longest step size at which the energy is sure to fall, for any input."""
-        return self.snapshots(
-            self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
-        ).stable_step
+        """A step size up to which the soft threshold's energy is sure to fall, for any input."""
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        return self.snapshots(self.weight.to(dtype)).stable_step
 
     def _encode(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(self.weight.device.type):
@@ -116,10 +115,9 @@ class SparseCoder(nn.Module):
             return self.infer(x).code
         else:
             dictionary = self.snapshots(weight)
-            rows, weight = (
-                (rows, weight.view_as(weight)) if torch.is_grad_enabled() else (rows.detach(), weight)
-            )
-            code = Steps.apply(rows, weight, dictionary, self._schedule(dictionary, rule))
+            rows = rows if torch.is_grad_enabled() else rows.detach()
+            # The view is a graph node, from which `Steps` can tell whether the weights' gradient is wanted.
+            code = Steps.apply(rows, weight.view_as(weight), dictionary, self._schedule(dictionary, rule))
         return (code if len(batch) == 1 else code.reshape(batch + code.shape[1:])).to(x.dtype)
 
     def _schedule(self, dictionary: Dictionary, rule: Rule) -> Schedule:
