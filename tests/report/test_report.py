@@ -88,3 +88,8 @@ def test_large_pictures_shrink_but_one_changed_pixel_shows():
 
 def test_rounding_never_hides_an_exception():
     assert [words.percent(share) for share in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
+
+
+def test_intervals_match_the_closed_form():
+    assert words.interval(0, 10) == f"95% interval 0% to {1 - 0.025**0.1:.1%}"
+    assert words.interval(10, 10) == f"95% interval {0.025**0.1:.1%} to 100%"

@@ -95,7 +95,8 @@ def _colours(audit: "Audit") -> dict[str, str]:
 
 def _tiles(audit: "Audit") -> list[tuple[str | None, str, str, str]]:
     """The headline numbers: each with its attack if it has one, a label, the value and what it means."""
-    tiles: list[Any] = [(None, "Accuracy", words.percent(audit.accuracy), "without an attack")]
+    sampled = words.interval(int((audit.predicted == audit.labels).sum()), len(audit.labels))
+    tiles: list[Any] = [(None, "Accuracy", words.percent(audit.accuracy), f"without an attack ({sampled})")]
     if within := audit.summary()["budget"]:
         budget = f"within {words.NORMS[within['norm']]} {spoken(audit, within['norm'], within['size'])}"
         tiles.append((None, "Robust accuracy", words.percent(within["robust_accuracy"]), budget))

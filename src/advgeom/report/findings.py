@@ -137,7 +137,7 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
         if half == 0:
             claim = f"Half of the {subject} are outside their class from the first layer, “{layers[0]}”."
         elif half == len(layers) - 1:
-            claim = f"Most {subject} stay with their own class until the last layer, “{layers[-1]}”."
+            claim = f"Most of the {subject} stay with their class until the last layer, “{layers[-1]}”."
 
     def own(paths: list[Trace], layer: int) -> str:
         return percent(float(torch.cat([path.ratio[path.traced, layer] for path in paths]).mean()))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from scipy.special import betaincinv
+
 NORMS = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "L∞"}
 TITLES = {
     **NORMS,
@@ -38,6 +40,13 @@ def percent(share: float) -> str:
     if math.isnan(share):
         return "n/a"
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def interval(hits: int, n: int) -> str:
+    """The exact (Clopper-Pearson) 95% confidence interval of a share."""
+    low = betaincinv(hits, n - hits + 1, 0.025) if hits else 0
+    high = betaincinv(hits + 1, n - hits, 0.975) if hits < n else 1
+    return f"95% interval {percent(low)} to {percent(high)}"
 
 
 def size(value: float) -> str:
