@@ -138,3 +138,10 @@ def test_the_crossing_kernel_matches_its_definition(seed, features, threshold):
     offset = torch.linspace(-1, 4, 5, dtype=torch.float64)
     arguments = base / 3, normal, threshold * each, normal, offset, (-x, 1 - x), 5 * each
     torch.testing.assert_close(cross(*arguments), cross_by_bisection(*arguments), atol=1e-8, rtol=0)
+
+
+def test_the_worst_case_of_a_linear_model_is_a_corner_whether_or_not_it_fools():
+    model, x, y = problem((30,), 2, hidden=0)
+    y[0] = 1 - y[0]
+    uphill = (model[-1].weight[1 - y] - model[-1].weight[y]).sign()
+    torch.testing.assert_close(A.worst_case(model, x, y, A.PGD(0.01)), (x + 0.01 * uphill).clamp(0, 1))

@@ -9,7 +9,7 @@ from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.penalty import CarliniWagner, ElasticNet
 from advgeom.attacks.pgd import PGD, SignDescent, Sweep
 from advgeom.attacks.rubbish import rubbish
-from advgeom.attacks.run import attack
+from advgeom.attacks.run import attack, worst_case
 from advgeom.attacks.square import Square
 from advgeom.attacks.standard import Standard
 from advgeom.attacks.strengthen import strengthen, transfer
@@ -34,4 +34,5 @@ __all__ = [
     "rubbish",
     "strengthen",
     "transfer",
+    "worst_case",
 ]

@@ -3,6 +3,7 @@
 import math
 import numbers
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 from advgeom.attacks import noise
 from advgeom.attacks.domain import Domain
 from advgeom.attacks.goal import Goal
-from advgeom.attacks.method import Method
+from advgeom.attacks.method import Method, iterate
+from advgeom.attacks.pgd import PGD
 from advgeom.attacks.task import Ledger, Task
 from advgeom.core.accelerate import accelerated
 from advgeom.core.adversarial import Adversarial, Status
@@ -98,17 +100,10 @@ def search(
     chunk = max(net.batch_size, CHUNK_VALUES // math.prod(domain.shape))
     with progress(type(method).__name__, len(pending)) as advance:
         for rows in pending.tensor_split(math.ceil(len(pending) / chunk)) if len(pending) else ():
-            clean = x[rows].flatten(1).to(net.device, domain.dtype)
-            ledger = Ledger(clean, method.measure, method.strongest)
             per_row = {"logits": logits, "label": label, "rival": targets, "slack": slack, "key": key}
-            taken: dict[str, Any] = {
-                k: v if v is None else v[rows].to(net.device) for k, v in per_row.items()
-            }
-            earlier = clean[:, :0] if hint is None else hint[rows].flatten(1).to(clean) - clean
-            places = torch.arange(len(rows), device=net.device)
-            task = Task(fast, goal, domain, ledger, method.limit, places, clean, hint=earlier, **taken)
-            if hint is not None:
-                task.evaluate(earlier)
+            taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
+            task = _task(fast, goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
+            ledger = task.ledger
             method.run(task)
             confirmed, fresh = _confirm(net, task)
             won = rows[confirmed.to(x.device)]
@@ -146,6 +141,38 @@ def search(
             "seed": seed,
         },
     )
+
+
+def worst_case(
+    model: Model, x: Tensor, y: Tensor, method: PGD, *, bounds: Bounds = (0, 1), seed: int = 0
+) -> Tensor:
+    """Where one run of PGD ends for each input, fooled or not: what adversarial training learns from."""
+    with classifier(model, x := as_inputs(x), seed=seed) as net:
+        logits, domain = net.logits(x), Domain(x, bounds, None, net.device)
+        per_row = {"logits": logits, "label": as_labels(y, len(x), net.classes), "rival": None}
+        per_row |= {"slack": _slack(logits, net), "key": noise.keys(x, seed)}
+        method = replace(method, keep="strongest")
+        task = _task(accelerated(net), Goal(False, None, 1), domain, method, x, None, per_row)
+        return domain.snap(task.clean, iterate(method, task).change).view_as(x).to(x) if len(x) else x
+
+
+def _task(
+    net: Classifier,
+    goal: Goal,
+    domain: Domain,
+    method: Method,
+    x: Tensor,
+    hint: Tensor | None,
+    per_row: dict[str, Any],
+) -> Task:
+    clean = x.flatten(1).to(net.device, domain.dtype)
+    ledger, rows = Ledger(clean, method.measure, method.strongest), torch.arange(len(x), device=net.device)
+    earlier = clean[:, :0] if hint is None else hint.flatten(1).to(clean) - clean
+    placed: dict[str, Any] = {name: v if v is None else v.to(net.device) for name, v in per_row.items()}
+    task = Task(net, goal, domain, ledger, method.limit, rows, clean, hint=earlier, **placed)
+    if hint is not None:
+        task.evaluate(earlier)
+    return task
 
 
 def _targets(target: Any, label: Tensor, classes: int, key: Tensor) -> Tensor | None:

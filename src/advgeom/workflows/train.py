@@ -1,7 +1,6 @@
 """Training a named network on a data set."""
 
 import math
-import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,9 +8,9 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from advgeom import networks
-from advgeom.attacks import PGD, attack
+from advgeom.attacks import PGD, worst_case
 from advgeom.core.classifier import classifier, decide
-from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import Bounds, as_box, require_count, require_positive
 from advgeom.core.storage import PathLike, fingerprint
 from advgeom.data import Data, Source, load
@@ -173,7 +172,6 @@ def _classifier(
 def _adversary(method: PGD, bounds: Bounds) -> Adversary:
     def perturb(model: nn.Module, x: Tensor, y: Tensor, done: float) -> Tensor:
         now = replace(method, budget=method.budget * min(1, done / RAMP))
-        with warnings.catch_warnings(action="ignore", category=AdvgeomWarning):  # it starts at chance
-            return attack(model, x, y, now, bounds=bounds, seed=int(done * 2**31)).examples
+        return worst_case(model, x, y, now, bounds=bounds, seed=int(done * 2**31))
 
     return perturb
