@@ -69,5 +69,11 @@ def test_unclear_layers_are_refused():
         preferred_stimuli(at_layer(model, "11"), [0], torch.ones(1, 2))
 
 
+def test_a_view_of_a_plain_function_runs_its_modules_in_evaluation_mode():
+    model = nn.Sequential(nn.Linear(6, 2), nn.Dropout())
+    found = preferred_stimuli(margins(lambda s: model(s)), [1], torch.ones(1, 6))
+    assert torch.cosine_similarity(found, model[0].weight.diff(dim=0)) > 0.999 and model[1].training
+
+
 def test_margins_see_through_a_softmax():
     assert margins(nn.Softmax(1))(torch.tensor([[1.0, 500, 3]])).tolist() == [[-499, 497, -497]]

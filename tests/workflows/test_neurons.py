@@ -79,6 +79,11 @@ def test_weights_are_not_used_behind_a_normalisation():
     assert "The contours are flat" in report.page(result)
 
 
+def test_a_bare_layer_in_double_precision():
+    result = ag.neurons(nn.Linear(5, 3).double(), torch.randn(30, 5), **SMALL)
+    assert result.settings["preferred"] == "weights" and result.curvature.iso.abs().max() < 1e-9
+
+
 def test_a_silent_layer_still_gets_a_report():
     model = nn.Sequential(OrderedDict(fc=nn.Linear(5, 3), hidden=nn.Linear(3, 3), off=nn.Threshold(99, 0)))
     page = report.page(ag.neurons(model, torch.rand(20, 5), layer="off", **SMALL))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_inputs, as_tensor, require_count
 from advgeom.core.model import Model, borrowed, placement
+from advgeom.response.views import behind
 
 BATCH_VALUES = 1 << 19  # of stimuli or of responses, whichever are larger
 MAX_DIFFERENCED = 4096  # features up to which a missing gradient is replaced by differences
@@ -151,7 +152,7 @@ def probing(
     """Borrow `response`, and check the `stimuli` that tell which inputs it takes."""
     require_count("seed", seed, 0)
     like = as_inputs(stimuli, name)
-    with borrowed(response, seed):
+    with borrowed(behind(response), seed):
         yield Probe(response, like, isinstance(stimuli, np.ndarray), batch_size), like
 
 

@@ -30,8 +30,13 @@ def margins(model: Model, *, output: Selector = None) -> nn.Module:
     return _MarginView(model, output)
 
 
+def behind(response: Model) -> Model:
+    """The user's model, if `response` is a view of one."""
+    return response.model if isinstance(response, _View) else response
+
+
 class _View(nn.Module):
-    """Holds the user's module as a submodule, so that borrowing the view borrows the module."""
+    """Holds the user's module as a submodule, so that its device and type can be read off the view."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()

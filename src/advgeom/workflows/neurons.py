@@ -236,7 +236,7 @@ def _classifier_paths(
     walks = rs.classifier_attack(model, x, targets, step_size=0.002 * (high - low) or 1, **options)
     moving = walks.diff(dim=1).flatten(2).any(2).any(0)
     walks = walks[:, : max(1, int(moving.sum())) + 1].reshape(len(x), -1, *pool.shape[1:])
-    with borrowed(respond):
+    with borrowed(model):
         probe = Probe(respond, walks[:, 0], False, None)
         change = (probe(walks[:, -1]) - probe(walks[:, 0]))[:, units]
     rising = change.argmax(1)
