@@ -11,8 +11,7 @@ from advgeom.core.inputs import require_count
 from advgeom.core.model import Model, borrowed, owner, placement
 from advgeom.core.outputs import Reader, Selector
 
-CPU_BATCH_BYTES = 16 << 20  # a pass is fastest while its activations stay in the last-level cache
-GPU_BATCH_BYTES = 1 << 30
+CACHE_BYTES, CPU_BYTES, GPU_BYTES = 16 << 20, 192 << 20, 1 << 30  # of one pass's activations
 
 
 class Classifier:
@@ -33,15 +32,23 @@ class Classifier:
                 f"The model fails on inputs of shape {tuple(x.shape)} ({cause}). "
                 "Pass inputs shaped as in training."
             ) from error
-        logits, row_bytes = self._measure()
+        logits, self.row_bytes = self._measure()
         self.classes = logits.shape[1]
         # The spread of a logit between passes, from rounding or a random model: a second difference
         # over a step so small that nothing else shows in it.
         near, far = (self(self.sample * (1 - step)) for step in (2e-6, 4e-6))
         self.noise = float((logits - 2 * near + far).nan_to_num(0, 0, 0).square().mean().div(6).sqrt())
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
-        room = CPU_BATCH_BYTES if self.device.type == "cpu" else GPU_BATCH_BYTES
-        self.batch_size = batch_size or min(1024, max(2, 1 << int(room // row_bytes).bit_length() >> 1))
+        self.batch_size = batch_size or self.rows_per_pass(64)
+
+    def rows_per_pass(self, enough: int) -> int:
+        """What fits the cache, or if that is under `enough` rows to repay each layer's call, up to those."""
+        room = (
+            min(max(CACHE_BYTES, enough * self.row_bytes), CPU_BYTES)
+            if self.device.type == "cpu"
+            else GPU_BYTES
+        )
+        return min(1024, max(2, 1 << (room // self.row_bytes).bit_length() >> 1))
 
     def place(self, x: Tensor) -> Tensor:
         """A copy of `x` as the model takes it. The model may then write to its input."""

@@ -64,8 +64,7 @@ def trace(
     spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
     sample = source.take(spread)
     with classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
-        if batch_size is None and net.batch_size < 16:  # no activation is kept for a gradient, so more fit
-            net.batch_size *= 2
+        net.batch_size = batch_size or net.rows_per_pass(16)  # every layer is copied, so keep passes small
         as_labels(source.labels, len(source.labels), net.classes, "reference y")
         chosen = list_layers(model, net.sample, layers)
         named = examples if isinstance(examples, Mapping) else {None: examples}
