@@ -145,3 +145,19 @@ def test_the_worst_case_of_a_linear_model_is_a_corner_whether_or_not_it_fools():
     y[0] = 1 - y[0]
     uphill = (model[-1].weight[1 - y] - model[-1].weight[y]).sign()
     torch.testing.assert_close(A.worst_case(model, x, y, A.PGD(0.01)), (x + 0.01 * uphill).clamp(0, 1))
+
+
+@pytest.mark.parametrize("norm", [1, 2])
+def test_minimal_finds_features_that_have_no_gradient_until_a_threshold(norm):
+    x, y = (
+        torch.cat([0.9 + 0.1 * torch.rand(12, 20), torch.zeros(12, 40)], 1),
+        torch.zeros(12, dtype=torch.long),
+    )
+
+    def model(v):  # erasing bright features costs 10 in L1; raising one dark feature to 0.7 is enough
+        return 4 * (v[:, 20:] - 0.2).relu().square().sum(1) - 0.1 * (v[:, :20] - x[0, :20]).sum(1) - 1
+
+    visible = ag.attack(
+        lambda v: model(torch.cat([v[:, :20], 0 * v[:, 20:]], 1)), x, y, A.Minimal(norm)
+    ).distance
+    assert (ag.attack(model, x, y, A.Minimal(norm)).distance < 0.5 * visible).all()

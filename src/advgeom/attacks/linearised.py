@@ -48,7 +48,7 @@ class Linearised(Method):
         change, rate = state.change, self.rates[index]
         probe = change
         if rate > 0.1 and not self.cautious and state.blind.any():
-            spread = 0.5 * rate * state.blind * change.abs().amax(1, keepdim=True)
+            spread = 0.4 * math.sqrt(rate) * state.blind * change.abs().amax(1, keepdim=True)
             probe = change.addcmul(spread, task.normal(change.shape[1], round(rate * 1e6)))
         now = task.evaluate(probe, gradient=True)
         gradient = state.gradient = now.gradient.lerp(state.gradient, 0.5)
@@ -61,13 +61,17 @@ class Linearised(Method):
             needed = vecdot(gradient, now.change) + 2 * task.slack - now.value
         if self.norm == 0:  # no later search can stretch a saturated pixel, so aim past the boundary
             needed += 0.02 * state.gap
-        boldness: Tensor | int = 1
+        boldness = 1 - 0.6 * state.blind[:, 0]  # a feature cut back past its threshold would be lost
         if self.norm <= 1 and rate > 0.5:  # an unchanged gradient means a linear margin: go for the vertex
-            boldness = 1 + 1000 * (
+            boldness += 1000 * (
                 vector_norm(now.gradient - gradient, dim=1) <= 1e-5 * vector_norm(gradient, dim=1)
             )
-        state.change = self._move(task, change, gradient, needed, rate, boldness)
-        settled = vector_norm(state.change - change, dim=1) <= 0.01 * rate * vector_norm(change, dim=1)
+        moved, length = self._move(task, change, gradient, needed, rate, boldness), vector_norm(change, dim=1)
+        collapsed = (
+            vector_norm(moved, dim=1) < length / 4
+        )  # steps scale with the change, so it must not vanish
+        state.change = (0.7 * change).where(collapsed[:, None], moved) if collapsed.any() else moved
+        settled = vector_norm(state.change - change, dim=1) <= 0.01 * rate * length
         last = index + 1 == len(self.rates)
         if last or settled.any():
             state.estimate = self._estimate(task, state.change, gradient, needed)
