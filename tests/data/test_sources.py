@@ -197,3 +197,18 @@ def test_numbered_class_folders_keep_their_numbers(tmp_path):
             save(tmp_path, f"{label}/{i}.png", Image.new("L", (4, 4), int(label)))
     loaded = data.load(tmp_path)
     assert loaded.y_train.tolist() == (loaded.x_train[:, 0, 0, 0] * 255).round().tolist()
+
+
+def test_split_folders_are_never_taken_for_classes(tmp_path):
+    for split in ("Training", "Testing"):
+        for name in ("cat", "dog"):
+            (folder := tmp_path / "pets" / split / name).mkdir(parents=True)
+            Image.fromarray(np.full((4, 4), 0.5, np.float32)).save(folder / "a.tif")
+    pets = data.load(tmp_path / "pets")
+    assert pets.classes == ("cat", "dog")
+    assert (pets.x_train == 0.5).all()
+    (tmp_path / "pets/Testing").rename(tmp_path / "pets/seg_test")
+    with pytest.raises(AdvgeomError, match="looks like a split"):
+        data.load(tmp_path / "pets")
+    (tmp_path / "pets/seg_test").rename(tmp_path / "elsewhere")
+    assert data.load(tmp_path / "pets").classes == ("cat", "dog")

@@ -12,7 +12,7 @@ from advgeom.core.progress import progress
 from advgeom.data.dataset import Data
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-TEST_FOLDERS = ("test", "val", "valid", "validation")
+TRAIN_FOLDERS, TEST_FOLDERS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 TEST_EVERY = 5
 MAX_VALUES = 1 << 31  # 8 GB as float32
 
@@ -49,10 +49,25 @@ def read_folder(folder: Path) -> Data:
 
 
 def _split(folder: Path) -> tuple[Labelled, Labelled]:
-    held_out = next((folder / name for name in TEST_FOLDERS if (folder / name).is_dir()), None)
-    if held_out and (folder / "train").is_dir():
-        return _list(folder / "train"), _list(held_out)
+    inside = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_dir()}
+    train, test = (
+        next((inside[n] for n in names if n in inside), None) for names in (TRAIN_FOLDERS, TEST_FOLDERS)
+    )
+    if train and test:
+        return _list(train), _list(test)
     files = _list(folder)
+    nested = {label for file, label in files if file.parent != folder / label}
+    if len(nested) == len({label for _, label in files}) == 1:
+        return _split(folder / nested.pop())
+    if splits := sorted(
+        name
+        for name in nested
+        if re.search(r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])", name)
+    ):
+        raise AdvgeomError(
+            f"{folder / splits[0]} looks like a split with classes inside, not like a class. "
+            "Name the splits train and test, or give the folder that holds the classes."
+        )
     return [entry for i, entry in enumerate(files) if i % TEST_EVERY], files[::TEST_EVERY]
 
 
@@ -87,10 +102,12 @@ def _pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
-            deep = image.mode.startswith("I")  # 16 bits, which a conversion to RGB would clip
-            image = image.convert("F" if deep else "RGB")
+            white = {"I": 65535, "F": 1}.get(
+                image.mode[0], 255
+            )  # a conversion to RGB would clip the first two
+            image = image.convert("RGB" if white == 255 else "F")
     except (OSError, SyntaxError) as error:
         raise _unreadable(file, error) from error
     if image.size != size:
         image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / (65535 if deep else 255)
+    return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / white
