@@ -97,3 +97,13 @@ def test_the_command_prints_the_verdict(tmp_path, capsys):
     assert (
         "“w.pt (2)” shows no measurable difference in robustness from “w.pt (1)”" in capsys.readouterr().out
     )
+
+
+def test_a_model_that_gives_up_accuracy_is_not_called_more_robust():
+    model, data = prototype_problem()
+    result = ag.compare(
+        [model, Then(model, lambda z: z + torch.tensor([40.0, 0, 0]))], data, **QUICK | {"samples": 60}
+    )
+    assert result.norms("Then")[0]
+    assert result.verdict("Then") == "trade-off"
+    assert "less accurate" in result._repr_html_()

@@ -44,9 +44,7 @@ def audit(
     ] = None,
     references: options.References = None,
     k: options.Neighbours = None,
-    output: Annotated[
-        str | None, Option(metavar="KEY", help="Index or key of the scores, if the model returns several.")
-    ] = None,
+    output: options.Output = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -63,7 +61,7 @@ def audit(
         effort=effort,
         budget=budget,
         norm=norm.norm,
-        target=_index_or_name(target),
+        target=options.index_or_name(target),
         confidence=confidence,
         bounds=options.bounds(bounds),
         levels=levels,
@@ -72,7 +70,7 @@ def audit(
         layers=None if layers is None else [name.strip() for name in layers.split(",")],
         references=references,
         k=k,
-        output=_index_or_name(output),
+        output=options.index_or_name(output),
         batch_size=batch_size,
         seed=seed,
     )
@@ -105,7 +103,3 @@ def show(result: "Audit", out: Path) -> None:
     header = "attack", "success", "median distance", "leave their class", "typically at"
     terminal.table(header, rows, right=(1, 2, 3))
     terminal.say(f"Report: {out / 'report.html'}")
-
-
-def _index_or_name(text: str | None) -> int | str | None:
-    return int(text) if text is not None and text.removeprefix("-").isdecimal() else text

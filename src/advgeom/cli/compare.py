@@ -28,6 +28,7 @@ def compare(
     levels: options.Levels = None,
     references: options.References = None,
     k: options.Neighbours = None,
+    output: options.Output = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -46,6 +47,7 @@ def compare(
         levels=levels,
         references=references,
         k=k,
+        output=options.index_or_name(output),
         batch_size=batch_size,
         seed=seed,
     )

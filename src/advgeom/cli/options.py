@@ -45,6 +45,10 @@ def integers(text: str | None, option: str, example: str) -> list[int] | None:
         raise typer.BadParameter(f"{text!r} is no list like {example}.", param_hint=option) from error
 
 
+def index_or_name(text: str | None) -> int | str | None:
+    return int(text) if text is not None and text.removeprefix("-").isdecimal() else text
+
+
 def folder(out: Path | None, default: str, overwrite: bool) -> Path:
     """`out`, or else the first of default, default-2, default-3, ... that may be written."""
     names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
@@ -74,6 +78,9 @@ Shape = Annotated[str | None, typer.Option(metavar="C,H,W", help="The shape of o
 Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The state dict of a factory's model.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")
+]
+Output = Annotated[
+    str | None, typer.Option(metavar="KEY", help="Index or key of the scores, if the model returns several.")
 ]
 Effort = Annotated[float, typer.Option(help="Scales the steps of the minimal attacks.")]
 Levels = Annotated[int | None, typer.Option(help="Values per feature; 256 keeps examples 8-bit.")]

@@ -56,9 +56,11 @@ def verdicts(result: "Comparison") -> list[Finding]:
         failed = words.listing(
             [f"“{model}”" for model in (result.models[0], name) if not result.checks[model].reliable]
         )
+        trade = "harder to fool where it is right, but less" if above else "easier to fool, but more"
         claim = {
             "more robust": f"“{name}” is more robust than {base} in {above}.",
             "less robust": f"“{name}” is less robust than {base} in {below}.",
+            "trade-off": f"“{name}” is {trade} accurate than {base}.",
             "mixed": f"“{name}” is more robust than {base} in {above}, and less so in {below}.",
             "no measurable difference": f"“{name}” shows no measurable difference in robustness from {base}.",
             "unreliable": f"No verdict on “{name}”: gradients mislead the attacks on {failed}.",

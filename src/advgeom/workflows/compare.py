@@ -97,7 +97,7 @@ def compare(
     for name, model in named.items():
         with stage(f"Calibrating: {name}"):
             held = data.x_test[held_out], data.y_test[held_out]
-            calibrations[name] = ag.calibrate(model, *held, test=(inputs, labels), seed=seed, **running)
+            calibrations[name] = ag.calibrate(model, *held, seed=seed, **running)
         with stage(f"Attacking: {name}"):
             options = {
                 "temperature": calibrations[name].temperature,

@@ -76,16 +76,17 @@ class Comparison(Result):
         )
 
     def verdict(self, name: str) -> str:
-        """One of "more robust", "less robust", "mixed", "no measurable difference" and "unreliable".
+        """Of: "more robust", "less robust", "trade-off", "mixed", "no measurable difference", "unreliable".
 
         Distances are upper bounds, so a model whose check failed can lose, but it can neither win nor draw.
         """
         above, below = self.norms(name)
         theirs, ours = (self.checks[model].reliable for model in (self.models[0], name))
+        gain = self.differences[name]["accuracy"]
         if above and not below and ours:
-            return "more robust"
+            return "trade-off" if gain.high < 0 else "more robust"
         if below and not above and theirs:
-            return "less robust"
+            return "trade-off" if gain.low > 0 else "less robust"
         if not (ours and theirs):
             return "unreliable"
         return "mixed" if above else "no measurable difference"
@@ -154,7 +155,7 @@ class Comparison(Result):
 
 def _log_ratios(ours: Tensor, theirs: Tensor) -> Tensor:
     both = torch.stack([ours.cpu(), theirs.cpu()]).double()
-    logs = both.clamp_max(float(both.nan_to_num(posinf=0).max()) or 1).log()
+    logs = both.clamp(1e-30, float(both.nan_to_num(posinf=0).max()) or 1).log()
     return logs[0] - logs[1]
 
 
