@@ -164,7 +164,7 @@ def test_queries_count_the_rows_that_the_model_saw():
     seen = []
     model.register_forward_hook(lambda module, args, output: seen.append(len(output)))
     adv = ag.attack(model, x, y, A.Minimal(2))
-    assert 0 <= sum(seen) - adv.queries.sum() <= 16  # four probes of four inputs
+    assert 0 <= sum(seen) - adv.queries.sum() <= 24  # six probes of four inputs
 
 
 def test_a_thousand_classes_cost_no_more_than_ten():
@@ -201,3 +201,13 @@ def test_rubbish_reaches_each_class_in_turn(start):
     assert from_data.all() if start == "pixels" else not from_data.any()
     free = ag.rubbish(model, like=x, n=8, start=start, targeted=False, bounds=None)
     assert (model(free.examples).softmax(1).amax(1) >= 0.95).all()
+
+
+def test_levels_leave_untouched_pixels_alone_in_double_precision():
+    model, x, y = problem()
+    single = ag.attack(model, x, y, A.Minimal(0), levels=256).distance
+    assert (
+        ag.attack(model.double(), x.double(), y, A.Minimal(0), levels=256).distance.sum() <= single.sum() + 2
+    )
+    with pytest.warns(ag.AdvgeomWarning, match="not on the 256 levels"):
+        ag.attack(model, x * 0.9, y, A.PGD(0.1), levels=256)

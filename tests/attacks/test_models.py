@@ -120,6 +120,8 @@ def test_bad_labels_are_named(entry):
         lambda: A.Square(math.nan),
         lambda: A.Sweep(A.Minimal(2), [0.1]),
         lambda: ag.attack(*problem(), A.Minimal),
+        lambda: ag.attack(*problem(), A.Minimal(2), seed=None),
+        lambda: ag.attack(lambda v: torch.tensor(v.numpy()), *problem()[1:], A.Minimal(2)),
         lambda: ag.attack(*problem(), A.Minimal(2), confidence=95),
         lambda: ag.attack(*problem(), A.Minimal(2), target=9),
         lambda: ag.attack(*problem(), A.Minimal(2), bounds=(1, 0)),
@@ -155,6 +157,11 @@ def test_saturation_does_not_change_the_distances(method):
         (lambda z: {"a": -z, "b": z}, "b"),
         (lambda z: -z, torch.neg),
         (lambda z: z[:, 1:] - z[:, :1], None),
+        (lambda z: 1 / (1 + (z[:, 0] - z[:, 1]).exp()), None),
+        (lambda z: (3 * z).sigmoid(), None),
+        (lambda z: (100 * z).softmax(1).log(), None),
+        (lambda z: nn.functional.pad(z, (0, 1), value=-1e9), None),
+        (lambda z: nn.functional.pad(z, (0, 2), value=-math.inf), None),
         (lambda z: (z[:, 1] - z[:, 0]).squeeze(), None),
         (lambda z: (z[:, 1:] - z[:, :1]).sigmoid().squeeze(1), None),
     ],
@@ -179,3 +186,16 @@ def test_torchscript_and_arrays():
     scripted = torch.jit.script(nn.Sequential(model, nn.Softmax(1)))
     found = ag.attack(scripted, x.numpy(), y.tolist(), A.Minimal(2)).distance
     torch.testing.assert_close(found, ag.attack(model, x, y, A.Minimal(2)).distance, rtol=0.01, atol=1e-4)
+
+
+def test_a_model_may_use_autocast():
+    inner, x, y = convolutional()
+
+    class Mixed(Then):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return self.model(x)
+
+    assert ag.attack(
+        Mixed(nn.Sequential(inner[0], nn.Flatten(), nn.Linear(144, 3))), x, y, A.Minimal(2)
+    ).success.all()

@@ -49,11 +49,13 @@ class APGD(Method):
         return points
 
     def run(self, task: Task) -> None:
-        aimed = self.loss == "dlr" and not task.goal.targeted
-        for rank, rival in enumerate(
-            rivals(task.logits, task.label, self.targets).T if aimed else [task.rival]
-        ):
-            iterate(self, task.aim(rival).fork(rank + aimed)[~task.found])
+        if self.loss == "ce" or task.goal.targeted:
+            iterate(self, task.fork(self.loss == "dlr")[~task.found])
+            return
+        # The strongest rival fools most of what can be fooled. The others then share their passes.
+        for classes in rivals(task.logits, task.label, self.targets).tensor_split([1], 1):
+            aimed = task.repeat(classes.shape[1]).aim(classes.flatten())
+            iterate(self, aimed.fork(classes.flatten() + 1)[~aimed.found])
 
     def start(self, task: Task) -> State:
         change, zero = random_start(task, self.norm), task.clean.new_zeros(len(task))
@@ -87,4 +89,4 @@ class APGD(Method):
         if index:
             ahead = project(task, ahead.lerp_(2 * change - state.previous, 0.25), self.norm)
         state.previous, state.change = change, ahead
-        return now.met
+        return task.found

@@ -119,7 +119,7 @@ def _fit(logits: Tensor, labels: Tensor) -> float:
     finite = logits.nan_to_num(neginf=0)  # a masked class has probability 0 at any temperature
     wanted = finite.gather(1, labels[:, None]).mean()
     if bool((logits.argmax(1) == labels).all()):
-        wanted = wanted.lerp(finite.mean(), 1 / (len(labels) + 2))
+        wanted = wanted.lerp(finite.gather(1, logits.topk(2).indices[:, 1:]).mean(), 1 / (len(labels) + 2))
     low, high = -math.log(HOTTEST), math.log(HOTTEST)
     for _ in range(30):
         middle = (low + high) / 2

@@ -105,7 +105,7 @@ def check(
 def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> Iterator[Finding]:
     """Tests on the outputs and gradients themselves."""
     logits = net.logits(adv.inputs)
-    scale = logits.nan_to_num(0, 0, 0).abs().amax(1)
+    scale = logits.nan_to_num(0, 0).topk(2).values.abs().amax(1)
     varying = _share((net.logits(adv.inputs) - logits).abs().amax(1) > max(1e-5, net.precision) * scale)
     yield _finding(
         "repeatable", varying, 0, f"The output differs between two passes for {varying:.0%} of the inputs."

@@ -32,7 +32,7 @@ class Domain:
                     "levels divide the range between the bounds. Pass finite bounds with them."
                 )
             self.tolerance = (
-                2 * torch.finfo(self.dtype).eps * float(self.upper.abs().maximum(self.lower.abs()).max())
+                2 * torch.finfo(torch.float32).eps * float(self.upper.abs().maximum(self.lower.abs()).max())
             )
 
     def size(self, change: Tensor, norm: float) -> Tensor:
@@ -46,6 +46,10 @@ class Domain:
             point = (index / (self.levels - 1) * self.span + self.lower).clamp_(self.lower, self.upper)
             point = point.where((point - clean).abs() > self.tolerance, clean)
         return point.to(self.stored).to(self.dtype)
+
+    def on_levels(self, x: Tensor) -> bool:
+        clean = x[:256].flatten(1).to(self.lower)
+        return torch.equal(self.snap(clean, torch.zeros_like(clean)), clean)
 
     def inside(self, clean: Tensor, reach: float) -> Tensor:
         """The largest change per feature, up to the signed `reach`, that gives a valid input."""

@@ -42,7 +42,7 @@ class Minimal(Method):
         require_positive("effort", self.effort)
 
     def run(self, task: Task) -> None:
-        state = self._race(task)
+        state = self.race(task)
         if self.norm == 0:
             self._thin(task, state)
         else:
@@ -67,7 +67,7 @@ class Minimal(Method):
     def _scaled(self, usual: int, least: int = 1) -> int:
         return max(least, round(usual * self.effort))
 
-    def _race(self, task: Task) -> State:
+    def race(self, task: Task) -> State:
         """The state of each input's nearest rival."""
         n, rounds = len(task), TARGETED if task.goal.targeted else RACE
         if not task.goal.targeted:

@@ -20,9 +20,9 @@ def keys(rows: Tensor, seed: int) -> Tensor:
     return torch.tensor(sums, dtype=torch.int64, device=rows.device)
 
 
-def fork(key: Tensor, branch: int) -> Tensor:
+def fork(key: Tensor, branch: Tensor | int) -> Tensor:
     """Another key for each branch."""
-    return (key * _MULTIPLIER + zlib.crc32(str(branch).encode())) % _MODULUS
+    return (key + branch + 1) * _MULTIPLIER % _MODULUS
 
 
 def draw(key: Tensor, count: int, dtype: torch.dtype, *, normal: bool = False) -> Tensor:

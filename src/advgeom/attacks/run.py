@@ -82,7 +82,13 @@ def search(
     if confidence is not None and not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
         raise AdvgeomError(f"confidence is {confidence!r}, but must lie between 0 and 1, such as 0.9.")
     require_positive("temperature", temperature)
-    domain = Domain(x, bounds, levels, net.device)
+    net, domain = net.steadied(), Domain(x, bounds, levels, net.device)
+    if warn and levels is not None and not domain.on_levels(x):
+        warnings.warn(
+            f"The inputs are not on the {levels} levels, so each distance includes their rounding.",
+            AdvgeomWarning,
+            stacklevel=3,
+        )
     x = x.clone(memory_format=torch.contiguous_format)
     label = torch.full((len(x),), -1, device=x.device) if labels is None else labels.to(x.device, copy=True)
     key = noise.keys(x, seed)
@@ -130,7 +136,7 @@ def search(
         predicted=decide(logits),
         confidence=goal.certainty(logits),
         status=status,
-        queries=queries,
+        queries=queries * net.passes,
         norm=method.measure,
         settings={
             **method.describe(),
@@ -194,9 +200,14 @@ def _storable(bound: Any) -> Tensor | float | None:
 
 
 def _slack(logits: Tensor, net: Classifier) -> Tensor:
-    """Safely above the error of a margin, which changes with batch size and layout."""
+    """Safely above the error of a margin, which changes with batch size and layout.
+
+    Only the leading logits set its scale, as a masked class may sit at -1e9. The far larger spread
+    of a random model gets less room, which would otherwise count as robustness.
+    """
     relative = min(max(32 * net.precision, 1e-9), max(2 * net.precision, 1e-4))
-    return relative * logits.nan_to_num(0, 0, 0).abs().amax(1) + 8 * net.noise
+    scale = logits.nan_to_num(0, 0).topk(2).values.abs().amax(1)
+    return relative * scale + (8 if net.passes == 1 else 4) * net.noise
 
 
 def _confirm(net: Classifier, task: Task) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 
 from advgeom.attacks.apgd import APGD
 from advgeom.attacks.method import Method, require_norm
+from advgeom.attacks.minimal import Minimal
+from advgeom.attacks.ray import search_ray
 from advgeom.attacks.square import Square
 from advgeom.attacks.task import Task
 from advgeom.core.inputs import require_positive
@@ -12,10 +14,10 @@ from advgeom.core.inputs import require_positive
 
 @dataclass(frozen=True)
 class Standard(Method):
-    """The worst case per input of APGD on the cross-entropy, targeted APGD and Square.
+    """The worst case per input of APGD on the cross-entropy, `Minimal`'s race, targeted APGD and Square.
 
-    This is AutoAttack's standard suite (Croce and Hein 2020) at its usual lengths, less FAB. Each
-    attack sees only the inputs that survived the ones before. Robust accuracy is 1 - success.mean().
+    This is AutoAttack's standard suite (Croce and Hein 2020) at its usual lengths, with the race in place of
+    FAB. Each attack sees only the inputs that survived those before. Robust accuracy is 1 - success.mean().
     """
 
     budget: float
@@ -29,5 +31,7 @@ class Standard(Method):
     def run(self, task: Task) -> None:
         if self.budget > 0:
             APGD(self.budget, norm=self.norm).run(task)
+            if len(left := task[~task.found]):
+                search_ray(left, Minimal(self.norm, effort=2).race(left).change, steps=6)
             APGD(self.budget, norm=self.norm, loss="dlr").run(task)
             Square(self.budget, norm=self.norm).run(task)

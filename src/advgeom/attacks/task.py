@@ -120,7 +120,7 @@ class Task:
         """The same rows, with losses that favour these classes. The goal stays as it is."""
         return replace(self, rival=rival)
 
-    def fork(self, branch: int) -> "Task":
+    def fork(self, branch: Tensor | int) -> "Task":
         """The same rows with other random numbers."""
         return replace(self, key=noise.fork(self.key, branch))
 

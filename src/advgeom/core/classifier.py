@@ -1,5 +1,8 @@
 """Any classifier as one function from inputs to logits."""
 
+import copy
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +15,7 @@ from advgeom.core.model import Model, borrowed, owner, placement
 from advgeom.core.outputs import Reader, Selector
 
 CACHE_BYTES, CPU_BYTES, GPU_BYTES = 16 << 20, 192 << 20, 1 << 30  # of one pass's activations
+RANDOM_PASSES = 16
 
 
 class Classifier:
@@ -26,18 +30,21 @@ class Classifier:
         self.sample = self.place(sample)
         try:
             self.read = Reader(model, self.place(sample), output)
-        except RuntimeError as error:
-            cause = str(error).strip().splitlines()[-1]
+        except AdvgeomError:
+            raise
+        except (RuntimeError, ValueError) as error:
             raise AdvgeomError(
-                f"The model fails on inputs of shape {tuple(x.shape)} ({cause}). "
+                f"The model fails on inputs of shape {tuple(x.shape)} ({_cause(error)}). "
                 "Pass inputs shaped as in training."
             ) from error
+        self.passes = 1
         logits, self.row_bytes = self._measure()
         self.classes = logits.shape[1]
-        # The spread of a logit between passes, from rounding or a random model: a second difference
-        # over a step so small that nothing else shows in it.
+        # The spread of a leading logit between passes, from rounding or a random model: a second
+        # difference over a step so small that nothing else shows in it.
         near, far = (self(self.sample * (1 - step)) for step in (2e-6, 4e-6))
-        self.noise = float((logits - 2 * near + far).nan_to_num(0, 0, 0).square().mean().div(6).sqrt())
+        bends = (logits - 2 * near + far).gather(1, logits.topk(2).indices).nan_to_num(0, 0, 0)
+        self.noise = float(bends.square().mean().div(6).sqrt())
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
         self.batch_size = batch_size or self.rows_per_pass(64)
 
@@ -54,18 +61,38 @@ class Classifier:
         """A copy of `x` as the model takes it. The model may then write to its input."""
         return x.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def steadied(self) -> "Classifier":
+        """For a random model, the mean of several passes: an example must not rest on one lucky draw."""
+        first, second = self(self.sample), self(self.sample)
+        if self.passes > 1 or torch.allclose(
+            first, second, max(1e-3, 4 * self.precision), 1e-5, equal_nan=True
+        ):
+            return self
+        steady = copy.copy(self)
+        steady.passes, steady.noise = RANDOM_PASSES, self.noise / math.sqrt(RANDOM_PASSES)
+        return steady
+
     def __call__(self, x: Tensor) -> Tensor:
         """Logits of one batch, differentiable if autograd is on."""
-        return self.read(self.model, self.place(x))
+        draws = [self.read(self.model, self.place(x)) for _ in range(self.passes)]
+        return draws[0] if self.passes == 1 else torch.stack(draws).mean(0)
 
     def gradient(self, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """One batch's logits, each row's loss, and its gradient, which is zero where the graph is cut."""
-        with torch.enable_grad():
-            logits = self(x := x.detach().requires_grad_())
-            value = loss(logits)
-        if not value.requires_grad:
-            return logits, value, torch.zeros_like(x)
-        (slope,) = torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)
+        try:
+            with torch.enable_grad():
+                logits = self(x := x.detach().requires_grad_())
+                value = loss(logits)
+            if not value.requires_grad:
+                return logits, value, torch.zeros_like(x)
+            (slope,) = torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)
+        except RuntimeError as error:
+            if not re.search(r"numpy\(\)|[Ii]nference tensor|inplace operation|not implemented", str(error)):
+                raise
+            raise AdvgeomError(
+                f"The model cannot be differentiated ({_cause(error)}). Repair that, or pass "
+                "lambda x: model(x.detach()) for gradient-free attacks."
+            ) from error
         return logits.detach(), value.detach(), slope
 
     def logits(self, x: Tensor) -> Tensor:
@@ -89,6 +116,10 @@ class Classifier:
                 hook.remove()
         seen = sum(sizes) if len(sizes) > 1 else 64 * sizes[0]
         return logits, seen // len(self.sample)
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
 
 
 def decide(logits: Tensor) -> Tensor:

@@ -37,6 +37,8 @@ def forward_of(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
 
         @staticmethod
         def backward(ctx: Any, gradient: Tensor) -> Tensor:
-            return F.pixel_shuffle(F.conv2d(gradient, blocks, stride=BLOCK, padding=padding), BLOCK)
+            return F.pixel_shuffle(
+                F.conv2d(gradient, blocks.to(gradient.dtype), stride=BLOCK, padding=padding), BLOCK
+            )
 
     return lambda x: plain(x) if x.shape[-1] % BLOCK or x.shape[-2] % BLOCK else Convolution.apply(x)

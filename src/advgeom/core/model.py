@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import require_count
 
 Model = Callable[[Tensor], Any]
 
@@ -40,6 +41,7 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
             f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or a "
             "function; load a state dict into its module first."
         )
+    require_count("seed", seed, 0)
     module = owner(model)
     training = [part for part in module.modules() if getattr(part, "training", False)]
     learning = [weight for weight in module.parameters() if weight.requires_grad]

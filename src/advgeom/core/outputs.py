@@ -65,11 +65,12 @@ class _LastSquash(TorchFunctionMode):
 
     before: Tensor | None = None
     after: Tensor | None = None
+    sigmoid = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if args and getattr(func, "__name__", "") in ("softmax", "sigmoid", "expit"):
-            self.before, self.after = args[0], result
+            self.before, self.after, self.sigmoid = args[0], result, func.__name__ != "softmax"
         return result
 
 
@@ -78,37 +79,47 @@ class Reader:
 
     Probabilities saturate, and their gradient with them, so the logits are taken from before the
     final softmax or sigmoid. Where that cannot be seen (TorchScript, an ensemble's mean), they are
-    the probabilities' logarithms. One logit z becomes the two classes (0, z).
+    worked out from the probabilities. One logit z becomes the two classes (0, z).
     """
 
     def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
         self.selector = selector
-        scores, hidden = self._watch(model, sample)
-        self.precision = torch.finfo(scores.dtype).eps
-        finite = scores[scores.isfinite().all(1)].double()
-        unit = len(finite) > 0 and bool(((finite >= 0) & (finite <= 1)).all())
+        scores, hidden, self.sigmoid = self._watch(model, sample.clone())
+        self.precision, self.squashed = torch.finfo(scores.dtype).eps, hidden is not None
         one = scores.shape[1] == 1
-        sums_to_one = bool(((finite.sum(1) - 1).abs() < max(1e-5, 4 * self.precision)).all())
-        self.probabilities = unit and (hidden is not None if one else sums_to_one)
-        self.squashed = self.probabilities and hidden is not None
+        if one and not self.squashed and _within_unit(scores):  # a logit would leave [0, 1] on wild inputs
+            scores = torch.cat([self._watch(model, sample * factor)[0] for factor in (-100, 100)])
+        total = scores.double().sum(1)
+        sums_to_one = bool(((total[total.isfinite()] - 1).abs() < max(1e-5, 4 * self.precision)).all())
+        self.probabilities = _within_unit(scores) and (one or sums_to_one)
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
         if self.squashed:
-            scores, hidden = self._watch(model, x)
+            scores, hidden, _ = self._watch(model, x)
         else:
             scores, hidden = select(model(x), len(x), self.selector), None
-        logits = scores if hidden is None else hidden
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if self.probabilities and hidden is None:
-            logits = logits.clamp_min(torch.finfo(logits.dtype).tiny).log()
-        return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+        logits = (scores if hidden is None else hidden).to(torch.promote_types(scores.dtype, torch.float32))
+        tiny, one = torch.finfo(logits.dtype).tiny, logits.shape[1] == 1
+        if hidden is None and self.probabilities:
+            logits = logits.clamp_min(tiny).log() - ((1 - logits).clamp_min(tiny).log() if one else 0)
+        elif hidden is not None and self.sigmoid and not one:  # classes whose sigmoids round alike are tied
+            told = scores.to(logits).clamp(tiny, 1 - self.precision / 2).logit()
+            logits = told.detach() + (logits - logits.detach())
+        return torch.cat([torch.zeros_like(logits), logits], 1) if one else logits
 
-    def _watch(self, model: Model, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The scores, and the values behind them if they came straight from a softmax or sigmoid."""
+    def _watch(self, model: Model, x: Tensor) -> tuple[Tensor, Tensor | None, bool]:
+        """The scores; the values behind them if they came from a softmax or sigmoid; and which of the two."""
         with _LastSquash() as last:
             output = model(x)
         scores = select(output, len(x), self.selector)
         if last.before is None or last.after is None or last.after.numel() != scores.numel():
-            return scores, None
-        direct = torch.allclose(last.after.reshape(scores.shape).to(scores), scores, 0, 0, equal_nan=True)
-        return scores, last.before.reshape(scores.shape) if direct else None
+            return scores, None, False
+        after = last.after.reshape(scores.shape).to(scores)
+        forms = (after,) if last.sigmoid else (after, after.log())
+        direct = any(torch.allclose(form, scores, 0, 0, equal_nan=True) for form in forms)
+        return scores, last.before.reshape(scores.shape) if direct else None, last.sigmoid
+
+
+def _within_unit(scores: Tensor) -> bool:
+    finite = scores[scores.isfinite()]
+    return len(finite) > 0 and bool(((finite >= 0) & (finite <= 1)).all())

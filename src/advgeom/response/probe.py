@@ -150,7 +150,6 @@ def probing(
     response: Model, stimuli: Any, name: str, batch_size: int | None, seed: int
 ) -> Iterator[tuple[Probe, Tensor]]:
     """Borrow `response`, and check the `stimuli` that tell which inputs it takes."""
-    require_count("seed", seed, 0)
     like = as_inputs(stimuli, name)
     with borrowed(behind(response), seed):
         yield Probe(response, like, isinstance(stimuli, np.ndarray), batch_size), like
