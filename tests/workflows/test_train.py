@@ -24,7 +24,7 @@ def test_adversarial_training_gives_up_fragile_features():
     x = torch.cat([0.5 + 0.3 * sign, 0.5 + 0.05 * sign + 0.02 * torch.randn(600, 100)], 1)
 
     def median(**options):
-        model = ag.train("fc", (x, y, x, y), epochs=12, batch_size=50, step_size=0.02, **options)
+        model = ag.train("fc", (x, y, x, y), epochs=30, batch_size=50, step_size=0.02, **options)
         return ag.attack(model, x[:20], y[:20], ag.attacks.Minimal(norm=math.inf)).distance.median()
 
     assert median(budget=0.15, steps=3) > 1.5 * median()
