@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.task import Task
-
-
-def unit(rows: Tensor) -> Tensor:
-    """Rows scaled to L2 norm 1, whatever their size. Zero rows stay zero."""
-    tiny = torch.finfo(rows.dtype).tiny
-    rows = rows / rows.abs().amax(1, keepdim=True).clamp_min(tiny)
-    return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(tiny)
+from advgeom.core.norms import unit_length
 
 
 def ascent(gradient: Tensor, norm: float) -> Tensor:
     """The direction of norm 1 in which the loss rises fastest."""
-    return gradient.sign() if norm == math.inf else unit(gradient)
+    return gradient.sign() if norm == math.inf else unit_length(gradient)
 
 
 def project(task: Task, change: Tensor, norm: float) -> Tensor:
@@ -33,5 +27,5 @@ def project(task: Task, change: Tensor, norm: float) -> Tensor:
 def random_start(task: Task, norm: float) -> Tensor:
     """Uniform in the Linf ball, or on the L2 sphere."""
     features = task.clean.shape[1]
-    draw = 2 * task.uniform(features) - 1 if norm == math.inf else unit(task.normal(features))
+    draw = 2 * task.uniform(features) - 1 if norm == math.inf else unit_length(task.normal(features))
     return project(task, task.budget * draw, norm)

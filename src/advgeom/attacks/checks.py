@@ -21,9 +21,10 @@ from advgeom.attacks.run import search
 from advgeom.attacks.square import ShrinkingSquare
 from advgeom.attacks.strengthen import Noise, again, from_twin
 from advgeom.core.adversarial import Adversarial, median
-from advgeom.core.classifier import Classifier, classifier, decide
+from advgeom.core.classifier import Classifier, classifier, decide, magnitude
 from advgeom.core.inputs import Bounds, as_inputs, as_labels, require_count, warn_near_chance
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.outputs import Selector
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
@@ -105,7 +106,7 @@ def check(
 def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> Iterator[Finding]:
     """Tests on the outputs and gradients themselves."""
     logits = net.logits(adv.inputs)
-    scale = logits.nan_to_num(0, 0).topk(2).values.abs().amax(1)
+    scale = magnitude(logits)
     varying = _share((net.logits(adv.inputs) - logits).abs().amax(1) > max(1e-5, net.precision) * scale)
     yield _finding(
         "repeatable", varying, 0, f"The output differs between two passes for {varying:.0%} of the inputs."
@@ -122,9 +123,7 @@ def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> It
     change = adv.examples.flatten(1) - clean
     length = change.norm(dim=1, keepdim=True)
     random = noise.draw(noise.keys(clean, adv.settings["seed"]), clean.shape[1], clean.dtype, normal=True)
-    change += (
-        random / random.norm(dim=1, keepdim=True) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
-    )
+    change += unit_length(random) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
     change, rival = domain.snap(clean, change) - clean, rivals(logits, y, 1)[:, 0]
     values, slopes, zero, broken = [], [], [], []
     for i in range(SEGMENTS + 1):

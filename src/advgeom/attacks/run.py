@@ -17,7 +17,7 @@ from advgeom.attacks.pgd import PGD
 from advgeom.attacks.task import Ledger, Task
 from advgeom.core.accelerate import accelerated
 from advgeom.core.adversarial import Adversarial, Status
-from advgeom.core.classifier import Classifier, classifier, decide
+from advgeom.core.classifier import Classifier, classifier, decide, magnitude
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 from advgeom.core.inputs import Bounds, as_inputs, as_labels, as_tensor, require_positive, warn_near_chance
 from advgeom.core.model import Model
@@ -202,12 +202,10 @@ def _storable(bound: Any) -> Tensor | float | None:
 def _slack(logits: Tensor, net: Classifier) -> Tensor:
     """Safely above the error of a margin, which changes with batch size and layout.
 
-    Only the leading logits set its scale, as a masked class may sit at -1e9. The far larger spread
-    of a random model gets less room, which would otherwise count as robustness.
+    The far larger spread of a random model gets less room, which would otherwise count as robustness.
     """
     relative = min(max(32 * net.precision, 1e-9), max(2 * net.precision, 1e-4))
-    scale = logits.nan_to_num(0, 0).topk(2).values.abs().amax(1)
-    return relative * scale + (8 if net.passes == 1 else 4) * net.noise
+    return relative * magnitude(logits) + (8 if net.passes == 1 else 4) * net.noise
 
 
 def _confirm(net: Classifier, task: Task) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,6 @@ class Pass(NamedTuple):
     """What one pass through the model showed."""
 
     change: Tensor  # what was really tried, after clipping and rounding
-    logits: Tensor
     met: Tensor
     value: Tensor  # of the loss
     gradient: Tensor  # of the loss, finite; empty unless asked for
@@ -155,9 +154,7 @@ class Task:
                 size = size + domain.size(change, 2).atan() / 4
             score = -value.to(size) if ledger.strongest else size
             ledger.offer(self.rows, point, score.masked_fill(~met, math.inf))
-        return Pass(
-            change, logits, met, value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf), slope
-        )
+        return Pass(change, met, value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf), slope)
 
     def _pass(self, point: Tensor, part: slice, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
         x, label, rival = point[part].view(-1, *self.domain.shape), self.label[part], _part(self.rival, part)

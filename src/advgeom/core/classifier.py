@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from advgeom.core.errors import AdvgeomError
+from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import require_count
 from advgeom.core.model import Model, borrowed, owner, placement
 from advgeom.core.outputs import Reader, Selector
@@ -34,7 +34,7 @@ class Classifier:
             raise
         except (RuntimeError, ValueError) as error:
             raise AdvgeomError(
-                f"The model fails on inputs of shape {tuple(x.shape)} ({_cause(error)}). "
+                f"The model fails on inputs of shape {tuple(x.shape)} ({cause(error)}). "
                 "Pass inputs shaped as in training."
             ) from error
         self.passes = 1
@@ -64,9 +64,7 @@ class Classifier:
     def steadied(self) -> "Classifier":
         """For a random model, the mean of several passes: an example must not rest on one lucky draw."""
         first, second = self(self.sample), self(self.sample)
-        if self.passes > 1 or torch.allclose(
-            first, second, max(1e-3, 4 * self.precision), 1e-5, equal_nan=True
-        ):
+        if torch.allclose(first, second, max(1e-3, 4 * self.precision), 1e-5, equal_nan=True):
             return self
         steady = copy.copy(self)
         steady.passes, steady.noise = RANDOM_PASSES, self.noise / math.sqrt(RANDOM_PASSES)
@@ -90,7 +88,7 @@ class Classifier:
             if not re.search(r"numpy\(\)|[Ii]nference tensor|inplace operation|not implemented", str(error)):
                 raise
             raise AdvgeomError(
-                f"The model cannot be differentiated ({_cause(error)}). Repair that, or pass "
+                f"The model cannot be differentiated ({cause(error)}). Repair that, or pass "
                 "lambda x: model(x.detach()) for gradient-free attacks."
             ) from error
         return logits.detach(), value.detach(), slope
@@ -118,8 +116,9 @@ class Classifier:
         return logits, seen // len(self.sample)
 
 
-def _cause(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1]
+def magnitude(logits: Tensor) -> Tensor:
+    """The size of each row's two leading logits. A masked class, far below them, may sit at -1e9."""
+    return logits.nan_to_num(0, 0).topk(2).values.abs().amax(1)
 
 
 def decide(logits: Tensor) -> Tensor:

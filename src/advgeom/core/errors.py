@@ -7,3 +7,8 @@ class AdvgeomError(ValueError):
 
 class AdvgeomWarning(UserWarning):
     """Input that is valid but probably not what was meant."""
+
+
+def cause(error: Exception) -> str:
+    """The last line of another library's error, to quote in ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]

@@ -23,3 +23,9 @@ def size(change: Tensor, norm: float) -> Tensor:
     if norm == 2:
         return torch.linalg.vector_norm(flat, dim=1)
     return flat.abs().sum(1) if norm == 1 else flat.abs().amax(1)
+
+
+def unit_length(vectors: Tensor) -> Tensor:
+    """Each vector along the last axis scaled to length one. Zero vectors stay zero."""
+    vectors = vectors / vectors.abs().amax(-1, keepdim=True)  # so that squaring cannot overflow or vanish
+    return (vectors / vectors.norm(dim=-1, keepdim=True)).nan_to_num(0)

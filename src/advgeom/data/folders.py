@@ -32,7 +32,7 @@ def read_folder(folder: Path) -> Data:
         index = {label: int(label) for label in classes}
         classes = [str(i) for i in range(max(index.values()) + 1)]
     files = [file for file, _ in train + test]
-    sizes, colours = zip(*map(_describe, files), strict=True)
+    sizes, colours = zip(*map(describe_image, files), strict=True)
     (width, height), channels = Counter(sizes).most_common(1)[0][0], 3 if any(colours) else 1
     if len(files) * channels * height * width > MAX_VALUES:
         raise AdvgeomError(
@@ -42,7 +42,7 @@ def read_folder(folder: Path) -> Data:
     x = np.empty((len(files), channels, height, width), np.float32)
     with progress("Reading images", len(files)) as advance:
         for row, file in enumerate(files):
-            x[row] = _pixels(file, (width, height))[:channels]
+            x[row] = read_image(file, (width, height))[:channels]
             advance(1)
     y, n = np.array([index[label] for _, label in train + test]), len(train)
     return Data.from_arrays(x[:n], y[:n], x[n:], y[n:], name=folder.resolve().name, classes=classes)
@@ -87,7 +87,7 @@ def _unreadable(file: Path, error: Exception) -> AdvgeomError:
     return AdvgeomError(f"{file} cannot be read as an image ({error}). Replace it or remove it.")
 
 
-def _describe(file: Path) -> tuple[tuple[int, int], bool]:
+def describe_image(file: Path) -> tuple[tuple[int, int], bool]:
     """The upright size, and whether there is colour, from the header alone."""
     try:
         with Image.open(file) as image:
@@ -97,7 +97,7 @@ def _describe(file: Path) -> tuple[tuple[int, int], bool]:
         raise _unreadable(file, error) from error
 
 
-def _pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
+def read_image(file: Path, size: tuple[int, int]) -> np.ndarray:
     """(1 or 3, height, width) in [0, 1]."""
     try:
         with Image.open(file) as stored:

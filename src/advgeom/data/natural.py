@@ -13,7 +13,7 @@ from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.data.dataset import Data
-from advgeom.data.folders import MAX_VALUES, SUFFIXES, _describe, _pixels
+from advgeom.data.folders import MAX_VALUES, SUFFIXES, describe_image, read_image
 from advgeom.data.published import home
 
 RAW_SUFFIXES, RAW_SHAPE = {".iml", ".imc"}, (1024, 1536)
@@ -76,7 +76,7 @@ def log_luminance(file: PathLike) -> Tensor:
             raise AdvgeomError(f"{file} has {found} bytes, but a van Hateren image has {whole}. Replace it.")
         gray = np.fromfile(file, ">u2").reshape(RAW_SHAPE)[:, 2:-2]  # two columns a side are padding
     else:
-        pixels = _pixels(file, _describe(file)[0])
+        pixels = read_image(file, describe_image(file)[0])
         gray = np.tensordot(LUMA, pixels, 1) if len(pixels) == 3 else pixels[0]
     image = torch.from_numpy(gray.astype(np.float32))
     return (image / image.mean().clamp_min(1e-12) + 0.01).log()

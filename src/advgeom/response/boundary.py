@@ -11,11 +11,12 @@ from advgeom.core.classifier import Classifier, classifier
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.outputs import Selector
 from advgeom.core.results import Result
 from advgeom.response.fits import Fitting
 from advgeom.response.planes import axes, fit_planes
-from advgeom.response.probe import Probe, unit_length
+from advgeom.response.probe import Probe
 from advgeom.response.results import Reason, finite_median, reasons
 
 KINDS = ("adversarial", "random")

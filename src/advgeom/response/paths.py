@@ -19,10 +19,11 @@ from advgeom.core.inputs import (
     require_positive,
 )
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.outputs import Selector
 from advgeom.core.results import Result
 from advgeom.response.planes import axes, curvature
-from advgeom.response.probe import Probe, probing, unit_length
+from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Curvature, finite_median
 
 MAX_PATH_VALUES = 1 << 28

@@ -13,9 +13,10 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
 from advgeom.response.fits import Fitting
-from advgeom.response.probe import Probe, probing, unit_length
+from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Curvature
 
 MIN_ANGLE = 15  # degrees between a neuron and those it is compared with

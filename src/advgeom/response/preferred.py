@@ -9,8 +9,9 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_tensor, require_count, require_positive
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
-from advgeom.response.probe import Probe, probing, unit_length
+from advgeom.response.probe import Probe, probing
 
 NOISE_STARTS = 64
 MAX_STARTS = 1024

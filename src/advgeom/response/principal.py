@@ -10,9 +10,10 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_positive
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
-from advgeom.response.probe import Probe, probing, unit_length
+from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Reason, finite_median, reasons
 
 MAX_FEATURES = 4096

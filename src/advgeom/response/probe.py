@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advgeom.core.errors import AdvgeomError
+from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import as_inputs, as_tensor, require_count
 from advgeom.core.model import Model, borrowed, placement
 from advgeom.response.views import behind
@@ -31,10 +31,9 @@ class Probe:
         try:
             first = self._raw(sample)
         except RuntimeError as error:
-            cause = str(error).strip().splitlines()[-1]
             raise AdvgeomError(
                 f"The response function fails on {self.dtype} stimuli of shape {tuple(sample.shape)} "
-                f"({cause}). Pass stimuli shaped and typed as its inputs."
+                f"({cause(error)}). Pass stimuli shaped and typed as its inputs."
             ) from error
         self.neurons = first.shape[1]
         self.precision = torch.finfo(first.dtype if first.is_floating_point() else self.dtype).eps
@@ -153,9 +152,3 @@ def probing(
     like = as_inputs(stimuli, name)
     with borrowed(behind(response), seed):
         yield Probe(response, like, isinstance(stimuli, np.ndarray), batch_size), like
-
-
-def unit_length(vectors: Tensor) -> Tensor:
-    """Each vector along the last axis scaled to length one. Zero vectors stay zero."""
-    vectors = vectors / vectors.abs().amax(-1, keepdim=True)  # so that squaring cannot overflow or vanish
-    return (vectors / vectors.norm(dim=-1, keepdim=True)).nan_to_num(0)

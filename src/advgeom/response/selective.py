@@ -9,10 +9,11 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count, require_positive
 from advgeom.core.model import Model
+from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.response import gratings, natural
-from advgeom.response.probe import probing, unit_length
+from advgeom.response.probe import probing
 from advgeom.response.results import finite_median
 
 GRATING_MEASURES = ("frequency", "orientation", "circular_variance", "bandwidth")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from advgeom import networks
-from advgeom.core.errors import AdvgeomError
+from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import require_count
 from advgeom.core.layers import list_layers
 from advgeom.core.model import Model, borrowed, owner, placement
@@ -45,7 +45,7 @@ def layers(
             found = list_layers(model, sample.to(*placement(model, sample)))
         except RuntimeError as error:
             raise AdvgeomError(
-                f"The model fails on inputs of shape {tuple(shape)} ({str(error).strip().splitlines()[-1]}). "
+                f"The model fails on inputs of shape {tuple(shape)} ({cause(error)}). "
                 "Give the shape of one input, without a batch axis."
             ) from error
     return [(layer.name, layer.kind, layer.shape) for layer in found]

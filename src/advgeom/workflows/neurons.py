@@ -11,12 +11,13 @@ from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_tensor, require_count, require_positive
 from advgeom.core.model import Model, borrowed
+from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.data import Data
 from advgeom.response.gratings import image_shape
 from advgeom.response.planes import axes
-from advgeom.response.probe import Probe, unit_length
+from advgeom.response.probe import Probe
 from advgeom.sparse import LCA
 from advgeom.workflows import folder
 from advgeom.workflows.models import load_model, model_name

@@ -69,9 +69,8 @@ def train(
 ) -> nn.Module:
     """Train the network of that name, and save it to `out`. Options left at None are the recipe's.
 
-    With a `budget`, training is adversarial: each input that `steps` of PGD can fool within that
-    budget, in `norm` and inside `bounds`, is replaced by the strongest example found. Madry et al. (2018)
-    also replace the inputs that resist.
+    With a `budget`, training is adversarial (Madry et al. 2018): every input is replaced by the point
+    where `steps` of PGD end, within that budget in `norm` and inside `bounds`.
 
     "lca2" and "lca3" first learn a dictionary (`learn_dictionary`), or take the one in the file
     `dictionary`, and leave it frozen. "dictionary" stops there. It also learns from natural scenes:
