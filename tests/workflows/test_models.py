@@ -86,3 +86,10 @@ def test_layers(project):
         layers("users_model.py:net", data="digits")
     networks.save(networks.build("conv", shape=[1, 28, 28], classes=10), "conv.safetensors")
     assert ("pool2", "MaxPool2d", (16, 4, 4)) in layers("conv.safetensors")
+
+
+def test_listing_layers_leaves_the_model_as_it_was():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    before = set(vars(model))
+    assert layers(model) == [("0", "Linear", None)]
+    assert set(vars(model)) == before

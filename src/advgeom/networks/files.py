@@ -35,13 +35,13 @@ def build(architecture: str, *, seed: int = 0, **options: Any) -> nn.Module:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         network = ARCHITECTURES[architecture](**options)
-    describe(network).update(architecture=architecture, options=options)
+    vars(network)["advgeom_description"] = {"architecture": architecture, "options": options}
     return network
 
 
 def describe(network: nn.Module) -> dict[str, Any]:
-    """The JSON record that is saved with a network: architecture, options, and what training adds."""
-    return vars(network).setdefault("advgeom_description", {})
+    """The JSON record that is saved with a network: architecture, options and training. Empty for others."""
+    return vars(network).get("advgeom_description", {})
 
 
 def save(network: nn.Module, path: PathLike) -> None:

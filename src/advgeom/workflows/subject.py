@@ -44,11 +44,7 @@ def find_stimuli(
     seed: int,
 ) -> Stimuli:
     """Test inputs before training inputs. Without `data`, a file from `train` names its own."""
-    record = (
-        networks.describe(model)
-        if isinstance(model, nn.Module) and "advgeom_description" in vars(model)
-        else {}
-    )
+    record = networks.describe(model) if isinstance(model, nn.Module) else {}
     shape = shape or record.get("options", {}).get("shape")
     for side in shape or ():
         require_count("Each side of the shape", side)
