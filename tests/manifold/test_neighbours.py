@@ -36,7 +36,7 @@ def low_rank(n, d=512, rank=6):
 
 @pytest.fixture(params=[True, False], ids=["bfloat16", "float32"])
 def either_hardware(request, monkeypatch):
-    monkeypatch.setattr(sketch, "has_bfloat16", lambda: request.param)
+    monkeypatch.setattr(sketch, "has_bfloat16", lambda device: request.param)
 
 
 @given(n=st.integers(1, 400), d=st.integers(1, 70), share=st.floats(0, 1), levels=st.integers(1, 4))

@@ -74,3 +74,12 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
             part.training = True
         for weight in learning:
             weight.requires_grad = True
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware, summing in float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    onednn = torch.backends.mkldnn
+    usable = device.type == "cpu" and onednn.is_available() and bool(onednn.enabled)
+    return usable and torch.cpu._is_avx512_bf16_supported()

@@ -21,17 +21,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.kernels import kernel, over_rows
+from advgeom.core.model import has_bfloat16
 from advgeom.manifold.scratch import Scratch
 
 UNIT = 2.0**-24  # the rounding of float32
 SLICE = 2304  # features per partial sum of a projection: the worst rounding error grows with a sum's length
 SAMPLE = 2048  # rows from which the centre and the basis are estimated
-
-
-def has_bfloat16() -> bool:
-    """Whether this processor multiplies bfloat16 in hardware, summing in float32."""
-    onednn = torch.backends.mkldnn
-    return onednn.is_available() and bool(onednn.enabled) and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager
@@ -120,7 +115,11 @@ def sketches(points: Tensor, queries: int, scratch: Scratch) -> list[Sketch]:
     spread = float((sample[:64] - centre).abs().max())
     scale = 2.0 ** -min(max(math.frexp(spread)[1], -120), 120)
     fine = Sketch(centre, scale, torch.float32)
-    ladder = [replace(fine, dtype=torch.bfloat16), fine] if d > 32 and has_bfloat16() else [fine]
+    ladder = (
+        [replace(fine, dtype=torch.bfloat16), fine]
+        if d > 32 and has_bfloat16(torch.device("cpu"))
+        else [fine]
+    )
     rank = min(16 * round(math.sqrt(queries) / 4), d // 64 * 16, len(sample) // 64 * 16)
     if d < 512 or n < 8192 or rank < 64:
         return ladder

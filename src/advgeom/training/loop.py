@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count, require_positive
-from advgeom.core.model import placement
+from advgeom.core.model import has_bfloat16, placement
 from advgeom.core.progress import progress
 from advgeom.training import checkpoints
 
@@ -26,13 +26,19 @@ Adversary = Callable[[nn.Module, Tensor, Tensor, float], Tensor]  # (network, x,
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """How long and how fast to train. The step size rises linearly to `step_size`, then falls to zero."""
+    """How long and how fast to train. The step size rises linearly to `step_size`, then falls to zero.
+
+    With `flip`, half of the images in each batch are mirrored left to right. With `mixed_precision`,
+    passes run in bfloat16 where the hardware computes in it; the weights stay as they are.
+    """
 
     epochs: int
     step_size: float
     optimiser: Literal["sgd", "adam"] = "sgd"
     batch_size: int = 128
     weight_decay: float = 0.0
+    flip: bool = False
+    mixed_precision: bool = False
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs)
@@ -71,13 +77,15 @@ def fit(
     that exists, and saves there every ten seconds; the caller deletes it once the result is safe.
     Batches and random draws depend only on `seed` and the step's number.
     """
+    if schedule.flip and x.ndim != 4:
+        raise AdvgeomError(f"flip needs images, but each input has shape {tuple(x.shape[1:])}. Leave it out.")
     device, dtype = placement(network, x)
     batches = max(1, len(x) // schedule.batch_size)  # the remainder is spread over them
     steps = schedule.epochs * batches
     _lay_out(network, torch.channels_last)  # convolution and pooling run about twice as fast
     optimiser = schedule.start(network)
     first = checkpoints.restore(checkpoint, network, optimiser) if checkpoint and checkpoint.exists() else 0
-    saved = time.monotonic()
+    saved, half = time.monotonic(), schedule.mixed_precision and has_bfloat16(device)
     network.train()
     with torch.random.fork_rng(), torch.enable_grad(), progress("Training", steps) as advance:
         advance(first)
@@ -89,7 +97,12 @@ def fit(
             _seed(device, seed * steps + step)
             done = (step + 0.5) / steps
             inputs, labels = x[rows[batch]].to(device, dtype), y[rows[batch]].to(device)
-            value = loss(network, adversary(network, inputs, labels, done) if adversary else inputs, labels)
+            if schedule.flip:
+                mirrored = torch.rand(len(inputs), 1, 1, 1, device=device) < 0.5
+                inputs = torch.where(mirrored, inputs.flip(-1), inputs)
+            inputs = adversary(network, inputs, labels, done) if adversary else inputs
+            with torch.autocast(device.type, torch.bfloat16, enabled=half):
+                value = loss(network, inputs, labels)
             if not math.isfinite(value.item()):
                 raise AdvgeomError(
                     f"Training diverged in epoch {epoch + 1}. Lower step_size from {schedule.step_size:g}, "

@@ -17,7 +17,7 @@ from advgeom.data import Data, Source, load
 from advgeom.training import Adversary, Schedule, fit
 from advgeom.workflows import autoencoding, coding
 
-FITTING = frozenset({"epochs", "step_size", "batch_size", "budget"})
+FITTING = frozenset({"epochs", "step_size", "batch_size", "flip", "budget"})
 LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method"})
 
 
@@ -28,11 +28,13 @@ class Recipe(NamedTuple):
 
 _MLP = Recipe(Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02), FITTING | {"neurons"})
 _LCA = FITTING | LEARNING | {"dictionary"}
-_AUTOENCODER = FITTING - {"budget"} | {"neurons", "patch_size"}
+_AUTOENCODER = FITTING - {"budget", "flip"} | {"neurons", "patch_size"}
 RECIPES = {
     "fc": Recipe(Schedule(epochs=12, step_size=0.15, weight_decay=1e-4)),
     "conv": Recipe(Schedule(epochs=6, step_size=0.08, weight_decay=2e-4)),
-    "vgg": Recipe(Schedule(epochs=30, step_size=2e-3, optimiser="adam", weight_decay=0.05)),
+    "vgg": Recipe(
+        Schedule(epochs=30, step_size=2e-3, optimiser="adam", weight_decay=0.05, mixed_precision=True)
+    ),
     "lca2": Recipe(
         Schedule(epochs=10, step_size=0.02, optimiser="adam", batch_size=256, weight_decay=0.01), _LCA
     ),
@@ -53,6 +55,7 @@ def train(
     epochs: int | None = None,
     step_size: float | None = None,
     batch_size: int | None = None,
+    flip: bool | None = None,
     budget: float | None = None,
     norm: float = math.inf,
     steps: int = 7,
@@ -86,7 +89,7 @@ def train(
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise AdvgeomError(f"{out} exists. Name a new file, or replace a file with --overwrite.")
     recipe, checkpoints = RECIPES[network], _Checkpoints(out)
-    chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size}
+    chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size, "flip": flip}
     coder = coding.Coding(
         neurons=neurons,
         threshold=threshold,
