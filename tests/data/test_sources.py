@@ -14,10 +14,11 @@ import torch
 from PIL import Image
 
 from advgeom import AdvgeomError, data
-from advgeom.data import folders, published
+from advgeom.data import dataset, downloads, published
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(6, dtype=np.uint8)
+CIFAR_FILES = [f"{name}.bin" for name in downloads.CIFAR_BATCHES]
 
 
 def idx(array):
@@ -28,9 +29,9 @@ def idx(array):
 
 def cifar_archive():
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        for name, label, image in zip(published.CIFAR_FILES, LABELS, PIXELS, strict=True):
-            member = tarfile.TarInfo(f"{published.CIFAR_FOLDER}/{name}")
-            member.size = published.CIFAR_RECORD
+        for name, label, image in zip(CIFAR_FILES, LABELS, PIXELS, strict=True):
+            member = tarfile.TarInfo(f"{published.CIFAR_FOLDERS[0]}/{name}")
+            member.size = downloads.CIFAR_RECORD
             archive.addfile(member, io.BytesIO(bytes([label]) + image.tobytes()))
     return packed.getvalue()
 
@@ -90,9 +91,9 @@ def test_a_damaged_file_is_named(mirror):
 
 
 def test_unpacked_cifar_needs_no_download(mirror):
-    (folder := data.home() / published.CIFAR_FOLDER).mkdir(parents=True)
-    for name in published.CIFAR_FILES:
-        (folder / name).write_bytes(bytes([7]) * published.CIFAR_RECORD)
+    (folder := data.home() / published.CIFAR_FOLDERS[0]).mkdir(parents=True)
+    for name in CIFAR_FILES:
+        (folder / name).write_bytes(bytes([7]) * downloads.CIFAR_RECORD)
     assert data.load("cifar10").y_train.tolist() == [7] * 5
 
 
@@ -147,10 +148,10 @@ def test_bad_npz(tmp_path, change, message):
 
 
 def test_unknown_sources(tmp_path):
-    (tmp_path / "table.csv").write_text("a,b")
+    (tmp_path / "table.bin").write_text("a,b")
     for source, message in (
         ("mnits", "one of: digits"),
-        (tmp_path / "table.csv", "not an .npz"),
+        (tmp_path / "table.bin", "not an .npz"),
         (3, "a int"),
     ):
         with pytest.raises(AdvgeomError, match=message):
@@ -183,7 +184,7 @@ def test_folder_without_splits_and_its_refusals(tmp_path, monkeypatch):
         save(tmp_path, f"{i // 5}/{i}.png", Image.new("L", (4, 4), i))
     loaded = data.load(tmp_path)
     assert (loaded.shape, len(loaded.y_train), loaded.y_test.tolist()) == ((1, 4, 4), 8, [0, 1])
-    monkeypatch.setattr(folders, "MAX_VALUES", 100)
+    monkeypatch.setattr(dataset, "MAX_VALUES", 100)
     with pytest.raises(AdvgeomError, match="Use fewer images"):
         data.load(tmp_path)
     (tmp_path / "1/broken.jpg").write_text("oops")

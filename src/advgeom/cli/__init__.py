@@ -10,14 +10,21 @@ from typing import Annotated, Any
 import typer
 
 from advgeom import AdvgeomError, __version__
-from advgeom.cli import audit, compare, demo, layers, neurons, train
-from advgeom.cli.terminal import printable
-from advgeom.core.progress import console
+from advgeom.cli import audit, compare, demo, layers, neurons, reproduce, train
+from advgeom.cli.terminal import complain
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo.demo, train.train, audit.audit, compare.compare, neurons.neurons, layers.layers):
+for command in (
+    demo.demo,
+    train.train,
+    audit.audit,
+    compare.compare,
+    neurons.neurons,
+    layers.layers,
+    reproduce.reproduce,
+):
     app.command()(command)
 
 
@@ -43,13 +50,9 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             app(arguments, prog_name="advgeom")
         except (AdvgeomError, OSError) as error:
-            _say("error", error)
+            complain("error", error)
             sys.exit(1)
 
 
 def _show_warning(message: Any, *origin: Any, **more: Any) -> None:
-    _say("warning", message)
-
-
-def _say(kind: str, message: Any) -> None:
-    console.print(f"{kind}: {printable(str(message))}", soft_wrap=True, emoji=False)
+    complain("warning", message)

@@ -1,12 +1,16 @@
 """`advgeom compare`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import advgeom
-from advgeom.cli import options, terminal
+from advgeom.cli import options, pipeline, terminal
+
+if TYPE_CHECKING:
+    from advgeom.workflows import Comparison
 
 
 def compare(
@@ -17,33 +21,52 @@ def compare(
     weights: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A factory's state dict. Repeat it for each model.")
     ] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    shape: options.Shape = None,
+    classes: options.Classes = None,
+    label: options.Label = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
-    samples: Annotated[int, Option(help="How many test inputs to compare on.")] = 500,
+    samples: Annotated[
+        int | None, Option(help="Test inputs to compare on.  [default: 500, or 100 for large models]")
+    ] = None,
     effort: options.Effort = 1,
     confidence: Annotated[
         float, Option(help="The calibrated probability that sign descent must reach.")
     ] = 0.9,
-    bounds: options.Bounds = "0,1",
+    bounds: options.AutoBounds = "auto",
     levels: options.Levels = None,
     references: options.References = None,
     k: options.Neighbours = None,
     output: options.Output = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
+    config: pipeline.Config = None,
+    as_json: pipeline.Json = False,
+    fail_if_worse: Annotated[
+        bool,
+        Option(
+            "--fail-if-worse",
+            help="Exit with 3 if a model is easier to fool than the first, or a check is unreliable.",
+        ),
+    ] = False,
 ) -> None:
     """Say whether a change made a classifier more robust."""
     out = options.folder(out, "advgeom-compare", overwrite)
-    result = advgeom.compare(
+    job = partial(
+        advgeom.compare,
         models,
         data,
         weights=weights,
+        **options.reading(mean, std, shape, label),
+        classes=classes,
         out=out,
         overwrite=overwrite,
         samples=samples,
         effort=effort,
         confidence=confidence,
-        bounds=options.bounds(bounds),
+        bounds=options.auto_bounds(bounds),
         levels=levels,
         references=references,
         k=k,
@@ -51,6 +74,10 @@ def compare(
         batch_size=batch_size,
         seed=seed,
     )
+    pipeline.run(job, _show, out, as_json, (lambda result: result.shortfalls()) if fail_if_worse else None)
+
+
+def _show(result: "Comparison") -> None:
     from advgeom.report.compare_page import MEASURES, verdicts
     from advgeom.report.words import percent, size
 
@@ -66,4 +93,3 @@ def compare(
         for name, row in result.summary()["models"].items()
     ]
     terminal.table(("model", "check", "accuracy", *MEASURES.values()), rows, right=range(2, 8))
-    terminal.say(f"Report: {out / 'report.html'}")

@@ -1,10 +1,17 @@
 """`advgeom demo`."""
 
+from functools import partial
+
 import advgeom
-from advgeom.cli import audit, options
+from advgeom.cli import audit, options, pipeline
 
 
-def demo(out: options.Out = None, overwrite: options.Overwrite = False, seed: options.Seed = 0) -> None:
+def demo(
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+    seed: options.Seed = 0,
+    as_json: pipeline.Json = False,
+) -> None:
     """Train a small network on the bundled digits and audit it, offline."""
     out = options.folder(out, "advgeom-demo", overwrite)
-    audit.show(advgeom.demo(out=out, overwrite=overwrite, seed=seed), out)
+    pipeline.run(partial(advgeom.demo, out=out, overwrite=overwrite, seed=seed), audit.show, out, as_json)

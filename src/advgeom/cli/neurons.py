@@ -1,11 +1,15 @@
 """`advgeom neurons`."""
 
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import advgeom
-from advgeom.cli import options, terminal
+from advgeom.cli import options, pipeline, terminal
+
+if TYPE_CHECKING:
+    from advgeom.workflows import Neurons
 
 DATA = "A data set, vanhateren, or with --patch-size a folder of photographs.  [default: the model's own]"
 
@@ -18,6 +22,9 @@ def neurons(
     ] = None,
     data: Annotated[str | None, Option("--data", metavar="DATA", help=DATA)] = None,
     weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    label: options.Label = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     neurons: Annotated[int, Option(help="How many neurons to draw.")] = 64,
@@ -37,10 +44,13 @@ def neurons(
     patch_size: Annotated[int | None, Option(help="Cut whitened patches from --data.")] = None,
     batch_size: Annotated[int | None, Option(help="Stimuli per pass.  [default: by their size]")] = None,
     seed: options.Seed = 0,
+    config: pipeline.Config = None,
+    as_json: pipeline.Json = False,
 ) -> None:
     """Measure the curvature and selectivity of a layer's neurons, and write a report."""
     out = options.folder(out, "advgeom-neurons", overwrite)
-    result = advgeom.neurons(
+    job = partial(
+        advgeom.neurons,
         model,
         data,
         layer=layer,
@@ -54,11 +64,15 @@ def neurons(
         scale=scale,
         around=around,
         position=position,
-        shape=options.integers(shape, "--shape", "3,32,32"),
+        **options.reading(mean, std, shape, label),
         patch_size=patch_size,
         batch_size=batch_size,
         seed=seed,
     )
+    pipeline.run(job, _show, out, as_json)
+
+
+def _show(result: "Neurons") -> None:
     from advgeom.report.neurons_page import findings
 
     terminal.say(f"{result.layer} of {result.model}: {len(result.units):,} of {result.width:,} neurons")
@@ -66,4 +80,3 @@ def neurons(
         terminal.say(note, "yellow")
     for finding in findings(result):
         terminal.say(f"{finding.claim} {finding.detail}")
-    terminal.say(f"Report: {out / 'report.html'}")

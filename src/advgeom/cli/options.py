@@ -24,7 +24,8 @@ class Ball(StrEnum):
 def number(text: str) -> float:
     """A decimal or a fraction."""
     try:
-        return float(Fraction(text))
+        above, slash, below = text.partition("/")
+        return float(Fraction(above) / Fraction(below if slash else 1))
     except (ValueError, ArithmeticError) as error:
         raise typer.BadParameter(f"{text!r} is not a number such as 0.3 or 8/255.") from error
 
@@ -36,6 +37,21 @@ def bounds(text: str) -> tuple[float, float] | None:
         raise typer.BadParameter(f"{text!r} is neither LOW,HIGH nor 'none'.", param_hint="--bounds")
     low, high = map(number, text.split(","))
     return low, high
+
+
+def auto_bounds(text: str) -> Any:
+    return "auto" if text.lower() == "auto" else bounds(text)
+
+
+def names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def reading(mean: str | None, std: str | None, shape: str | None, label: str | None) -> dict[str, Any]:
+    """The keywords for the options that say how inputs reach the model."""
+    given = {"mean": mean, "std": std}
+    statistics = {key: [*map(number, text.split(","))] for key, text in given.items() if text is not None}
+    return {**statistics, "shape": integers(shape, "--shape", "3,32,32"), "label": label}
 
 
 def integers(text: str | None, option: str, example: str) -> list[int] | None:
@@ -64,18 +80,48 @@ Data = Annotated[
     typer.Option(
         "--data",
         metavar="DATA",
-        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz or an image folder.",
+        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz, a CSV or a folder.",
     ),
 ]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote to --out.")]
 Norm = Annotated[Ball, typer.Option(help="The norm of --budget.")]
 Bounds = Annotated[str, typer.Option(metavar="LOW,HIGH", help="The range of valid inputs, or 'none'.")]
+AutoBounds = Annotated[
+    str,
+    typer.Option(
+        metavar="LOW,HIGH",
+        help="The range of valid inputs, or 'none'. 'auto' is 0,1, or none for features outside that range.",
+    ),
+]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A file that `train` wrote, file.py:factory or module:factory.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="file.py:factory, module:factory, hf:NAME, timm:NAME, torchvision:NAME, or a file from `train`.",
+    ),
 ]
 Shape = Annotated[str | None, typer.Option(metavar="C,H,W", help="The shape of one input.")]
-Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The state dict of a factory's model.")]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A checkpoint for a factory's or hub's model.")
+]
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="Give the model (input - mean) / std.")]
+Std = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="Like --mean: one number, or one per channel.")
+]
+Classes = Annotated[
+    str | None,
+    typer.Option(metavar="NAMES", help="The model's classes in order: with commas, or a file of lines."),
+]
+Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's column of classes.")]
+Layers = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES",
+        help="Layers or patterns, with commas.  [default: all, or a deep model's blocks]",
+    ),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")
 ]
@@ -85,7 +131,10 @@ Output = Annotated[
 Effort = Annotated[float, typer.Option(help="Scales the steps of the minimal attacks.")]
 Levels = Annotated[int | None, typer.Option(help="Values per feature; 256 keeps examples 8-bit.")]
 References = Annotated[
-    int | None, typer.Option(help="Training inputs that the trace searches; 0 skips it.  [default: all]")
+    int | None,
+    typer.Option(
+        help="Training inputs for the trace; 0 skips it.  [default: all, or fewer for a large model]"
+    ),
 ]
 Neighbours = Annotated[
     int | None, typer.Option(help="Neighbours.  [default: 100, or less for small classes]")

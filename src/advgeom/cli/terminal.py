@@ -6,6 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from advgeom.core.progress import console
+
 _console = Console(highlight=False, markup=False, emoji=False)
 
 
@@ -16,6 +18,11 @@ def printable(text: str) -> str:
 
 def say(text: str, style: str | None = None) -> None:
     _console.print(printable(text), style=style, soft_wrap=True)
+
+
+def complain(kind: str, message: object) -> None:
+    """One line on standard error."""
+    console.print(f"{kind}: {printable(str(message))}", soft_wrap=True, emoji=False)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> None:

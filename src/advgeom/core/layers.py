@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.model import Model, owner
+from advgeom.core.model import Model
+from advgeom.core.prepared import root
 
 Site = tuple[str, int]  # a module's name and which of its calls is meant, counting from 1
 INPUT: Site = ("", 0)
@@ -46,7 +48,8 @@ class Layer:
 def list_layers(model: Model, sample: Tensor, names: str | Iterable[str] | None = None) -> list[Layer]:
     """Layers in execution order: "input" and every leaf, or else those in `names`.
 
-    `names` may also hold blocks of layers, and "output". A module's name stands for all its calls.
+    `names` may also hold blocks of layers, "output", patterns such as "layer3.?" or "*relu", and "leaves"
+    for the default. A module's name stands for all its calls.
     Modules that never run, or whose output has no batch axis, are not layers.
     `sample` is a batch of one or more inputs as the model takes them.
     """
@@ -64,14 +67,19 @@ def list_layers(model: Model, sample: Tensor, names: str | Iterable[str] | None 
     known = list(dict.fromkeys(name for layer in layers for name in (layer.name, layer.site[0]) if name))
     if not wanted:
         raise AdvgeomError(f"The list of layers is empty. Name some of {', '.join(known[:8])}, or pass None.")
+    chosen = set()
     for name in wanted:
-        if name in known:
+        if name == "leaves" and name not in known:
+            chosen |= {layer.name for layer in layers if layer.leaf}
             continue
-        idle = name in dict(owner(model).named_modules())
+        if matches := [name] if name in known else [one for one in known if fnmatchcase(one, str(name))]:
+            chosen.update(matches)
+            continue
+        idle = name in dict(root(model).named_modules())
         cause = "never runs, or returns no batch of numbers" if idle else "is not in the model"
         near = difflib.get_close_matches(str(name), known, n=4, cutoff=0.5) or known[:8]
         raise AdvgeomError(f"Layer {name!r} {cause}. Did you mean {', '.join(map(repr, near))}?")
-    return [layer for layer in layers if layer.name in wanted or layer.site[0] in wanted]
+    return [layer for layer in layers if layer.name in chosen or layer.site[0] in chosen]
 
 
 def visit(model: Model, x: Tensor, layers: Sequence[Layer], receive: Callable[[Layer, Tensor], Any]) -> None:
@@ -114,7 +122,7 @@ class _Done(BaseException):
 
 def _modules(model: Model) -> dict[str, nn.Module]:
     """The submodules that can be hooked, less those that only compute another's weights."""
-    modules = dict(owner(model).named_modules())
+    modules = dict(root(model).named_modules())
     hidden = {m for part in modules.values() if isinstance(part, ParametrizationList) for m in part.modules()}
     return {
         name: part
@@ -145,7 +153,7 @@ def _run(
     arrive(INPUT, x)
     with ExitStack() as hooks:
         for name in filter(None, names):
-            hooks.enter_context(owner(model).get_submodule(name).register_forward_hook(partial(hook, name)))
+            hooks.enter_context(root(model).get_submodule(name).register_forward_hook(partial(hook, name)))
         output = model(x)
     arrive(OUTPUT, _first_tensor(output))
 

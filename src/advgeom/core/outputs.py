@@ -95,7 +95,7 @@ class Reader:
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
         if self.squashed:
-            scores, hidden, _ = self._watch(model, x)
+            scores, hidden, _ = self._watch(model, x, known=True)
         else:
             scores, hidden = select(model(x), len(x), self.selector), None
         logits = (scores if hidden is None else hidden).to(torch.promote_types(scores.dtype, torch.float32))
@@ -107,13 +107,18 @@ class Reader:
             logits = told.detach() + (logits - logits.detach())
         return torch.cat([torch.zeros_like(logits), logits], 1) if one else logits
 
-    def _watch(self, model: Model, x: Tensor) -> tuple[Tensor, Tensor | None, bool]:
-        """The scores; the values behind them if they came from a softmax or sigmoid; and which of the two."""
+    def _watch(self, model: Model, x: Tensor, *, known: bool = False) -> tuple[Tensor, Tensor | None, bool]:
+        """The scores; the values behind them if they came from a softmax or sigmoid; and which of the two.
+
+        Once that is `known`, no values are compared, which would make a GPU wait.
+        """
         with _LastSquash() as last:
             output = model(x)
         scores = select(output, len(x), self.selector)
         if last.before is None or last.after is None or last.after.numel() != scores.numel():
             return scores, None, False
+        if known:
+            return scores, last.before.reshape(scores.shape), last.sigmoid
         after = last.after.reshape(scores.shape).to(scores)
         forms = (after,) if last.sigmoid else (after, after.log())
         direct = any(torch.allclose(form, scores, 0, 0, equal_nan=True) for form in forms)

@@ -46,7 +46,7 @@ class Rows:
     def __getitem__(self, index: int | slice | Tensor) -> Tensor:
         chosen = self.indices[index.cpu() if isinstance(index, Tensor) else index]
         values = self.read(chosen.flatten().tolist()) if chosen.numel() else self.like
-        return values.view(*chosen.shape, *self.like.shape[1:])
+        return values.reshape(*chosen.shape, *self.like.shape[1:])
 
 
 Inputs = Tensor | Rows
@@ -55,6 +55,13 @@ Inputs = Tensor | Rows
 def subset(x: Inputs, rows: Tensor) -> Inputs:
     """Some rows, without reading any."""
     return replace(x, indices=x.indices[rows]) if isinstance(x, Rows) else x[rows]
+
+
+def mapped(x: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    """`change` applied to each batch, when it is read."""
+    if isinstance(x, Tensor):
+        return change(x)
+    return Rows(lambda rows: change(x.read(rows)), x.indices, change(x.like))
 
 
 def blocks(x: Inputs) -> Iterator[Tensor]:

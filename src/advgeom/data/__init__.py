@@ -1,8 +1,8 @@
-"""Labelled data sets (by name, from an `.npz` file or from a folder of images), and natural image patches."""
+"""Labelled data sets (by name, from files or from Python objects), and natural image patches."""
 
 from advgeom.data.dataset import Data
 from advgeom.data.natural import natural_patches
 from advgeom.data.published import home
-from advgeom.data.sources import Source, load
+from advgeom.data.sources import Source, load, stream
 
-__all__ = ["Data", "Source", "home", "load", "natural_patches"]
+__all__ = ["Data", "Source", "home", "load", "natural_patches", "stream"]

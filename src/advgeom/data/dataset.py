@@ -1,33 +1,44 @@
 """A labelled data set, split for training and testing."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, as_labels, as_tensor
+from advgeom.core.inputs import as_features, as_labels
+from advgeom.core.rows import Inputs, Rows, subset
 
 PARTS = ("x_train", "y_train", "x_test", "y_test")
+TRAIN_NAMES, TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+TEST_EVERY = 5
 MAX_CLASSES = 100_000
+MAX_VALUES = 1 << 31  # in memory at once: 8 GB as float32
+
+X = TypeVar("X", bound=Inputs, covariant=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Data:
-    """Floating-point inputs (images as (n, channels, height, width) in [0, 1]) and their class indices."""
+class Data(Generic[X]):
+    """Floating-point inputs (images as (n, channels, height, width) in [0, 1]) and their class indices.
+
+    The inputs are tensors. Only `stream` may leave them on disk, as `Rows`.
+    """
 
     name: str
-    x_train: Tensor
+    x_train: X
     y_train: Tensor
-    x_test: Tensor
+    x_test: X
     y_test: Tensor
     classes: tuple[str, ...]  # a name for each class index
+    features: tuple[str, ...] = ()  # a table's column names
+    numbered: bool = True  # the source gave the indices; otherwise they only follow the sorted names
 
-    @classmethod
+    @staticmethod
     def from_arrays(
-        cls,
         x_train: Any,
         y_train: Any,
         x_test: Any,
@@ -35,7 +46,7 @@ class Data:
         *,
         name: str = "arrays",
         classes: Sequence[str] | None = None,
-    ) -> Self:
+    ) -> "Data[Any]":
         """Check four arrays. Those of type uint8 are pixels: scaled to [0, 1], with channels put first."""
         train, test = _inputs(x_train, "x_train"), _inputs(x_test, "x_test")
         if train.shape[1:] != test.shape[1:]:
@@ -54,7 +65,7 @@ class Data:
                 "Number the classes from 0, and name either all of them or none."
             )
         names = tuple(map(str, range(count) if classes is None else classes))
-        return cls(name=name, x_train=train, y_train=y_train, x_test=test, y_test=y_test, classes=names)
+        return Data(name=name, x_train=train, y_train=y_train, x_test=test, y_test=y_test, classes=names)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,17 +79,33 @@ class Data:
         )
 
 
-def _inputs(value: Any, name: str) -> Tensor:
-    x = as_tensor(value, name)
-    if x.dtype == torch.uint8:
-        if x.ndim == 3:
-            x = x[:, None]
-        elif x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
-            x = x.permute(0, 3, 1, 2)
-        x = x.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-    elif not (x.is_floating_point() or x.is_complex()):
-        x = x.float()
-    x = as_inputs(x, name)
+def split(x: Inputs, y: Tensor, testing: Tensor | None = None) -> tuple[Inputs, Tensor, Inputs, Tensor]:
+    """The four parts. Without the mask `testing`, every fifth input in order of class is for testing."""
+    if testing is None:
+        held = y.argsort(stable=True)[::TEST_EVERY]
+        testing = torch.zeros(len(y), dtype=torch.bool).index_fill_(0, held, True)
+    return subset(x, ~testing), y[~testing], subset(x, testing), y[testing]
+
+
+def number(labels: Sequence[str]) -> tuple[Tensor, dict[str, Any]]:
+    """Each label's index, and the `classes` and `numbered` of their data. Plain numbers keep their value."""
+    classes = sorted(set(labels))
+    if numbered := all(re.fullmatch(r"0|[1-9][0-9]{0,3}", label) for label in classes):
+        classes = [str(i) for i in range(max(map(int, classes)) + 1)]
+    index = {label: i for i, label in enumerate(classes)}
+    return torch.tensor([index[label] for label in labels]), {"classes": tuple(classes), "numbered": numbered}
+
+
+def require_memory(values: int, subject: str, cure: str) -> None:
+    if values > MAX_VALUES:
+        raise AdvgeomError(
+            f"{subject} would take {values / (1 << 28):,.1f} GB of memory, and the limit is "
+            f"{MAX_VALUES >> 28} GB. {cure}"
+        )
+
+
+def _inputs(value: Any, name: str) -> Inputs:
+    x = value if isinstance(value, Rows) else as_features(value, name)
     if not len(x):
         raise AdvgeomError(f"{name} is empty. Give each split at least one input.")
     return x

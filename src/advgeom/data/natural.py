@@ -12,8 +12,8 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
-from advgeom.data.dataset import Data
-from advgeom.data.folders import MAX_VALUES, SUFFIXES, describe_image, read_image
+from advgeom.data.dataset import MAX_VALUES, Data
+from advgeom.data.folders import SUFFIXES, describe_image, read_image
 from advgeom.data.published import home
 
 RAW_SUFFIXES, RAW_SHAPE = {".iml", ".imc"}, (1024, 1536)

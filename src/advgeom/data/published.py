@@ -4,9 +4,8 @@ import gzip
 import io
 import os
 import tarfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,17 +14,11 @@ import pooch
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
+from advgeom.data import downloads
 from advgeom.data.dataset import Data
+from advgeom.data.downloads import IDX_FILES
 
-IDX_FILES = (
-    "train-images-idx3-ubyte.gz",
-    "train-labels-idx1-ubyte.gz",
-    "t10k-images-idx3-ubyte.gz",
-    "t10k-labels-idx1-ubyte.gz",
-)
-CIFAR_FOLDER = "cifar-10-batches-bin"
-CIFAR_FILES = (*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin")
-CIFAR_RECORD = 1 + 3 * 32 * 32
+CIFAR_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 
 
 def home() -> Path:
@@ -42,6 +35,11 @@ class Published:
     checksums: dict[str, str]
     classes: tuple[str, ...]
     read: Callable[["Published"], list[np.ndarray]]
+
+    @property
+    def folder_names(self) -> tuple[str, ...]:
+        """What torchvision and the publishers call this data set's folder."""
+        return Path(self.folder).parts[:1] or CIFAR_FOLDERS
 
     def load(self, name: str) -> Data:
         return Data.from_arrays(*self.read(self), name=name, classes=self.classes)
@@ -83,39 +81,25 @@ class _Bar(ExitStack):
         """pooch refills the bar when it ends; ours vanishes instead."""
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (gzip.BadGzipFile, zlib.error, tarfile.TarError, EOFError, ValueError, LookupError) as error:
-        raise AdvgeomError(
-            f"{path} is damaged ({error}). Delete it, and it will be downloaded again."
-        ) from error
-
-
 def _read_idx(source: Published) -> list[np.ndarray]:
-    arrays = []
-    for file in IDX_FILES:
-        with _reading(path := source.fetch(file)):
-            raw = gzip.decompress(path.read_bytes())
-            shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-            arrays.append(np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape))
-    return arrays
+    if not downloads.holds_data(folder := home() / source.folder):
+        for file in IDX_FILES:
+            source.fetch(file)
+    return downloads.read(folder)[0]
 
 
 def _read_cifar(source: Published) -> list[np.ndarray]:
     """From the unpacked batches if they are there, and otherwise straight from the archive."""
-    folder = home() / CIFAR_FOLDER
-    unpacked = all((folder / file).is_file() for file in CIFAR_FILES)
-    with _reading(path := folder if unpacked else source.fetch(*source.checksums)):
-        if unpacked:
-            raw = {file: (folder / file).read_bytes() for file in CIFAR_FILES}
-        else:
-            with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as archive:
-                raw = {Path(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
-        batches = np.stack([np.frombuffer(raw[file], np.uint8) for file in CIFAR_FILES])
-        splits = batches[:-1].reshape(-1, CIFAR_RECORD), batches[-1].reshape(-1, CIFAR_RECORD)
-    return [part for records in splits for part in (records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0])]
+
+    def unpack(path: Path) -> list[np.ndarray]:
+        with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as archive:
+            raw = {Path(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
+        return downloads.cifar_parts([raw[f"{name}.bin"] for name in downloads.CIFAR_BATCHES])
+
+    for name in CIFAR_FOLDERS:
+        if downloads.holds_data(home() / name):
+            return downloads.read(home() / name)[0]
+    return downloads.parsed(source.fetch(*source.checksums), unpack)
 
 
 def _md5(*digests: str) -> dict[str, str]:

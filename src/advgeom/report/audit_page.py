@@ -61,7 +61,8 @@ def page(audit: "Audit") -> str:
         accuracy=[panel(*drawing, size=SMALL) for drawing in _accuracy(audit)],
         distances=_distances(audit),
         cards={
-            name: gallery.cards(adv, names, extent) for name, adv in (audit.attacks | audit.rubbish).items()
+            name: gallery.cards(adv, names, extent, audit.features)
+            for name, adv in (audit.attacks | audit.rubbish).items()
         },
         confusion=[
             panel(words.title(name), attack_figures.confusion, adv, names, colours[name], size=(2.9, 2.9))

@@ -38,13 +38,18 @@ class Strip(NamedTuple):
     frames: list[Frame]
 
 
-def cards(adv: Adversarial, classes: Sequence[str], extent: tuple[float, float]) -> list[Card]:
+def cards(
+    adv: Adversarial, classes: Sequence[str], extent: tuple[float, float], columns: Sequence[str] = ()
+) -> list[Card]:
     """Successes at evenly spaced ranks of distance, so that the choice flatters nobody."""
     rows = adv.success.nonzero()[:, 0]
     if adv.labels is None:
-        return [_card(adv, row, classes, extent) for row in rows[:10].tolist()]
+        return [_card(adv, row, classes, extent, columns) for row in rows[:10].tolist()]
     n, ranked = min(CARDS, len(rows)), rows[adv.distance[rows].argsort(stable=True)]
-    return [_card(adv, int(ranked[(2 * i + 1) * len(rows) // (2 * n)]), classes, extent) for i in range(n)]
+    return [
+        _card(adv, int(ranked[(2 * i + 1) * len(rows) // (2 * n)]), classes, extent, columns)
+        for i in range(n)
+    ]
 
 
 def strips(
@@ -75,11 +80,13 @@ def strips(
     return sorted(shown.values(), key=lambda strip: list(sets).index(strip.attack))
 
 
-def _card(adv: Adversarial, row: int, classes: Sequence[str], extent: tuple[float, float]) -> Card:
+def _card(
+    adv: Adversarial, row: int, classes: Sequence[str], extent: tuple[float, float], columns: Sequence[str]
+) -> Card:
     clean, example = adv.inputs[row].float(), adv.examples[row].float()
     pictures, features = [], []
     if not images.is_image(adv.inputs):
-        features = _largest_changes(clean, example)
+        features = _largest_changes(clean, example, columns)
     elif adv.labels is None:
         pictures = [images.picture(example, *extent)]
     else:
@@ -93,11 +100,11 @@ def _card(adv: Adversarial, row: int, classes: Sequence[str], extent: tuple[floa
     return Card(original, classes[int(adv.predicted[row])], *sizes, pictures, features)
 
 
-def _largest_changes(clean: Tensor, example: Tensor, most: int = 3) -> list[str]:
+def _largest_changes(clean: Tensor, example: Tensor, columns: Sequence[str], most: int = 3) -> list[str]:
     change = (example - clean).abs().flatten()
     changed, lines = int(torch.count_nonzero(change)), []
     for flat in change.topk(min(most, changed)).indices.tolist():
         index = tuple(map(int, np.unravel_index(flat, clean.shape)))
         before, after = (words.size(float(x[index])) for x in (clean, example))
-        lines.append(f"x{list(index)}: {before} → {after}")
+        lines.append(f"{words.short(columns[flat]) if columns else f'x{list(index)}'}: {before} → {after}")
     return lines + [f"and {changed - most:,} more"] * (changed > most)

@@ -12,17 +12,21 @@ from advgeom import attacks as ag
 from advgeom.core.adversarial import Status
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
-from advgeom.core.inputs import Bounds, as_box, as_labels, near_chance, require_count
+from advgeom.core.inputs import near_chance, require_count
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
 from advgeom.core.progress import progress
+from advgeom.core.rows import excerpt, subset
 from advgeom.core.storage import PathLike
-from advgeom.data import Source, load
+from advgeom.data import Source
 from advgeom.response import boundary_curvature
 from advgeom.workflows import folder
 from advgeom.workflows.audit_result import Audit
+from advgeom.workflows.export import png_levels, write_pngs
 from advgeom.workflows.methods import Choice, choose_methods, share_examples
-from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.models import Statistic, load_model, model_name
+from advgeom.workflows.pairing import AutoBounds, Names, pair, settle_bounds
+from advgeom.workflows.plan import LARGE_SAMPLES, RUBBISH, STANDARD, Plan, announce, is_large
 from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
@@ -38,16 +42,22 @@ def audit(
     out: PathLike | None = None,
     overwrite: bool = False,
     name: str | None = None,
-    samples: int = 1000,
+    mean: Statistic = None,
+    std: Statistic = None,
+    shape: Sequence[int] | None = None,
+    classes: Names = None,
+    label: str | None = None,
+    samples: int | None = None,
     attacks: Choice = "minimal",
     effort: float = 1,
     budget: float | None = None,
     norm: float = math.inf,
     target: int | str | None = None,
     confidence: float | None = None,
-    bounds: Bounds = (0, 1),
+    bounds: AutoBounds = "auto",
     levels: int | None = None,
-    rubbish: int = 200,
+    png: bool = False,
+    rubbish: int | None = None,
     twin: Model | PathLike | None = None,
     layers: str | Sequence[str] | None = None,
     references: int | None = None,
@@ -58,44 +68,57 @@ def audit(
 ) -> Audit:
     """How easily `model` is fooled on `data`, whether that can be trusted, and at which layer it happens.
 
-    model, weights: a module or function, or what `load_model` takes. data: what `data.load` takes.
+    model, weights, mean, std: a module or function, or what `load_model` takes.
+    data, shape, label: what `data.load` takes.
+    classes: a name for each of the model's outputs, by which class folders and labels are numbered.
     out: the folder for report.html, summary.json, samples.csv and results.safetensors. None writes nothing.
-    samples: how many test inputs to draw. The rest of the test set calibrates the model's confidence.
+    samples: how many test inputs to draw: 1,000, or 100 for a large model. The others calibrate confidence.
     attacks: methods, or names: "minimal" (l0, l1, l2, linf, at `effort`) or "paper" (pixel, ead, cw, pgd).
     budget, norm: also measure robust accuracy within this budget with `attacks.Standard`, untargeted.
-    target, confidence, bounds, levels, output: as in `attack`; `target` is one class or "random".
-    rubbish: how many examples to grow from each of the two kinds of noise.
+    target, confidence, levels, output: as in `attack`; `target` is one class or "random".
+    bounds: as in `attack`. "auto" is (0, 1), or none for features that leave that range and are no images.
+    png: attack on 256 levels, and write the examples to `out` as PNG files.
+    rubbish: how many examples to grow from each of the two kinds of noise: 200, or fewer for a large model.
     twin: a similar model with honest gradients, from which `check` transfers examples.
-    layers, k: as in `trace`; k defaults to 100, or less for small classes.
-    references: how many training inputs the trace searches: all by default, and 0 for no trace.
+    layers, k: as in `trace`, but by default a deep model's blocks, and a smaller k for small classes.
+    references: how many training inputs the trace searches: all, or fewer for a large model. 0 skips it.
     """
-    for option, count, least in (("samples", samples, 1), ("rubbish", rubbish, 0), ("seed", seed, 0)):
-        require_count(option, count, least)
-    require_count("references", references or 0, 0)
+    require_count("samples", 1 if samples is None else samples)
+    for option, count in (("rubbish", rubbish or 0), ("references", references or 0), ("seed", seed)):
+        require_count(option, count, 0)
+    if png and out is None:
+        raise AdvgeomError("png needs a folder for the files. Pass out as well.")
     standard = None if budget is None else ag.Standard(budget, norm=norm)
     if out is not None:
         folder.claim(out, overwrite)
     notes: list[str] = []
     stage = Stages()
+    running: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "output": output}
 
     with stage("Loading"):
-        name, model = name or model_name(model), load_model(model, weights=weights)
+        name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         twin = None if twin is None else load_model(twin)
-        data = load(data)
-        for split in (data.x_test, data.x_train):
-            as_box(bounds, split)
-        methods = choose_methods(attacks, data.x_test, effort)
-        with classifier(model, data.x_test, output=output, batch_size=batch_size, seed=seed) as net:
-            y_test = as_labels(data.y_test, len(data.x_test), net.classes, "y_test")
-            indices, held_out = draw_rows(len(y_test), samples, notes)
-            labels, predicted = y_test[indices], decide(net.logits(data.x_test[indices]))
+        data = pair([model], data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        bounds = settle_bounds(bounds, data, notes)
+        levels = png_levels(data.shape, bounds, levels) if png else levels
+        methods = choose_methods(attacks, excerpt(data.x_test), effort)
+        with classifier(model, data.x_test[:4], **running) as net:
+            large = is_large(net)
+            indices, held_out = draw_rows(
+                len(data.y_test), samples or (LARGE_SAMPLES if large else 1000), notes, large
+            )
+            inputs, labels = data.x_test[indices], data.y_test[indices]
+            predicted = decide(logits := net.logits(inputs))
             tracing = None if references == 0 else Tracing(net, data, layers, references, k, notes)
     attacked = _attackable(labels, predicted, target, net.classes, notes)
-    x, y = data.x_test[indices[attacked]], labels[attacked]
+    x, y, plan = inputs[attacked], labels[attacked], Plan.of(large, int(attacked.sum()), effort)
+    rubbish = plan.rubbish if rubbish is None else rubbish
+    passes = plan.passes(len(x), len(methods) + bool(tracing), effort) + len(held_out) / 2
+    passes += 2 * RUBBISH * rubbish + STANDARD * len(x) * bool(standard)
+    announce(model, x, passes, len(tracing.x) if tracing else 0, **running)
 
-    running: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "output": output}
     with stage("Calibrating"):
-        calibration = ag.calibrate(model, data.x_test[held_out], y_test[held_out], **running)
+        calibration = ag.calibrate(model, subset(data.x_test, held_out), data.y_test[held_out], **running)
     calibrated = {"temperature": calibration.temperature, "bounds": bounds, "levels": levels, **running}
 
     found = {}
@@ -103,14 +126,19 @@ def audit(
         with stage(f"Attacking: {key}"):
             found[key] = ag.attack(model, x, y, method, target=target, confidence=confidence, **calibrated)
     with stage("Checking"):
-        check = ag.check(model, x, y, twin=twin, bounds=bounds, **running)
+        check = ag.check(model, x, y, twin=twin, bounds=bounds, **plan.checking, **running)
     for key, adv in found.items():
         if not check.reliable or (adv.status == Status.NO_GRADIENT).any():
             with stage(f"Attacking without gradients: {key}"):
-                found[key] = ag.strengthen(model, adv, twin=twin, batch_size=batch_size, output=output)
+                found[key] = ag.strengthen(
+                    model, adv, twin=twin, steps=plan.strengthening, batch_size=batch_size, output=output
+                )
     found = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}  # saved once
     with stage("Measuring the boundary"):
-        boundaries = {key: boundary_curvature(model, adv, **running) for key, adv in found.items()}
+        boundaries = {
+            key: boundary_curvature(model, found[key], samples=plan.boundaries, **running)
+            for key in (["l2" if "l2" in found else next(iter(found))] if large else found)
+        }
 
     within_budget = None
     if standard is not None:
@@ -125,7 +153,8 @@ def audit(
         if confidence is None:  # minimal examples stop on the boundary, where most have not crossed yet
             with stage("Attacking: confident"):
                 nearest = ag.Minimal(norm=2, effort=effort / 2)
-                sure = ag.attack(model, x, y, nearest, target=target, confidence=CONFIDENT, **calibrated)
+                aim = tracing.rivals(logits[attacked], y) if target is None else target
+                sure = ag.attack(model, x, y, nearest, target=aim, confidence=CONFIDENT, **calibrated)
                 deeper = {"confident": replace(sure, inputs=x)}
         with stage("Tracing"):
             traces = tracing.run(found | deeper | junk, **running)
@@ -133,7 +162,8 @@ def audit(
     result = Audit(
         model=name,
         data=data.name,
-        classes=[*data.classes, *map(str, range(len(data.classes), net.classes))][: net.classes],
+        classes=list(data.classes),
+        features=list(data.features),
         indices=indices,
         labels=labels,
         predicted=predicted,
@@ -159,13 +189,15 @@ def audit(
     )
     if out is not None:
         with progress("Writing the report", None):
+            write_pngs(out, result.examples if png else {}, indices[attacked], result.classes)
             folder.write(out, result)
     return result
 
 
-def draw_rows(size: int, samples: int, notes: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+def draw_rows(size: int, samples: int, notes: list[str], large: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
     order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
+    most = most // 10 if large else most
     held_out = order[samples : samples + most]
     if len(held_out) < least:
         held_out = order[-most:]

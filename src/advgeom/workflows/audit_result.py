@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
 from advgeom.core.adversarial import Adversarial, median
+from advgeom.core.errors import AdvgeomError
 from advgeom.core.norms import NAMES
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
@@ -22,6 +23,7 @@ class Audit(Result):
     model: str
     data: str
     classes: list[str]  # a name for each of the model's classes
+    features: list[str] = field(default_factory=list)  # a table's column names
     indices: Tensor  # (n,) the audited rows of the test set
     labels: Tensor
     predicted: Tensor  # on the clean inputs
@@ -46,6 +48,30 @@ class Audit(Result):
     def adversarial(self) -> dict[str, Adversarial]:
         """`attacks`, and the confident examples under "confident"."""
         return self.attacks if self.confident is None else {**self.attacks, "confident": self.confident}
+
+    @property
+    def examples(self) -> dict[str, Adversarial]:
+        """`adversarial`, and the examples within the budget under "budget"."""
+        return self.adversarial if self.standard is None else {**self.adversarial, "budget": self.standard}
+
+    def shortfalls(self, **least: float) -> list[str]:
+        """Why this audit should fail a build: an unreliable check, and each measure below its least value.
+
+        The measures are accuracy, robust_accuracy, and each attack's median distance under its name.
+        """
+        values = {
+            "accuracy": self.accuracy,
+            **{name: median(adv.distance) for name, adv in self.attacks.items()},
+        }
+        if self.robust is not None:
+            values["robust_accuracy"] = float(self.robust.double().mean())
+        if unknown := set(least) - set(values):
+            raise AdvgeomError(f"This audit has no {min(unknown)!r}. Choose from: {', '.join(values)}.")
+        return [f"The check is unreliable. {reason}" for reason in self.check.reasons] + [
+            f"{name} is {values[name]:.6g}, below {limit:.6g}."
+            for name, limit in least.items()
+            if not values[name] >= limit * (1 - 1e-5)  # a distance of 8/255 is that only up to rounding
+        ]
 
     def distance(self, attack: str) -> Tensor:
         """(n,) in the attack's norm: 0 for misclassified inputs, and inf for those that were not fooled."""

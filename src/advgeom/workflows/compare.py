@@ -12,17 +12,20 @@ from advgeom import attacks as ag
 from advgeom.core.adversarial import Adversarial
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import Bounds, as_box, as_labels, near_chance, require_count
+from advgeom.core.inputs import near_chance, require_count
 from advgeom.core.model import Model, borrowed
 from advgeom.core.outputs import Selector
+from advgeom.core.rows import subset
 from advgeom.core.storage import PathLike
-from advgeom.data import Source, load
+from advgeom.data import Source
 from advgeom.manifold import Trace
 from advgeom.workflows import folder
 from advgeom.workflows.audit import draw_rows
 from advgeom.workflows.compare_result import Comparison
 from advgeom.workflows.methods import choose_methods, share_examples
-from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.models import Statistic, load_model, model_name
+from advgeom.workflows.pairing import AutoBounds, Names, pair, settle_bounds
+from advgeom.workflows.plan import LARGE_SAMPLES, Plan, announce, is_large
 from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
@@ -36,10 +39,15 @@ def compare(
     weights: Sequence[PathLike | None] | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
-    samples: int = 500,
+    mean: Statistic = None,
+    std: Statistic = None,
+    shape: Sequence[int] | None = None,
+    classes: Names = None,
+    label: str | None = None,
+    samples: int | None = None,
     effort: float = 1,
     confidence: float = 0.9,
-    bounds: Bounds = (0, 1),
+    bounds: AutoBounds = "auto",
     levels: int | None = None,
     references: int | None = None,
     k: int | None = None,
@@ -54,10 +62,11 @@ def compare(
     Every model is also searched along the others' examples, so that hiding gradients gains nothing.
 
     models: a list, or a dict by name. weights: a state dict file, or None, for each.
+    samples: 500, or 100 if a model is large. mean, std: for every model.
     The other options are those of `audit`.
     """
     for option, count, least in (
-        ("samples", samples, 1),
+        ("samples", 1 if samples is None else samples, 1),
         ("references", references or 0, 0),
         ("seed", seed, 0),
     ):
@@ -67,36 +76,39 @@ def compare(
     notes: list[str] = []
     stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
     with stage("Loading"):
-        named, data = _load(models, weights), load(data)
-        as_box(bounds, data.x_test)
-        with borrowed(next(iter(named.values())), seed):
-            indices, held_out = draw_rows(len(data.x_test), samples, notes)
+        named = {name: load_model(one, mean=mean, std=std) for name, one in _load(models, weights).items()}
+        data = pair(named.values(), data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        bounds, large = settle_bounds(bounds, data, notes), False
+        for model in named.values():
+            with classifier(model, data.x_test[:4], seed=seed, **running) as net:
+                large |= is_large(net)
+        with borrowed(model, seed):
+            indices, held_out = draw_rows(
+                len(data.x_test), samples or (LARGE_SAMPLES if large else 500), notes, large
+            )
         inputs, labels = data.x_test[indices], data.y_test[indices]
-        predicted, tracings, classes = {}, {}, {}
+        predicted, tracings = {}, {}
         for name, model in named.items():
             with classifier(model, inputs, seed=seed, **running) as net:
-                as_labels(data.y_test, len(data.y_test), net.classes, "y_test")
-                predicted[name], classes[name] = decide(net.logits(inputs)), net.classes
+                predicted[name] = decide(net.logits(inputs))
                 if message := near_chance(predicted[name], labels, net.classes):
                     notes.append(f"{name}: {message}")
                 if references != 0:
                     tracings[name] = Tracing(net, data, None, references, k, notes)
-    if len(set(classes.values())) > 1:
-        raise AdvgeomError(
-            f"The models have different numbers of classes ({classes}). Compare models of one task."
-        )
     attacked = (torch.stack(list(predicted.values())) == labels).all(0)
     if not attacked.any():
         raise AdvgeomError(
             f"None of the {len(labels)} inputs is classified correctly by every model. "
             "Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
         )
-    x, y = inputs[attacked], labels[attacked]
+    x, y, plan = inputs[attacked], labels[attacked], Plan.of(large, int(attacked.sum()), effort)
+    passes = replace(plan, boundaries=0).passes(len(x), 5, effort) + len(held_out) / 2
+    announce(model, x, len(named) * passes, sum(len(one.x) for one in tracings.values()), **running)
 
     calibrations, checks, own = {}, {}, {}
     for name, model in named.items():
         with stage(f"Calibrating: {name}"):
-            held = data.x_test[held_out], data.y_test[held_out]
+            held = subset(data.x_test, held_out), data.y_test[held_out]
             calibrations[name] = ag.calibrate(model, *held, seed=seed, **running)
         with stage(f"Attacking: {name}"):
             options = {
@@ -108,7 +120,9 @@ def compare(
             own[name] = _attack(model, x, y, effort, confidence, options | running)
         with stage(f"Checking: {name}"):
             twin = next(other for key, other in named.items() if key != name)
-            checks[name] = ag.check(model, x, y, twin=twin, bounds=bounds, seed=seed, **running)
+            checks[name] = ag.check(
+                model, x, y, twin=twin, bounds=bounds, seed=seed, **plan.checking, **running
+            )
 
     attacks = {}
     traces: dict[str, Trace] = {}
@@ -120,7 +134,8 @@ def compare(
                     adv = ag.transfer(
                         model, adv, *(own[other][key] for other in named if other != name), **running
                     )
-                    adv = adv if checks[name].reliable else ag.strengthen(model, adv, **running)
+                    if not checks[name].reliable:
+                        adv = ag.strengthen(model, adv, steps=plan.strengthening, **running)
                 found[key] = adv
             attacks[name] = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}
         if name in tracings:

@@ -91,6 +91,18 @@ class Comparison(Result):
             return "unreliable"
         return "mixed" if above else "no measurable difference"
 
+    def shortfalls(self) -> list[str]:
+        """Why this comparison should fail a build: it shows a loss of robustness, or could not show one."""
+        reasons = [
+            f"The check of {name} is unreliable." for name in self.models if not self.checks[name].reliable
+        ]
+        for name, row in self.differences.items():
+            if below := self.norms(name)[1]:
+                reasons.append(f"{name} is easier to fool than {self.models[0]} in {', '.join(below)}.")
+            elif math.isinf(row["l2"].high):
+                reasons.append(f"Too few inputs were attacked to judge {name}. Raise --samples.")
+        return reasons
+
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """One record per model and attacked input."""
         rows, names = self.indices[self.attacked], self.models

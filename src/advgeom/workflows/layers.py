@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
-from advgeom import networks
+from advgeom.core.blocks import default_layers
 from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import require_count
 from advgeom.core.layers import list_layers
-from advgeom.core.model import Model, borrowed, owner, placement
+from advgeom.core.model import Model, borrowed, placement
+from advgeom.core.prepared import root
 from advgeom.core.storage import PathLike
-from advgeom.data import Source, load
+from advgeom.data import Source
 from advgeom.workflows.models import load_model
+from advgeom.workflows.pairing import known_shape, read_for
 
 
 def layers(
@@ -21,19 +22,22 @@ def layers(
     weights: PathLike | None = None,
     data: Source | None = None,
     shape: Sequence[int] | None = None,
+    layers: str | Sequence[str] | None = None,
 ) -> list[tuple[str, str, tuple[int, ...] | None]]:
-    """The name, kind and shape of the layers that a trace visits by default, in execution order.
+    """The name, kind and shape of the layers that an audit traces, in execution order.
 
-    The model runs on inputs of `shape`, or like those of `data`; a file from `train` knows its own.
+    layers: names or patterns, in place of the default; "*" is all that can be traced.
+    The model runs on inputs of `shape`, or like those of `data`; one from a hub or `train` knows its own.
     Without a shape it cannot run, and its leaf modules are listed as they were defined, with None for shapes.
     """
     model = load_model(model, weights=weights)
     if shape is None and data is not None:
-        shape = load(data).shape
-    if shape is None and isinstance(model, nn.Module):
-        shape = networks.describe(model).get("options", {}).get("shape")
+        shape = read_for(model, data, None).shape
+    shape = shape or known_shape(model)
+    if shape is None and layers is not None:
+        raise AdvgeomError("Selecting layers runs the model. Give --data or --shape.")
     if shape is None:
-        parts = owner(model).named_modules()
+        parts = root(model).named_modules()
         return [
             (name, type(part).__name__, None) for name, part in parts if name and not list(part.children())
         ]
@@ -41,9 +45,12 @@ def layers(
         require_count("Each side of the shape", side)
     with borrowed(model):
         sample = torch.rand(3, *shape)
+        sample = sample.to(*placement(model, sample))
         try:
-            found = list_layers(model, sample.to(*placement(model, sample)))
-        except RuntimeError as error:
+            found = default_layers(model, sample) if layers is None else list_layers(model, sample, layers)
+        except AdvgeomError:
+            raise
+        except (RuntimeError, ValueError) as error:
             raise AdvgeomError(
                 f"The model fails on inputs of shape {tuple(shape)} ({cause(error)}). "
                 "Give the shape of one input, without a batch axis."

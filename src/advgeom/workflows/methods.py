@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from advgeom.attacks import PGD, CarliniWagner, ElasticNet, GreedyPixel, Method, Minimal, Sweep
@@ -44,6 +45,11 @@ def choose_methods(choice: Choice, x: Tensor, effort: float) -> dict[str, Method
     for method, name in wanted.items():
         methods[name if NAMES[method.measure] in methods else NAMES[method.measure]] = method
     return methods
+
+
+def method_names(choice: Choice) -> list[str]:
+    """The names under which an audit will file these attacks."""
+    return list(choose_methods(choice, torch.eye(2), 1))
 
 
 def share_examples(found: Mapping[str, Adversarial]) -> dict[str, Adversarial]:

@@ -1,10 +1,9 @@
 """Finding the model that a user names."""
 
 import os
-import pickle
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module, util
 from operator import attrgetter
@@ -12,26 +11,59 @@ from pathlib import Path
 from types import ModuleType
 from zipfile import is_zipfile
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.model import Model
+from advgeom.core.prepared import Prepared, root
 from advgeom.core.storage import PathLike
+from advgeom.workflows.checkpoints import fill, read_checkpoint, state_for
+from advgeom.workflows.hubs import HUBS, from_hub
+
+Statistic = float | Sequence[float] | None
 
 
-def load_model(model: Model | PathLike, *, weights: PathLike | None = None) -> Model:
-    """A model from a file that `train` wrote, "file.py:factory" or "module:factory"; any other as it is.
+def load_model(
+    model: Model | PathLike, *, weights: PathLike | None = None, mean: Statistic = None, std: Statistic = None
+) -> Model:
+    """A model from its name; any other as it is.
 
-    The factory is called without arguments. `weights` is its state dict, in a safetensors file or
-    saved with `torch.save`, which is read without running any code.
+    The name is a file that `train` wrote, "file.py:factory", "module:factory", or "hf:", "timm:" or
+    "torchvision:" and a name there. A factory is called without arguments. A hub's model takes [0, 1].
+
+    weights: a safetensors file or a checkpoint from `torch.save`, which is read without running any code.
+    mean, std: the model is given (x - mean) / std, per channel or feature. They replace a hub's own.
     """
+    built = _build(model, None if weights is None else Path(weights).expanduser())
+    if mean is None and std is None:
+        return built
+    if not isinstance(built, nn.Module):
+        raise AdvgeomError("mean and std need an nn.Module. Normalise inside the function instead.")
+    own = built if isinstance(built, Prepared) else Prepared(built, 0, 1)
+    return Prepared(
+        own.network,
+        own.mean.tolist() if mean is None else mean,
+        own.std.tolist() if std is None else std,
+        order=own.order,
+        shape=own.shape,
+        framing=own.framing,
+        classes=own.classes,
+    )
+
+
+def _build(model: Model | PathLike, weights: Path | None) -> Model:
     if isinstance(model, str | os.PathLike) and not Path(model).is_file():
+        hub, _, name = os.fspath(model).partition(":")
+        if hub in HUBS and name:
+            return from_hub(hub, name, weights)
         built = _from_factory(os.fspath(model))
         if weights is not None:
-            _fill(built, Path(weights))
+            if not isinstance(built, nn.Module):
+                raise AdvgeomError(
+                    "The factory returns no nn.Module to load the weights into. Leave out --weights."
+                )
+            fill(built, state_for(built, read_checkpoint(weights), weights), weights)
         return built
     if isinstance(model, str | os.PathLike) and (Path(model).suffix == ".py" or is_zipfile(model)):
         raise AdvgeomError(
@@ -47,7 +79,7 @@ def model_name(model: Model | PathLike) -> str:
     """A short name for titles."""
     if isinstance(model, str | os.PathLike):
         return Path(model).name.removesuffix(".safetensors")
-    return getattr(model, "__name__", type(model).__name__)
+    return getattr(model, "__name__", type(root(model) if isinstance(model, Prepared) else model).__name__)
 
 
 def _from_factory(name: str) -> Model:
@@ -56,7 +88,7 @@ def _from_factory(name: str) -> Model:
     if not source or not factory or (in_file and not Path(source).is_file()):
         raise AdvgeomError(
             f"There is no file {source if in_file else name}. Name a file that `advgeom train` wrote, "
-            "file.py:factory or module:factory."
+            "file.py:factory, module:factory, or hf:, timm: or torchvision: and a name."
         )
     with _users_code(name, Path(source).parent if in_file else Path()):
         make = attrgetter(factory)(_import_file(Path(source)) if in_file else import_module(source))
@@ -90,34 +122,3 @@ def _users_code(name: str, folder: Path) -> Iterator[None]:
         ) from error
     finally:
         sys.path.remove(entry)
-
-
-def _fill(model: Model, path: Path) -> None:
-    if not isinstance(model, nn.Module):
-        raise AdvgeomError("The factory returns no nn.Module to load the weights into. Leave out --weights.")
-    if not path.is_file():
-        raise AdvgeomError(f"There is no file {path}. Check the path of --weights.")
-    try:
-        if path.suffix == ".safetensors":
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-    ) as error:
-        raise AdvgeomError(
-            f"{path} is damaged, or holds more than tensors and could run code when opened. "
-            "Save model.state_dict() with safetensors or torch.save."
-        ) from error
-    try:
-        model.load_state_dict(state)
-    except (RuntimeError, TypeError) as error:
-        causes = [line.strip().rstrip(". ") for line in str(error).splitlines()]
-        cause = "; ".join(line if len(line) < 160 else f"{line[:160]}..." for line in causes[1:3] or causes)
-        raise AdvgeomError(
-            f"{path} does not fit the model ({cause}). Give that model's state dict."
-        ) from error

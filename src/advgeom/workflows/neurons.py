@@ -13,6 +13,7 @@ from advgeom.core.inputs import as_tensor, require_count, require_positive
 from advgeom.core.model import Model, borrowed
 from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
+from advgeom.core.rows import Inputs, excerpt
 from advgeom.core.storage import PathLike
 from advgeom.data import Data
 from advgeom.response.gratings import image_shape
@@ -20,7 +21,7 @@ from advgeom.response.planes import axes
 from advgeom.response.probe import Probe
 from advgeom.sparse import LCA
 from advgeom.workflows import folder
-from advgeom.workflows.models import load_model, model_name
+from advgeom.workflows.models import Statistic, load_model, model_name
 from advgeom.workflows.neurons_result import Neurons
 from advgeom.workflows.stages import Stages
 from advgeom.workflows.subject import default_layer, find_stimuli, first_layer
@@ -38,6 +39,9 @@ def neurons(
     out: PathLike | None = None,
     overwrite: bool = False,
     name: str | None = None,
+    mean: Statistic = None,
+    std: Statistic = None,
+    label: str | None = None,
     neurons: int = 64,
     units: Sequence[int] | None = None,
     planes: int = 10,
@@ -52,7 +56,7 @@ def neurons(
 ) -> Neurons:
     """The curvature and selectivity of the neurons of one layer, as in Paiton et al. (2020).
 
-    model, weights, out: as in `audit`. layer: an LCA by default, or else the middle layer.
+    model, weights, mean, std, label, out: as in `audit`. layer: an LCA by default, or else the middle layer.
     data: what `data.load` takes, an array of inputs, "vanhateren", or with `patch_size` a folder of
     photographs. A file from `train` knows its own; any other model needs `data` or the input's `shape`.
     neurons, units: how many neurons to draw, or which. position: as in `response.at_layer`.
@@ -78,9 +82,9 @@ def neurons(
     running: dict[str, Any] = {"batch_size": batch_size, "seed": seed}
 
     with stage("Loading"):
-        name, model = name or model_name(model), load_model(model, weights=weights)
+        name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         with borrowed(model, seed):
-            stimuli = find_stimuli(model, data, shape, patch_size, samples, seed)
+            stimuli = find_stimuli(model, data, shape, patch_size, samples, seed, label)
             x, like = stimuli.x, stimuli.like
             Probe(
                 rs.at_layer(model, "output" if layer is None else layer), like, False, batch_size
@@ -171,7 +175,7 @@ def _choose(probe: Probe, count: int, units: Sequence[int] | None) -> Tensor:
     return probe.units(indices, len(indices))
 
 
-def _anchor(inputs: Tensor | None, around: int | None, like: Tensor) -> Tensor | None:
+def _anchor(inputs: Inputs | None, around: int | None, like: Tensor) -> Tensor | None:
     if around is None:
         return None
     require_count("around", around, 0)
@@ -223,7 +227,7 @@ def _classifier_paths(
     if data is None or len(units) < 2:
         return {}
     try:
-        with classifier(model, data.x_test, **running) as net:
+        with classifier(model, data.x_test[:4], **running) as net:
             rows = torch.randperm(len(data.x_test))[: 8 * CLASSIFIER_PATHS]
             logits = net.logits(data.x_test[rows])
     except AdvgeomError:  # its output is not class scores
@@ -232,7 +236,7 @@ def _classifier_paths(
     if net.classes != len(data.classes) or not len(right):
         return {}
     x, (labels, targets) = data.x_test[rows[right]], logits[right].topk(2).indices.T
-    low, high = map(float, data.x_test.aminmax())
+    low, high = map(float, excerpt(data.x_test).aminmax())
     options = {"bounds": (low, high), "batch_size": running["batch_size"]}
     walks = rs.classifier_attack(model, x, targets, step_size=0.002 * (high - low) or 1, **options)
     moving = walks.diff(dim=1).flatten(2).any(2).any(0)

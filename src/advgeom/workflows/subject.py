@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from advgeom import networks
+from advgeom.core.blocks import default_layers
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_inputs, require_count
 from advgeom.core.layers import list_layers
-from advgeom.core.model import Model, owner, placement
-from advgeom.data import Data, home, load, natural_patches
+from advgeom.core.model import Model, placement
+from advgeom.core.prepared import root
+from advgeom.data import Data, home, natural_patches
 from advgeom.data.published import PUBLISHED
 from advgeom.networks.autoencoders import Autoencoder
 from advgeom.sparse import LCA, ConvLCA
 from advgeom.workflows.coding import PATCH_SIZE, SCENES
+from advgeom.workflows.pairing import known_shape, read_for
 
 SAMPLES, SAMPLE_VALUES = 100_000, 1 << 25  # the default number of inputs is at most, and holds at most
 
@@ -42,10 +45,10 @@ def find_stimuli(
     patch_size: int | None,
     samples: int | None,
     seed: int,
+    label: str | None = None,
 ) -> Stimuli:
     """Test inputs before training inputs. Without `data`, a file from `train` names its own."""
-    record = networks.describe(model) if isinstance(model, nn.Module) else {}
-    shape = shape or record.get("options", {}).get("shape")
+    record, shape = networks.describe(root(model)), shape or known_shape(model)
     for side in shape or ():
         require_count("Each side of the shape", side)
     at_hand = {"digits", *PUBLISHED, *([SCENES] if (home() / SCENES).is_dir() else [])}
@@ -73,7 +76,7 @@ def find_stimuli(
         if not len(x):
             raise AdvgeomError("data is empty. Pass some inputs.")
     else:
-        labelled = load(data)
+        labelled = read_for(model, data, shape if shape and len(shape) == 3 else None, label)
         name, test, train, n = (
             labelled.name,
             labelled.x_test,
@@ -93,9 +96,10 @@ def default_layer(model: Model, sample: Tensor) -> str:
         return "code"
     if not isinstance(model, nn.Module) or not any(model.children()):
         return "output"
-    leaves = list_layers(model, sample.to(*placement(model, sample)))[1:]
-    coders = [leaf for leaf in leaves if isinstance(model.get_submodule(leaf.site[0]), LCA | ConvLCA)]
-    return (coders or leaves[len(leaves) // 2 :])[0].name
+    leaves = list_layers(model, sample := sample.to(*placement(model, sample)))[1:]
+    coders = [leaf for leaf in leaves if isinstance(root(model).get_submodule(leaf.site[0]), LCA | ConvLCA)]
+    blocks = default_layers(model, sample)[1:]
+    return (coders or blocks[len(blocks) // 2 :])[0].name
 
 
 def first_layer(model: Model, name: str, sample: Tensor) -> nn.Linear | LCA | None:
@@ -105,7 +109,7 @@ def first_layer(model: Model, name: str, sample: Tensor) -> nn.Linear | LCA | No
     sample = sample.to(*placement(model, sample))
     (layer,) = list_layers(model, sample, [name])
     order = list_layers(model, sample, [name, *(leaf.name for leaf in list_layers(model, sample))])
-    parts = [owner(model).get_submodule(one.site[0]) for one in order[1 : order.index(layer) + 1]]
+    parts = [root(model).get_submodule(one.site[0]) for one in order[1 : order.index(layer) + 1]]
     weighted = [part for part in parts if list(part.parameters(recurse=False))]
     if len(weighted) != 1 or not isinstance(first := weighted[0], nn.Linear | LCA):
         return None

@@ -5,16 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from advgeom.core.adversarial import Adversarial, Status
+from advgeom.core.blocks import default_layers
 from advgeom.core.classifier import Classifier
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_labels, require_count
 from advgeom.core.layers import list_layers
+from advgeom.core.rows import subset
 from advgeom.data import Data
 from advgeom.manifold import Trace, trace
+from advgeom.workflows.plan import is_large
 
 NEIGHBOURS = 100
+LARGE_REFERENCES, LARGE_PER_CLASS = 2000, 20  # a large model's default is whichever gives more
+LARGE_KEPT = {"images": 4, "controls": 16}
 
 
 class Tracing:
@@ -31,9 +37,12 @@ class Tracing:
     ) -> None:
         self.model, self.notes = net.model, notes
         self.x, self.y = data.x_train, as_labels(data.y_train, len(data.x_train), net.classes, "y_train")
+        self.kept = LARGE_KEPT if is_large(net) else {}
+        if references is None and is_large(net):
+            references = max(LARGE_REFERENCES, LARGE_PER_CLASS * len(self.y.unique()))
         if references is not None and references < len(self.x):
             rows = torch.randperm(len(self.x))[:references].sort().values
-            self.x, self.y = self.x[rows], self.y[rows]
+            self.x, self.y = subset(self.x, rows), self.y[rows]
         self.sizes = self.y.bincount(minlength=net.classes).cpu()
         if k is None:  # half of a smallish class, so that the ratio can reach both 0 and 1
             k = max(1, min(NEIGHBOURS, int(self.sizes[self.sizes > 0].double().quantile(0.25)) // 2))
@@ -45,12 +54,31 @@ class Tracing:
             )
         self.k, self.layers = k, layers
         try:
-            list_layers(net.model, net.sample, layers)
+            found = (
+                default_layers(net.model, net.sample)
+                if layers is None
+                else list_layers(net.model, net.sample, layers)
+            )
+            self.layers = [layer.name for layer in found]
         except AdvgeomError:
             if layers is not None:
                 raise
             self.layers = ["input", "output"]
             notes.append("No layers can be seen inside this model, so only its input and output are traced.")
+
+    def rivals(self, logits: Tensor, labels: Tensor) -> Tensor | None:
+        """Each input's likeliest wrong class with references, if the data covers only some classes.
+
+        Left to itself, an attack on a subset of ImageNet ends in classes that cannot be traced.
+        """
+        if self.sizes.all():
+            return None
+        self.notes.append(
+            f"The data has {int(self.sizes.count_nonzero())} of the model's {len(self.sizes):,} classes, "
+            "so the confident examples aim at the likeliest wrong class among those."
+        )
+        barred = (self.sizes < self.k) | (torch.arange(len(self.sizes)) == labels.cpu()[:, None])
+        return logits.cpu().masked_fill(barred, -torch.inf).argmax(1)
 
     def run(self, sets: Mapping[str, Adversarial], **options: Any) -> dict[str, Trace]:
         """Trace all sets together, less the examples whose classes have under k references."""
@@ -68,5 +96,6 @@ class Tracing:
                 f"{skipped:,} examples are not traced, because their original or predicted class has fewer "
                 f"than {self.k} training inputs."
             )
+        options = self.kept | options
         paths = trace(self.model, usable, reference=(self.x, self.y), layers=self.layers, k=self.k, **options)
         return {name: path for name, path in paths.items() if path.traced.any()}

@@ -1,0 +1,169 @@
+"""Tables of numbers with one column of labels, as spreadsheets and pandas save them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from charset_normalizer import from_bytes
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data, number, split
+
+SUFFIXES = {".csv", ".tsv", ".txt"}
+MAX_BYTES = 200_000_000
+LABELS, SPLIT = ("label", "labels", "class", "target", "y"), "split"
+IGNORED = re.compile(r"|id|index|unnamed: \d+")  # row numbers
+NUMBERS = {  # by decimal mark
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other} '\u2019]\d{{3}})+|\d*)([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+class Table(NamedTuple):
+    x: np.ndarray
+    features: tuple[str, ...]
+    labels: list[str]
+    testing: list[bool] | None
+
+
+def table_files(folder: Path) -> list[Path]:
+    """The folder's train.csv and test.csv, if it has both."""
+    inside = {file.stem.lower(): file for file in folder.iterdir() if file.suffix.lower() in (".csv", ".tsv")}
+    files = [[inside[name] for name in names if name in inside] for names in (TRAIN_NAMES, TEST_NAMES)]
+    return [found[0] for found in files] if all(files) else []
+
+
+def read_tables(files: Sequence[Path], name: str, label: str | None) -> Data:
+    """One table, split by its column "split" or else every fifth row; or one table for each split."""
+    tables = [_read(file, label) for file in files]
+    if tables[0].features != tables[-1].features or tables[0].x.shape[1] != tables[-1].x.shape[1]:
+        raise AdvgeomError(f"{files[0]} and {files[1]} have different columns. Give both the same, in order.")
+    testing = tables[0].testing if len(tables) == 1 else [t is tables[1] for t in tables for _ in t.labels]
+    y, naming = number([label for table in tables for label in table.labels])
+    x = torch.from_numpy(np.concatenate([table.x for table in tables]))
+    parts = split(x, y, None if testing is None else torch.tensor(testing))
+    return replace(Data.from_arrays(*parts, name=name), features=tables[0].features, **naming)
+
+
+def _read(path: Path, label: str | None) -> Table:
+    delimiter, records = _records(path)
+    first, width = next(iter(records.values())), max(map(len, records.values()))
+    keys = [cell.casefold() for cell in first]
+    headed = first == list(map(str, range(width))) or any(key in LABELS for key in keys)
+    headed = headed or sum(not _is_number(cell) for cell in first) > min(1, width - 2 + _is_number(first[-1]))
+    if headed:
+        del records[next(iter(records))]
+    if not records:
+        raise AdvgeomError(f"{path} has a header but no rows. Give one row per input.")
+    names = first + [""] * (width - len(first)) if headed else [f"column {i + 1}" for i in range(width)]
+    keys, lines = [name.casefold() for name in names], list(records)
+    columns = list(zip(*(row + [""] * (width - len(row)) for row in records.values()), strict=True))
+
+    def refuse(column: int, value: str, cure: str) -> AdvgeomError:
+        line, came = lines[columns[column].index(value)], repr(value[:40]) if value else "nothing"
+        return AdvgeomError(f"{path}, line {line}, has {came} under {names[column]!r}. {cure}")
+
+    used = [i for i in range(width) if any(columns[i]) and (i > 0 or not IGNORED.fullmatch(keys[i]))]
+    testing = None
+    if SPLIT in keys:
+        used.remove(at := keys.index(SPLIT))
+        if odd := [cell for cell in columns[at] if cell.lower() not in TRAIN_NAMES + TEST_NAMES]:
+            raise refuse(at, odd[0], "Write train or test there.")
+        testing = [cell.lower() in TEST_NAMES for cell in columns[at]]
+    wanted = [i for i in used if keys[i] in (LABELS if label is None else (label.strip().casefold(),))]
+    if len(used) < 2 or len(wanted) > 1 or (label is not None and not wanted):
+        raise AdvgeomError(
+            f"{path} needs features and one column of labels, and has the columns {names[:12]}. "
+            "Name that column with --label."
+        )
+    used.remove(at := (wanted or used)[-1])
+    for i in used:
+        if not keys[i]:
+            raise refuse(i, next(filter(None, columns[i])), "Name that column, or quote the stray delimiter.")
+    labels = [re.sub(r"^([+-]?\d+)[.,]0*$", r"\1", cell).removeprefix("+") for cell in columns[at]]
+    for cell in dict.fromkeys(columns[at]):
+        if not cell or (_is_number(cell) and not re.fullmatch(r"[+-]?\d+([.,]0*)?", cell)):
+            raise refuse(at, cell, "Give each row a class, or name the column of classes with --label.")
+
+    try:
+        x = _numbers([columns[i] for i in used], delimiter)
+    except _Unreadable as error:
+        value, cure = error.args
+        raise refuse(next(i for i in used if value in columns[i]), value, cure) from None
+    return Table(x, tuple(names[i] for i in used) if headed else (), labels, testing)
+
+
+def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
+    """The delimiter, and the cells by line number, less empty rows, comments and any title."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise AdvgeomError(
+            f"{path} has {size / 1e6:,.0f} MB, and a table's limit is {MAX_BYTES / 1e6:.0f} MB. "
+            "Use fewer rows, or save the arrays as .npz."
+        )
+    text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
+
+    def parse(delimiter: str, most: int | None) -> dict[int, list[str]]:
+        source = io.StringIO(text[: most and 1 << 20], newline="")
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+        rows = ((reader.line_num, [cell.strip() for cell in row]) for row in islice(reader, most))
+        return {line: row for line, row in rows if any(row) and not re.match(r"# |sep=", row[0])}
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        """How many of the first rows share the commonest number of cells, and that number."""
+        counts = Counter(sum(map(bool, row)) for row in parse(delimiter, 200).values())
+        return max(((rows, cells) for cells, rows in counts.items() if cells > 1), default=(0, 0))
+
+    try:
+        delimiter = max("\t;|,", key=lambda delimiter: fit(delimiter)[0])  # a comma may be a decimal mark
+        records, cells = parse(delimiter, None), fit(delimiter)[1]
+    except csv.Error as error:
+        raise AdvgeomError(f"{path} is not a table ({error}). Save it as CSV.") from error
+    if not cells:
+        raise AdvgeomError(f"{path} is not a table with several columns. Save it as CSV, in UTF-8.")
+    start = next(line for line, row in records.items() if sum(map(bool, row)) > max(1, cells - 2))
+    return delimiter, {line: row for line, row in records.items() if line >= start}
+
+
+class _Unreadable(Exception):
+    """A cell, and what to do about it."""
+
+
+def _tidy(cell: str) -> str:
+    return " ".join(cell.replace("\N{MINUS SIGN}", "-").split())
+
+
+def _is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(_tidy(cell)) for pattern in NUMBERS.values())
+
+
+def _numbers(columns: list[tuple[str, ...]], delimiter: str) -> np.ndarray:
+    """(rows, columns). The decimal mark is the one under which every cell is a number."""
+    with suppress(ValueError), np.errstate(over="ignore"):
+        if delimiter != ";" and np.isfinite(x := np.array(columns, np.float32)).all():
+            return np.ascontiguousarray(x.T)
+    truths = {"true": "1", "false": "0"}
+    cells = {cell: truths.get(cell.lower(), _tidy(cell)) for column in columns for cell in column}
+    misfits = {
+        mark: [cell for cell, text in cells.items() if not pattern.fullmatch(text)]
+        for mark, pattern in NUMBERS.items()
+    }
+    mark = min(misfits, key=lambda mark: len(misfits[mark]))
+    if misfits[mark]:
+        raise _Unreadable(misfits[mark][0], "Features must be plain numbers, coded as the model takes them.")
+    if delimiter != "," and not any(misfits.values()):
+        for cell in filter(re.compile(r"[.,]").search, cells):
+            raise _Unreadable(cell, "That mark may be a decimal or a thousands mark. Save with commas.")
+    plain = str.maketrans({**dict.fromkeys(".,' \u2019"), mark: "."})
+    values = {cell: float(text.translate(plain)) for cell, text in cells.items()}
+    return np.array([[values[cell] for cell in row] for row in zip(*columns, strict=True)], np.float32)

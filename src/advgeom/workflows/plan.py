@@ -1,0 +1,79 @@
+"""How much of each stage an audit does by default, and what that will cost."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from advgeom.core.classifier import Classifier, classifier
+from advgeom.core.model import Model
+from advgeom.core.progress import console
+
+LARGE_BYTES, LARGE_INPUT = 16 << 20, 100_000  # of one input's activations, and its values
+LARGE_SAMPLES = 100
+WORTH_TELLING = 120  # seconds
+# Typical passes with a gradient per input, at an effort of 1. One without a gradient counts half.
+ATTACK, CHECK, BOUNDARY, RUBBISH, STANDARD = 120, 600, 60, 40, 100
+
+
+def is_large(net: Classifier) -> bool:
+    """By counting, never by timing, so that every machine settles on the same run."""
+    return net.row_bytes >= LARGE_BYTES or net.sample[0].numel() >= LARGE_INPUT
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The size of the stages around the attacks. For a large model they shrink with the attacked inputs."""
+
+    checked: int = 32
+    check_effort: float = 1
+    strengthening: int = 2000  # steps without gradients, where the check fails
+    boundaries: int = 32
+    rubbish: int = 200
+
+    @staticmethod
+    def of(large: bool, attacked: int, effort: float) -> "Plan":
+        if not large:
+            return Plan()
+        return Plan(
+            checked=min(32, math.ceil(attacked / 4)),
+            check_effort=min(1, effort),
+            strengthening=max(1, round(250 * effort)),
+            boundaries=min(32, math.ceil(attacked / 16)),
+            rubbish=min(200, math.ceil(attacked / 8)),
+        )
+
+    @property
+    def checking(self) -> dict[str, Any]:
+        return {"samples": self.checked, "effort": self.check_effort}
+
+    def passes(self, attacked: int, attacks: int, effort: float) -> float:
+        """For the attacks, their check and their boundaries."""
+        each = ATTACK * effort * attacked
+        return (
+            attacks * each
+            + BOUNDARY * min(self.boundaries, attacked)
+            + CHECK * self.check_effort * min(self.checked, attacked)
+        )
+
+
+def announce(model: Model, x: Tensor, passes: float, references: int, **running: Any) -> None:
+    """Say on standard error how long this many passes and a trace will take, unless that is short."""
+    with classifier(model, x, **running) as net:
+        began, rows = time.perf_counter(), min(net.batch_size, 256)
+        float(net(x[:1].expand(rows, *x.shape[1:])).sum())
+        seconds = (time.perf_counter() - began) / rows
+    rest, trace = 2 * passes * seconds, 2 * references * seconds
+    if rest + trace > WORTH_TELLING:
+        console.print(
+            f"At {1000 * seconds:,.0f} ms per input on {net.device}, expect roughly {_spoken(rest)} for the "
+            f"attacks{f' and {_spoken(trace)} for the trace' if references else ''}. "
+            "To shorten the run, lower --samples, --effort or --references.",
+            soft_wrap=True,
+        )
+
+
+def _spoken(seconds: float) -> str:
+    return f"{math.ceil(seconds / 60)} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
