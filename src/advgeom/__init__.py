@@ -17,6 +17,8 @@ _HOMES = {
     "rubbish": "attacks",
     "Status": "core.adversarial",
     "load": "core.results",
+    "resumable": "core.journal",
+    "workers": "core.workers",
     "trace": "manifold",
     "curvature": "response",
     "selectivity": "response",
@@ -28,6 +30,7 @@ _HOMES = {
     "demo": "workflows",
     "neurons": "workflows",
     "train": "workflows",
+    "reproduce": "papers",
 }
 __all__ = ["AdvgeomError", "AdvgeomWarning", "__version__"]
 __all__ += [*_PACKAGES, *_HOMES]

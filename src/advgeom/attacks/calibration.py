@@ -13,6 +13,7 @@ from advgeom.core.inputs import as_inputs, as_labels, require_count, warn_near_c
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
 from advgeom.core.results import Result
+from advgeom.core.rows import Inputs, Rows
 
 HOTTEST = 1e4  # the temperature stays between this and its inverse
 
@@ -78,12 +79,13 @@ def calibrate(
     the data the best temperature would be 0, so the labels are then trusted to (n + 1) / (n + 2) only.
     """
     require_count("bins", bins)
-    with classifier(model, as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
+    x = x if isinstance(x, Rows) else as_inputs(x)
+    with classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as net:
         logits, labels = _scores(net, x, y)
         warn_near_chance(logits.argmax(1), labels, net.classes)
         temperature = _fit(logits, labels)
         if test is not None:
-            logits, labels = _scores(net, *test)
+            logits, labels = _scores(net, as_inputs(test[0]), test[1])
     right = (logits.argmax(1) == labels).double()
     confidence = torch.stack([(logits / t).softmax(1).amax(1) for t in (1, temperature)])
     counts, *means = reliability(confidence, right.expand(2, -1), bins)
@@ -103,8 +105,8 @@ def reliability(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, T
     return counts.long(), sums[0] / counts, sums[1] / counts
 
 
-def _scores(net: Classifier, x: Any, y: Any) -> tuple[Tensor, Tensor]:
-    logits = net.logits(as_inputs(x)).double().cpu()
+def _scores(net: Classifier, x: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+    logits = net.classify(x).double()
     if not len(logits):
         raise AdvgeomError("There are no inputs to calibrate on. Pass some held-out data.")
     if not bool(logits.amax(1).isfinite().all()):

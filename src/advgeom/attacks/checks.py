@@ -17,12 +17,20 @@ from advgeom.attacks.fidelity import missed
 from advgeom.attacks.goal import Goal, rivals
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.pgd import SignDescent
-from advgeom.attacks.run import search
+from advgeom.attacks.run import chunk_rows, search
 from advgeom.attacks.square import ShrinkingSquare
 from advgeom.attacks.strengthen import Noise, again, from_twin
 from advgeom.core.adversarial import Adversarial, median
 from advgeom.core.classifier import Classifier, classifier, decide, magnitude
-from advgeom.core.inputs import Bounds, as_inputs, as_labels, require_count, warn_near_chance
+from advgeom.core.inputs import (
+    Bounds,
+    as_inputs,
+    as_labels,
+    require_count,
+    require_positive,
+    warn_near_chance,
+)
+from advgeom.core.journal import once
 from advgeom.core.model import Model
 from advgeom.core.norms import unit_length
 from advgeom.core.outputs import Selector
@@ -63,6 +71,7 @@ def check(
     *,
     twin: Model | None = None,
     samples: int = 32,
+    effort: float = 1,
     bounds: Bounds = (0, 1),
     batch_size: int | None = None,
     seed: int = 0,
@@ -71,8 +80,10 @@ def check(
     """Look for signs that gradient attacks overstate the model's robustness, on `samples` correct inputs.
 
     twin: a similar model with sound gradients. Its examples should not fool `model` sooner than its own do.
+    effort: scales the steps of the tests' attacks.
     """
     require_count("samples", samples)
+    require_positive("effort", effort)
     with classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
         domain, y = Domain(x, bounds, None, x.device), as_labels(y, len(x), net.classes).to(x.device)
         order = torch.randperm(len(x), generator=torch.Generator().manual_seed(int(seed)))[
@@ -91,16 +102,28 @@ def check(
                 _finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
             ]
         else:
-            with progress("Checking gradients", None):
+
+            def examine() -> tuple[Adversarial, list[Finding]]:
                 l2, linf = (
-                    search(net, x, y, Minimal(norm), bounds=bounds, seed=seed) for norm in (2, math.inf)
+                    search(net, x, y, Minimal(norm, effort=effort), bounds=bounds, seed=seed)
+                    for norm in (2, math.inf)
                 )
-                findings += [*_inspect(net, domain, l2, y), *_compete(net, domain, l2, linf)]
+                return l2, [*_inspect(net, domain, l2, y), *_compete(net, domain, l2, linf, effort)]
+
+            with progress("Checking gradients", None):
+                if len(x) > chunk_rows(net):
+                    l2, found = examine()
+                else:  # too few inputs to share out, so one worker takes all the tests
+                    job = net.key, x, y, domain.lower, domain.upper, effort
+                    l2, found = once(examine, model, net.sample, job, title="Testing")
+                findings += found
                 if twin is not None:
                     findings.append(
-                        _beaten("transfer", "Transfer from the twin", l2, from_twin(net, twin, l2, output))
+                        _beaten(
+                            "transfer", "Transfer from the twin", l2, from_twin(net, twin, l2, output, effort)
+                        )
                     )
-    return Check(findings=findings, settings={"samples": len(x), "seed": seed})
+    return Check(findings=findings, settings={"samples": len(x), "effort": effort, "seed": seed})
 
 
 def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> Iterator[Finding]:
@@ -149,12 +172,15 @@ def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> It
     )
 
 
-def _compete(net: Classifier, domain: Domain, l2: Adversarial, linf: Adversarial) -> Iterator[Finding]:
+def _compete(
+    net: Classifier, domain: Domain, l2: Adversarial, linf: Adversarial, effort: float
+) -> Iterator[Finding]:
     """Tests that set one attack against another."""
     reach = domain.width
     if not domain.bounded:
         reach = 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
-    failed = _share(~again(net, l2, SignDescent(step_size=(reach or 1) / 50, steps=100)).success)
+    steps = max(10, round(100 * effort))
+    failed = _share(~again(net, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps)).success)
     yield _finding(
         "unbounded attack",
         failed,
@@ -166,9 +192,9 @@ def _compete(net: Classifier, domain: Domain, l2: Adversarial, linf: Adversarial
         "gradient-free attack",
         "A gradient-free attack",
         linf,
-        again(net, linf, ShrinkingSquare(math.inf, 400), linf),
+        again(net, linf, ShrinkingSquare(math.inf, 4 * steps), linf),
     )
-    longer = again(net, l2, Minimal(2, effort=3))
+    longer = again(net, l2, Minimal(2, effort=3 * effort))
     gain = 1 - float((longer.distance / l2.distance).nan_to_num(1, 1).clamp_max(1).mean())
     yield _finding(
         "convergence", gain, 0.1, f"Three times the effort shortens the L2 distances by {gain:.1%}."
@@ -177,12 +203,12 @@ def _compete(net: Classifier, domain: Domain, l2: Adversarial, linf: Adversarial
 
 def _gradient(net: Classifier, x: Tensor, y: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
     """The margin and its gradient as the model gives it, NaN included."""
-    parts = [
-        net.gradient(batch, lambda logits, own=own, other=other: PLAIN.margin(logits, own, other))[1:]  # type: ignore[misc]
-        for batch, own, other in zip(
-            *(t.to(net.device).split(net.batch_size) for t in (x, y, rival)), strict=True
-        )
-    ]
+
+    def run(rows: slice) -> tuple[Tensor, Tensor]:
+        batch, own, other = (t[rows].to(net.device) for t in (x, y, rival))
+        return net.gradient(batch, lambda logits: PLAIN.margin(logits, own, other))[1:]
+
+    parts = net.batches.map(run, len(x))
     value, gradient = (torch.cat(column).to(x.device) for column in zip(*parts, strict=True))
     return value, gradient.flatten(1)
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from advgeom.attacks.waiting import at_hand, possibly
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import Bounds, as_box, require_count
 from advgeom.core.norms import channels, size
@@ -63,12 +64,14 @@ class Domain:
     def snap_within(self, clean: Tensor, change: Tensor, norm: float, budget: float) -> Tensor:
         """As `snap`, with the change scaled down where rounding would carry it past the budget."""
         point = self.snap(clean, change)
-        over = (self.size(point - clean, norm) > budget + self.tolerance).nonzero()[:, 0]
-        if len(over):
-            clean, change, scale = clean[over], change[over], change.new_zeros(len(over), 1)
+        over = self.size(point - clean, norm) > budget + self.tolerance
+        if possibly(over):
+            rows = over.nonzero()[:, 0] if at_hand(over.device) else slice(None)
+            clean, change = clean[rows], change[rows]
+            scale = change.new_zeros(len(change), 1)
             for halving in range(1, 11):
                 trial = scale + 0.5**halving
                 fits = self.size(self.snap(clean, trial * change) - clean, norm) <= budget
                 scale = trial.where(fits[:, None], scale)
-            point[over] = self.snap(clean, scale * change)
+            point[rows] = self.snap(clean, scale * change).where(over[rows, None], point[rows])
         return point

@@ -10,6 +10,7 @@ from torch.linalg import vecdot, vector_norm
 from advgeom.attacks.crossing import cross
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
+from advgeom.attacks.waiting import possibly
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Linearised(Method):
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
         change, rate = state.change, self.rates[index]
         probe = change
-        if rate > 0.1 and not self.cautious and state.blind.any():
+        if rate > 0.1 and not self.cautious and possibly(state.blind):
             spread = 0.4 * math.sqrt(rate) * state.blind * change.abs().amax(1, keepdim=True)
             probe = change.addcmul(spread, task.normal(change.shape[1], round(rate * 1e6)))
         now = task.evaluate(probe, gradient=True)
@@ -70,10 +71,10 @@ class Linearised(Method):
         collapsed = (
             vector_norm(moved, dim=1) < length / 4
         )  # steps scale with the change, so it must not vanish
-        state.change = (0.7 * change).where(collapsed[:, None], moved) if collapsed.any() else moved
+        state.change = (0.7 * change).where(collapsed[:, None], moved) if possibly(collapsed) else moved
         settled = vector_norm(state.change - change, dim=1) <= 0.01 * rate * length
         last = index + 1 == len(self.rates)
-        if last or settled.any():
+        if last or possibly(settled):
             state.estimate = self._estimate(task, state.change, gradient, needed)
         return last or (~gradient.any(1) if self.cautious else settled)
 

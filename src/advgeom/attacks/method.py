@@ -1,8 +1,7 @@
 """What an attack method is, and the loop that drives one."""
 
 import math
-from dataclasses import dataclass, fields
-from itertools import count
+from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.task import Task
+from advgeom.attacks.waiting import at_hand, next_look
 from advgeom.core.errors import AdvgeomError
 
 
@@ -32,7 +32,7 @@ class Method:
         raise NotImplementedError
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        """Update `state`, and return which rows are finished (True for all)."""
+        """Update `state`, and return which rows are finished. The last step that may run returns True."""
         raise NotImplementedError
 
     def run(self, task: Task) -> None:
@@ -71,9 +71,12 @@ def iterate(method: Method, task: Task, state: State | None = None) -> State:
         return State()
     state = method.start(task) if state is None else state
     active = torch.arange(len(task), device=task.rows.device)
-    places, finished = [], []
-    for index in count():
-        done = method.step(task, state, index)
+    places, finished, index = [], [], 0
+    while True:
+        if at_hand(active.device):
+            done, index = method.step(task, state, index), index + 1
+        else:
+            done, state = _unseen(method, task, state, range(index, index := next_look(index)))
         if done is True or (done is not False and done.all()):
             break
         if done is not False and done.any():
@@ -85,6 +88,21 @@ def iterate(method: Method, task: Task, state: State | None = None) -> State:
         return state
     merged = {name: torch.cat([getattr(part, name) for part in (*finished, state)]) for name in vars(state)}
     return State(**merged)[torch.cat([*places, active]).argsort()]
+
+
+def _unseen(method: Method, task: Task, state: State, steps: range) -> tuple[Tensor | bool, State]:
+    """Several steps without a look at any tensor. A row that finishes keeps the state that it had then."""
+    live = torch.ones_like(task.rows, dtype=torch.bool)
+    task, last = replace(task, live=live), dict[str, Tensor]()
+    for index in steps:
+        done = method.step(task, state, index)
+        for name, value in vars(state).items():
+            last[name] = value.where(live.view(-1, *[1] * (value.ndim - 1)), last.get(name, value))
+        if done is True:
+            return True, State(**last)
+        if done is not False:
+            live &= ~done
+    return ~live, State(**last)
 
 
 def require_norm(norm: Any, *allowed: float) -> None:

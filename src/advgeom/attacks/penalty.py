@@ -12,6 +12,7 @@ from advgeom.attacks.crossing import cross
 from advgeom.attacks.method import Method, State, iterate
 from advgeom.attacks.ray import search_ray
 from advgeom.attacks.task import Task
+from advgeom.attacks.waiting import possibly
 from advgeom.core.inputs import require_count, require_positive
 
 
@@ -82,7 +83,7 @@ class CarliniWagner(Method):
         state.gradient = gradient
 
         over = (state.idle >= 4) | (state.age >= self.steps)
-        if not over.any():
+        if not possibly(over):
             return False
         state.weak = state.constant.where(over & ~state.won, state.weak)
         lowered = (state.weak.maximum(state.constant * 0.6) * state.constant).sqrt()

@@ -14,6 +14,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import Bounds, as_inputs, require_count
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
+from advgeom.core.rows import Rows, excerpt
 
 
 def rubbish(
@@ -37,9 +38,10 @@ def rubbish(
     "uniform" draws each feature between its bounds (without bounds, within the range of `like`).
     "pixels" takes each pixel from the same place in a random row of `like`. Targets are the classes
     in turn; with targeted=False each input goes to the class that already leads. Steps follow the
-    gradient's sign and are 1/255 of the range, so that the noise changes little.
+    gradient's sign and are 1/255 of the range, so that the noise changes little. Of inputs that stay
+    on disk, an evenly spread excerpt is used.
     """
-    like = as_inputs(like, "like")
+    like = excerpt(like) if isinstance(like, Rows) else as_inputs(like, "like")
     require_count("n", n, 0)
     if start not in ("uniform", "pixels"):
         raise AdvgeomError(f'start is {start!r}, but must be "uniform" or "pixels".')

@@ -4,6 +4,7 @@ import math
 import numbers
 import warnings
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,9 +21,9 @@ from advgeom.core.adversarial import Adversarial, Status
 from advgeom.core.classifier import Classifier, classifier, decide, magnitude
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 from advgeom.core.inputs import Bounds, as_inputs, as_labels, as_tensor, require_positive, warn_near_chance
-from advgeom.core.model import Model
+from advgeom.core.journal import chunks
+from advgeom.core.model import Model, reseeded
 from advgeom.core.outputs import Selector
-from advgeom.core.progress import progress
 
 CHUNK_VALUES = 1 << 18  # input values attacked together; the model sees them in smaller batches
 
@@ -101,25 +102,30 @@ def search(
     already = goal.met(logits, label, targets)
     status = torch.where(already, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
     examples, queries, pending = x.clone(), torch.ones_like(label), (~already).nonzero()[:, 0]
-    slack, flat = _slack(logits, net), torch.zeros_like(already)
-    fast = accelerated(net) if len(pending) else net
-    chunk = max(net.batch_size, CHUNK_VALUES // math.prod(domain.shape))
-    with progress(type(method).__name__, len(pending)) as advance:
-        for rows in pending.tensor_split(math.ceil(len(pending) / chunk)) if len(pending) else ():
-            per_row = {"logits": logits, "label": label, "rival": targets, "slack": slack, "key": key}
-            taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
-            task = _task(fast, goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
-            ledger = task.ledger
-            method.run(task)
-            confirmed, fresh = _confirm(net, task)
-            won = rows[confirmed.to(x.device)]
-            flat[rows] = (ledger.slope == 0).to(x.device)
-            status[rows[flat[rows]]] = Status.NO_GRADIENT
-            status[won] = Status.FOUND
-            examples[won] = ledger.best[confirmed].view(-1, *domain.shape).to(x)
-            logits[won] = fresh[confirmed].to(logits)
-            queries[rows] += ledger.queries.to(x.device)
-            advance(len(rows))
+    per_row = {"logits": logits, "label": label, "rival": targets, "slack": _slack(logits, net), "key": key}
+    flat = torch.zeros_like(already)
+
+    @cache
+    def fast() -> Classifier:
+        with reseeded(net.model, seed):  # not from the stream of whichever chunk asks first
+            return accelerated(net)
+
+    def work(rows: Tensor) -> list[Tensor]:
+        taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
+        task = _task(fast(), goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
+        method.run(task)
+        (won, fresh), ledger = _confirm(net, task), task.ledger
+        return [t.cpu() for t in (won, ledger.best[won], fresh[won], ledger.slope == 0, ledger.queries)]
+
+    parts = pending.tensor_split(math.ceil(len(pending) / chunk_rows(net))) if len(pending) else ()
+    job = net.key, method, goal, domain.lower, domain.upper, levels, x, hint, per_row
+    found = chunks(work, parts, net.model, net.sample, job, title=type(method).__name__)
+    for rows, outcome in zip(parts, found, strict=True):
+        confirmed, best, fresh, flat[rows], spent = (values.to(x.device) for values in outcome)
+        status[rows[flat[rows]]] = Status.NO_GRADIENT
+        status[won := rows[confirmed]] = Status.FOUND
+        examples[won], logits[won] = best.view(-1, *domain.shape).to(x), fresh.to(logits)
+        queries[rows] += spent
 
     if warn and (blind := int(flat.sum())):
         warnings.warn(
@@ -147,6 +153,11 @@ def search(
             "seed": seed,
         },
     )
+
+
+def chunk_rows(net: Classifier) -> int:
+    """The most inputs that are attacked together."""
+    return max(net.batch_size, CHUNK_VALUES // net.sample[0].numel())
 
 
 def worst_case(

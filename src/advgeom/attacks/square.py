@@ -10,6 +10,7 @@ from torch import Tensor
 from advgeom.attacks.method import Method, State, iterate, require_norm
 from advgeom.attacks.ray import search_ray
 from advgeom.attacks.task import Task
+from advgeom.attacks.waiting import possibly
 from advgeom.core.inputs import require_count, require_positive
 
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # of the window's area, by share of the run
@@ -73,7 +74,7 @@ class ShrinkingSquare(Method):
         budget = (2 * state.budget).minimum(below) if index % max(1, self.steps // 100) == 0 else state.budget
         budget = budget.minimum(below).clamp_max(task.clean.shape[1] * (1e4 * task.scale if self.norm else 1))
         moved = budget != state.budget
-        if moved.any():
+        if possibly(moved):
             state.change = _fit(task, state.change, self.norm, budget).where(moved, state.change)
             state.budget, state.value = budget, state.value.masked_fill(moved[:, 0], -math.inf)
         return index == self.steps or met & (budget[:, 0] <= 0)

@@ -54,10 +54,12 @@ def again(net: Classifier, adv: Adversarial, method: Method, hint: Adversarial |
     return search(net, adv.inputs, adv.labels, method, target=adv.targets, hint=examples, **options)
 
 
-def from_twin(net: Classifier, twin: Model, adv: Adversarial, output: Selector) -> Adversarial:
+def from_twin(
+    net: Classifier, twin: Model, adv: Adversarial, output: Selector, effort: float = 1
+) -> Adversarial:
     """The nearest examples for `net` in the directions that fool `twin`."""
     with classifier(twin, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
-        hint = again(other, adv, Minimal(adv.norm))
+        hint = again(other, adv, Minimal(adv.norm, effort=effort))
     return again(net, adv, Transfer(adv.norm, _budget(adv)), hint)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
+from advgeom.attacks.waiting import at_hand
 
 GRACE = 20  # further steps for a row that has no example yet, and is still adding pixels
 
@@ -86,6 +87,6 @@ def _trade(task: Task, state: State, noise: Tensor) -> Tensor:
 
 def _highest(values: Tensor, counts: Tensor) -> Tensor:
     """1 at each row's `counts` highest values, and 0 elsewhere or where a value is -inf."""
-    top = values.topk(max(1, int(counts.max())))
+    top = values.topk(max(1, int(counts.max())) if at_hand(values.device) else values.shape[1])
     taken = torch.arange(top.values.shape[1], device=values.device) < counts[:, None]
     return torch.zeros_like(values).scatter_(1, top.indices, (taken & (top.values > -math.inf)).to(values))

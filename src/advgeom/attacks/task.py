@@ -11,9 +11,10 @@ from torch import Tensor
 from advgeom.attacks import noise
 from advgeom.attacks.domain import Domain
 from advgeom.attacks.goal import Goal, Loss
+from advgeom.attacks.waiting import at_hand, possibly
 from advgeom.core.classifier import Classifier
 
-PER_ROW = ("rows", "clean", "logits", "label", "rival", "slack", "key", "hint")
+PER_ROW = ("rows", "clean", "logits", "label", "rival", "slack", "key", "hint", "live")
 
 
 class Ledger:
@@ -32,8 +33,11 @@ class Ledger:
         wins = (scores == lowest[rows]) & (scores < self.score[rows])
         order = torch.arange(len(rows), device=rows.device).masked_fill_(~wins, len(rows))
         first = torch.full_like(self.queries, len(rows)).scatter_reduce_(0, rows, order, "amin")
-        improved = (first < len(rows)).nonzero()[:, 0]
-        self.best.index_copy_(0, improved, points.index_select(0, first[improved]))
+        if at_hand(rows.device):
+            improved = (first < len(rows)).nonzero()[:, 0]
+            self.best.index_copy_(0, improved, points.index_select(0, first[improved]))
+        else:
+            self.best = points[first % len(rows)].where((first < len(rows))[:, None], self.best)
         self.score = lowest
 
 
@@ -63,6 +67,7 @@ class Task:
     slack: Tensor  # a margin that neither another batch size nor the model's own noise will undo
     key: Tensor
     hint: Tensor  # changes from an earlier attack; no columns if there was none
+    live: Tensor | None = None  # false in rows that have finished but are not dropped yet: nothing is booked
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -136,25 +141,27 @@ class Task:
             point = domain.snap_within(self.clean, change, ledger.norm, self.budget)
         else:
             point = domain.snap(self.clean, change)
-        step = self.model.batch_size
-        parts = [self._pass(point, slice(i, i + step), loss, gradient) for i in range(0, len(self), step)]
+        parts = list(self.model.batches.map(lambda part: self._pass(point, part, loss, gradient), len(self)))
         logits, value, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        ledger.queries.index_add_(0, self.rows, torch.ones_like(self.rows))
+        ledger.queries.index_add_(0, self.rows, self._booked(torch.ones_like(self.rows), 0))
         if gradient:
             steepness = torch.linalg.vector_norm(slope.nan_to_num_(0, 0, 0), dim=1)
-            ledger.slope.scatter_reduce_(0, self.rows, steepness, "amax")
+            ledger.slope.scatter_reduce_(0, self.rows, self._booked(steepness, -1), "amax")
         judged = self.rival if self.goal.targeted else None
         same = loss is Goal.margin and judged is self.rival
         margin = value if same else self.goal.margin(logits, self.label, judged)
         met, change = margin > self.slack, point - self.clean
-        if met.any():
+        if possibly(met):
             size = domain.size(change, ledger.norm)
             met &= size <= self.budget + domain.tolerance
             if ledger.norm == 0:  # among equally sparse examples, prefer the fainter
                 size = size + domain.size(change, 2).atan() / 4
             score = -value.to(size) if ledger.strongest else size
-            ledger.offer(self.rows, point, score.masked_fill(~met, math.inf))
+            ledger.offer(self.rows, point, self._booked(score.masked_fill(~met, math.inf), math.inf))
         return Pass(change, met, value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf), slope)
+
+    def _booked(self, values: Tensor, neutral: float) -> Tensor:
+        return values if self.live is None else values.masked_fill(~self.live, neutral)
 
     def _pass(self, point: Tensor, part: slice, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
         x, label, rival = point[part].view(-1, *self.domain.shape), self.label[part], _part(self.rival, part)

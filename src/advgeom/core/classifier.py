@@ -5,16 +5,21 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from advgeom.core.batches import Batches
 from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import require_count
+from advgeom.core.journal import chunks
 from advgeom.core.model import Model, borrowed, owner, placement
 from advgeom.core.outputs import Reader, Selector
+from advgeom.core.rows import Inputs
 
 CACHE_BYTES, CPU_BYTES, GPU_BYTES = 16 << 20, 192 << 20, 1 << 30  # of one pass's activations
+CHUNK_BYTES = 4 << 30  # of activations, in a chunk of forward passes
 RANDOM_PASSES = 16
 
 
@@ -39,14 +44,18 @@ class Classifier:
             ) from error
         self.passes = 1
         logits, self.row_bytes = self._measure()
-        self.classes = logits.shape[1]
+        self.seen, self.classes = logits, logits.shape[1]
         # The spread of a leading logit between passes, from rounding or a random model: a second
         # difference over a step so small that nothing else shows in it.
         near, far = (self(self.sample * (1 - step)) for step in (2e-6, 4e-6))
         bends = (logits - 2 * near + far).gather(1, logits.topk(2).indices).nan_to_num(0, 0, 0)
         self.noise = float(bends.square().mean().div(6).sqrt())
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
-        self.batch_size = batch_size or self.rows_per_pass(64)
+        self.plan(batch_size or self.rows_per_pass(64))
+
+    def plan(self, batch_size: int) -> None:
+        """`batch_size` divides work, the same way in every run. `batches` may shrink below it."""
+        self.batch_size, self.batches = batch_size, Batches(batch_size)
 
     def rows_per_pass(self, enough: int) -> int:
         """What fits the cache, or if that is under `enough` rows to repay each layer's call, up to those."""
@@ -97,7 +106,21 @@ class Classifier:
         """Logits of any number of inputs, on the device of `x`."""
         if not len(x):
             return self(self.sample)[:0].to(x.device)
-        return torch.cat([self(batch) for batch in x.split(self.batch_size)]).to(x.device)
+        return torch.cat([*self.batches.map(lambda rows: self(x[rows]), len(x))]).to(x.device)
+
+    def classify(self, x: Inputs) -> Tensor:
+        """`logits` on the CPU, for inputs so many that they may be worth chunks, or not fit in memory."""
+        size = max(self.batch_size, CHUNK_BYTES // self.row_bytes)
+        if len(x) <= size:
+            return self.logits(x[:]).cpu()
+        parts = [slice(start, start + size) for start in range(0, len(x), size)]
+        work = lambda rows: self.logits(x[rows]).cpu()  # noqa: E731
+        return torch.cat([*chunks(work, parts, self.model, self.sample, self.key, x, title="Classifying")])
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What decides the logits, besides the model."""
+        return self.seen, self.read.selector, self.batch_size, self.passes
 
     def _measure(self) -> tuple[Tensor, int]:
         """The sample's logits, and the bytes of activations per input."""

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
+from advgeom.core.precision import full_precision
 
 Model = Callable[[Tensor], Any]
 
@@ -31,7 +32,7 @@ def placement(model: Model, x: Tensor) -> tuple[torch.device, torch.dtype]:
 
 @contextmanager
 def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
-    """Evaluation mode, frozen weights, a seeded private random stream, and no autograd until asked for.
+    """Evaluation mode, frozen weights, full precision, a private random stream, and autograd only on request.
 
     Undoes `torch.inference_mode` for the duration, so that gradients can be taken. Every flag is
     restored on the way out, also after an exception.
@@ -45,7 +46,6 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
     module = owner(model)
     training = [part for part in module.modules() if getattr(part, "training", False)]
     learning = [weight for weight in module.parameters() if weight.requires_grad]
-    gpus = {weight.get_device() for weight in module.parameters() if weight.is_cuda}
     thread = threading.get_ident()
 
     def evaluate(part: nn.Module, inputs: Any) -> None:
@@ -64,16 +64,25 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
             register_module_forward_pre_hook(evaluate) if hidden else nullcontext(),
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.random.fork_rng(gpus),
+            full_precision(),
+            reseeded(model, seed),
         ):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-                generator.manual_seed(int(seed))
             yield
     finally:
         for part in training:
             part.training = True
         for weight in learning:
             weight.requires_grad = True
+
+
+@contextmanager
+def reseeded(model: Model, seed: int) -> Iterator[None]:
+    """A private random stream, on the CPU and on the model's GPUs."""
+    gpus = {weight.get_device() for weight in owner(model).parameters() if weight.is_cuda}
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            generator.manual_seed(int(seed))
+        yield
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -1,17 +1,19 @@
 """What all results share: settings, versions, saving, loading, rows, plots and notebook display."""
 
 import html
+import json
 from dataclasses import dataclass, field, fields
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.storage import PathLike, read_tensors, write_tensors
+from advgeom.core.storage import PathLike, copied, read_tensors, write_tensors
 from advgeom.core.version import __version__
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ HOMES = {
     "Audit": "workflows",
     "Comparison": "workflows",
     "Neurons": "workflows",
+    "Reproduction": "papers",
 }
 _kinds: dict[str, type["Result"]] = {}
 
@@ -67,8 +70,7 @@ class Result:
 
     def save(self, path: PathLike) -> Path:
         """Write one pickle-free file that `advgeom.load` reads."""
-        tensors: dict[str, Tensor] = {}
-        return write_tensors(path, tensors, {"kind": "result", "value": _pack(self, tensors)})
+        return write_value(path, self, "result")
 
     def plot(self, **options: Any) -> "Figure":
         """The result's main figure."""
@@ -89,10 +91,32 @@ class Result:
 
 def load(path: PathLike) -> Any:
     """Read a result that its `save` method wrote."""
+    return read_value(path, "result")
+
+
+def write_value(path: PathLike, value: Any, kind: str) -> Path:
+    """Store anything that a result's field can hold."""
+    tensors: dict[str, Tensor] = {}
+    return write_tensors(path, tensors, {"kind": kind, "value": _pack(value, tensors)})
+
+
+def read_value(path: PathLike, kind: str) -> Any:
     tensors, header = read_tensors(path)
-    if header["kind"] != "result":
-        raise AdvgeomError(f"{path} holds a {header['kind']}, not a result. For a network use networks.load.")
+    if header["kind"] != kind:
+        raise AdvgeomError(f"{path} holds a {header['kind']}, not a {kind}. For a network use networks.load.")
     return _unpack(header["value"], tensors)
+
+
+def to_bytes(value: Any) -> bytes:
+    """The same kinds of value as a message to another process."""
+    tensors: dict[str, Tensor] = {}
+    text = bytearray(json.dumps(_pack(value, tensors)).encode())
+    return safetensors.torch.save(copied(tensors) | {"value": torch.frombuffer(text, dtype=torch.uint8)})
+
+
+def from_bytes(message: bytes) -> Any:
+    tensors = safetensors.torch.load(message)
+    return _unpack(json.loads(tensors["value"].numpy().tobytes()), tensors)
 
 
 def _brief(value: Any) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 
 FORMAT = 1
+PARTIAL = ".{}.partial"  # a file that is being written
 PathLike = str | os.PathLike[str]
 
 
@@ -22,13 +23,15 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
     """Replace `path` in one step, so that a reader sees the old file or the new one, whole."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(PARTIAL.format(uuid.uuid4().hex))
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # a full disk names no file, and other errors name the temporary one
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
     return path
@@ -40,17 +43,22 @@ def fingerprint(tensors: Mapping[str, Tensor], text: str = "") -> str:
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            values = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+            digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: contiguous, on the CPU, and sharing no memory."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
 
 
 def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Path:
     """Store tensors with a JSON header, whose "kind" says what the file holds."""
-    copies = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-    text = json.dumps(header)
+    copies, text = copied(tensors), json.dumps(header)
     metadata = {"advgeom_format": str(FORMAT), "header": text, "sha256": fingerprint(copies, text)}
     return write_atomically(path, safetensors.torch.save(copies, metadata))
 

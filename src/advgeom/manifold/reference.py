@@ -1,48 +1,57 @@
 """The labelled inputs whose activations stand for the class manifolds."""
 
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, as_labels
+from advgeom.core.fingerprints import digest
+from advgeom.core.journal import recording
+from advgeom.core.rows import labelled
+
+HELD_BYTES = 128 << 20  # the inputs that are copied at one time
 
 
-class Reference(Protocol):
-    """All that a trace needs of its references. Only the labels have to be in memory."""
+class Reference:
+    """Anything that `labelled` takes. Only the labels have to be in memory."""
 
-    labels: Tensor  # (n,) on the CPU
-    shape: tuple[int, ...]  # of one input
+    def __init__(self, value: Any) -> None:
+        self.inputs, self.labels = labelled(value, "reference")
+        self.shape = tuple(self.inputs.shape[1:])
+        self.capacity = max(1, HELD_BYTES // (4 * self.inputs.shape[1:].numel()))
+
+    @cached_property
+    def key(self) -> str:
+        """Names the values. That takes a pass, so it is empty unless the work is saved or shared."""
+        return digest(self.inputs, self.labels) if recording() else ""
 
     def take(self, rows: Tensor) -> Tensor:
-        """The inputs at these indices, which ascend."""
+        if isinstance(self.inputs, Tensor):
+            return self.inputs.index_select(0, rows.to(self.inputs.device))
+        return self.inputs[rows]
 
     def mix(self, rows: Tensor, weights: Tensor) -> Tensor:
         """sum_j weights[i, j] input[rows[i, j]] for each i, flat and on the CPU, in the type of `weights`."""
 
+        def add(table: Tensor, places: Tensor, used: Tensor) -> Tensor:
+            counts, shares = used.sum(1), weights[used]
+            starts = counts.cumsum(0) - counts
+            return embedding_bag(places, table.flatten(1), starts, mode="sum", per_sample_weights=shares)
 
-class InMemory:
-    """References given as (inputs, labels)."""
-
-    def __init__(self, pair: Any) -> None:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise AdvgeomError(
-                f"reference is a {type(pair).__name__}, but must be a pair: reference=(train_x, train_y)."
+        table, rows, used = self.inputs, rows.long(), weights > 0
+        if (
+            isinstance(table, Tensor)
+            and table.is_cpu
+            and table.is_contiguous()
+            and table.dtype == weights.dtype
+        ):
+            return add(table, rows[used], used)
+        total = weights.new_zeros(len(rows), table.shape[1:].numel())
+        for needed in rows[used].unique().split(self.capacity) if len(rows) else ():
+            now = used & (rows >= needed[0]) & (rows <= needed[-1])
+            total += add(
+                self.take(needed).to("cpu", weights.dtype), torch.searchsorted(needed, rows[now]), now
             )
-        self.inputs = as_inputs(pair[0], "reference x")
-        self.labels = as_labels(pair[1], len(self.inputs), name="reference y").cpu()
-        self.shape = tuple(self.inputs.shape[1:])
-
-    def take(self, rows: Tensor) -> Tensor:
-        return self.inputs.index_select(0, rows.to(self.inputs.device))
-
-    def mix(self, rows: Tensor, weights: Tensor) -> Tensor:
-        used = weights > 0
-        counts, rows, table = used.sum(1), rows[used].long(), self.inputs
-        if not (table.is_cpu and table.is_contiguous() and table.dtype == weights.dtype):
-            needed, rows = rows.unique(return_inverse=True)
-            table = self.take(needed).to("cpu", weights.dtype)
-        return torch.nn.functional.embedding_bag(
-            rows, table.flatten(1), counts.cumsum(0) - counts, mode="sum", per_sample_weights=weights[used]
-        )
+        return total

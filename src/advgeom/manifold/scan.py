@@ -42,6 +42,15 @@ def unheap(start: int, stop: int, squares: ndarray, indices: ndarray) -> None:
 
 
 @kernel
+def merge(squares: ndarray, indices: ndarray, lists: ndarray, offered: ndarray, references: ndarray) -> None:
+    """Offer heap lists[i] the reference references[i], at the squared distance offered[i]."""
+    for i in range(len(lists)):
+        s, j = squares[lists[i]], indices[lists[i]]
+        if offered[i] < s[0] or (offered[i] == s[0] and references[i] < j[0]):
+            _sift(s, j, len(s), offered[i], np.int64(references[i]))
+
+
+@kernel
 def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
     """A value that k bounds, and few more, do not exceed: the k-th smallest of the groups' minima."""
     groups = len(least)

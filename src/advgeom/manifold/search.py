@@ -9,9 +9,10 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_inputs, as_tensor, require_count
 from advgeom.core.kernels import over_rows
-from advgeom.manifold.scan import scan, unheap
+from advgeom.core.precision import full_precision
+from advgeom.manifold.scan import merge, scan, unheap
 from advgeom.manifold.scratch import Scratch
-from advgeom.manifold.sketch import Codes, Sketch, full_precision, raw, sketches
+from advgeom.manifold.sketch import Codes, Sketch, raw, sketches
 
 CODE_BYTES = 90 << 20  # the references' codes that exist at one time
 TILE_BYTES = 48 << 20  # the queries' codes and products that exist at one time
@@ -75,8 +76,9 @@ class Search:
         self.indices = torch.full(shape, torch.iinfo(torch.int64).max)
         self.ladder: list[Sketch] = []
 
-    def add(self, block: Tensor, labels: Tensor | None = None) -> None:
-        """Take in the next references."""
+    def add(self, block: Tensor, labels: Tensor | None = None, first: int | None = None) -> None:
+        """Take in the next references, or those from index `first` on."""
+        self.seen = self.seen if first is None else first
         if not len(self.queries):
             return
         with full_precision():
@@ -84,6 +86,16 @@ class Search:
             labels = torch.zeros(len(block)) if labels is None else labels
             self._descend(self.ladder, torch.arange(len(self.queries)), block, labels.int(), self.seen)
         self.seen += len(block)
+
+    def entries(self, block: range) -> list[Tensor]:
+        """The listed references within `block`: all of it that can be among the nearest of any larger set."""
+        at = ((self.indices >= block.start) & (self.indices < block.stop)).view(-1).nonzero()[:, 0]
+        return [(at // self.k).int(), self.squares.view(-1)[at], self.indices.view(-1)[at].int()]
+
+    def merge(self, *entries: Tensor) -> None:
+        """Take in the `entries` of another search for the same queries."""
+        lists = self.squares.view(-1, self.k), self.indices.view(-1, self.k)
+        merge(*(tensor.numpy() for tensor in (*lists, *entries)))
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """Distances and indices, each (n, lists, k), nearest first. Ends the search."""

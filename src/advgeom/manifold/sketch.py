@@ -11,8 +11,6 @@ where u is the rounding of S to its type and g the worst error of a float32 sum 
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,21 +25,6 @@ from advgeom.manifold.scratch import Scratch
 UNIT = 2.0**-24  # the rounding of float32
 SLICE = 2304  # features per partial sum of a projection: the worst rounding error grows with a sum's length
 SAMPLE = 2048  # rows from which the centre and the basis are estimated
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Float32 means float32 here, whatever the caller has allowed torch to do."""
-    backends = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
-    reduced = {b: b.fp32_precision for b in backends if b.fp32_precision not in ("ieee", "none")}
-    try:
-        for backend in reduced:
-            backend.fp32_precision = "ieee"
-        with torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        for backend, precision in reduced.items():
-            backend.fp32_precision = precision
 
 
 def raw(codes: Tensor) -> ndarray:

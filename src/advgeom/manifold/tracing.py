@@ -1,7 +1,7 @@
 """Tracing examples through a model's layers (Pócoš, Bečková and Farkaš 2022)."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,12 @@ from advgeom.core.inputs import as_labels, require_count, warn_near_chance
 from advgeom.core.layers import Layer, list_layers
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
-from advgeom.core.progress import progress
 from advgeom.manifold.activations import Activations
-from advgeom.manifold.hulls import project_indexed
+from advgeom.manifold.classes import Classes
 from advgeom.manifold.passes import Passes
-from advgeom.manifold.reference import InMemory, Reference
+from advgeom.manifold.reference import Reference
 from advgeom.manifold.result import MEASURES, Trace
-from advgeom.manifold.scratch import Scratch
-from advgeom.manifold.search import Search, as_rows, working_type
+from advgeom.manifold.search import working_type
 from advgeom.manifold.subjects import Subjects, gather
 
 IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
@@ -44,8 +42,9 @@ def trace(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Any:
-    """Follow misclassified examples through the layers, among the activations of `reference`, (x, y).
+    """Follow misclassified examples through the layers, among the activations of `reference`.
 
+    `reference` is (x, y), where x may be memory-mapped, or a `Dataset` or `DataLoader`.
     `examples` is an attack's result, or a batch with its original `labels` and optionally its `clean`
     inputs, or a batch of `rubbish`. A dict of these gives a dict of traces, which share their passes
     over the references. `Trace` defines the measures. They are the paper's, for all class pairs at once.
@@ -58,13 +57,13 @@ def trace(
     for option, value in (("memory", memory), ("controls", controls), ("images", images)):
         if value is not None:
             require_count(option, value, 0)
-    source = InMemory(reference)
+    source = Reference(reference)
     if k > len(source.labels):
         raise AdvgeomError(f"k is {k}, but there are only {len(source.labels)} references. Lower k.")
     spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
     sample = source.take(spread)
     with classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
-        net.batch_size = batch_size or net.rows_per_pass(16)  # every layer is copied, so keep passes small
+        net.plan(batch_size or net.rows_per_pass(16))  # every layer is copied, so keep passes small
         as_labels(source.labels, len(source.labels), net.classes, "reference y")
         chosen = list_layers(model, net.sample, layers)
         named = examples if isinstance(examples, Mapping) else {None: examples}
@@ -123,15 +122,14 @@ class Survey:
         self.nearest = torch.empty(*shape, k, dtype=torch.int32)
         self.weights = torch.empty(*shape, k, dtype=self.dtype)
         if len(order):
-            queries = torch.cat([s.examples for s in sets])[order]
-            passes = Passes(Activations(net, distinct, self.dtype), source, queries, self.pairs, k, memory)
-            with progress("Tracing layers", 1) as advance:
-                self._measure_layers(passes, distinct, advance)
-            del passes, queries
-            scratch = Scratch()
-            with progress("Measuring projections", int((self.pairs >= 0).sum()) * len(distinct)) as advance:
-                for label in self.pairs[self.pairs >= 0].unique().tolist():
-                    self._measure_class(label, scratch, advance)
+            activations = Activations(net, source, distinct, self.dtype)
+            passes = Passes(
+                activations, distinct, torch.cat([s.examples for s in sets])[order], self.pairs, k
+            )
+            passes.run(memory)
+            self._measure_layers(passes)
+            del passes
+            self._measure_classes(activations)
 
     def trace(self, index: int, images: int | None, settings: dict[str, Any]) -> Trace:
         """The result for one set."""
@@ -166,30 +164,36 @@ class Survey:
             )
             raise AdvgeomError(f"k is {self.k}, but class {label} has only {least} references. {cure}")
 
-    def _measure_layers(self, passes: Passes, layers: list[Layer], advance: Callable[[float], None]) -> None:
-        labels = self.source.labels
-        for found in passes.run(layers, advance):
-            at = found.rows, layers.index(found.layer)
-            original, predicted = self.pairs[found.rows].T[:, :, None]
-            in_pair = labels[found.nearest_in_pair.where(original >= 0, 0)]
-            self.measures["ratio"][at] = self._share(in_pair == original).where(original[:, 0] >= 0, math.nan)
-            self.measures["share_predicted"][at] = self._share(labels[found.nearest] == predicted)
-            self.measures["distance_hull"][at] = found.distances.to(self.dtype)
-            self.nearest[at], self.weights[at] = found.nearest.int(), found.weights.to(self.dtype)
+    def _measure_layers(self, passes: Passes) -> None:
+        self.nearest, self.weights = passes.nearest, passes.weights
+        self.measures["distance_hull"] = passes.distances
+        labels, (original, predicted) = self.source.labels, self.pairs.T[:, :, None]
+        for column, nearest in enumerate(self.nearest.unbind(1)):
+            in_pair = labels[passes.nearest_in_pair[:, column].where(original >= 0, 0)]
+            ratio = self._share(in_pair == original)
+            self.measures["ratio"][:, column] = ratio.where(original[:, 0] >= 0, math.nan)
+            self.measures["share_predicted"][:, column] = self._share(labels[nearest] == predicted)
 
     def _share(self, marks: Tensor) -> Tensor:
         return marks.sum(1).to(self.dtype) / self.k
 
-    def _measure_class(self, label: int, scratch: Scratch, advance: Callable[[float], None]) -> None:
-        """Distances from projected images to the hull of their k nearest inputs of one class."""
-        inputs = as_rows(self.source.take((self.source.labels == label).nonzero()[:, 0]), self.dtype)
-        involved = (self.pairs == label).any(1).nonzero()[:, 0]
-        for rows in involved.split(max(1, IMAGE_BYTES // (self.nearest.shape[1] * inputs[0].nbytes))):
-            projected = self.source.mix(self.nearest[rows].flatten(0, 1), self.weights[rows].flatten(0, 1))
-            search = Search(projected, self.k, scratch)
-            search.add(inputs)
-            distances = project_indexed(projected, inputs, search.finish()[1][:, 0])[0].view(len(rows), -1)
+    def _measure_classes(self, activations: Activations) -> None:
+        """Distances from projected images to the hulls of the original and the predicted class."""
+        row_bytes = self.nearest.shape[1] * math.prod(self.source.shape) * self.dtype.itemsize
+        parts = [
+            (label, rows)
+            for label in self.pairs[self.pairs >= 0].unique().tolist()
+            for rows in (self.pairs == label).any(1).nonzero()[:, 0].split(max(1, IMAGE_BYTES // row_bytes))
+        ]
+        classes = Classes(self.source, self.k, self.dtype)
+
+        def work(part: tuple[int, Tensor]) -> Tensor:
+            label, rows = part
+            images = self.source.mix(self.nearest[rows].flatten(0, 1), self.weights[rows].flatten(0, 1))
+            return classes.distances(images, label).view(len(rows), -1).to(self.dtype)
+
+        found = activations.chunks(work, parts, self.nearest, self.weights, title="Measuring projections")
+        for (label, rows), distances in zip(parts, found, strict=True):
             for side, name in enumerate(("distance_original", "distance_predicted")):
                 mine = self.pairs[rows, side] == label
-                self.measures[name][rows[mine]] = distances[mine].to(self.dtype)
-            advance(len(projected))
+                self.measures[name][rows[mine]] = distances[mine]

@@ -10,6 +10,7 @@ from advgeom.core.adversarial import Adversarial
 from advgeom.core.classifier import Classifier, classifier
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
+from advgeom.core.journal import chunks
 from advgeom.core.model import Model
 from advgeom.core.norms import unit_length
 from advgeom.core.outputs import Selector
@@ -83,17 +84,21 @@ def boundary_curvature(
         moved = (adversarial.examples != x).flatten(1).any(1)
         rows = (adversarial.success & moved & (adversarial.predicted != labels)).nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows))[:samples]].sort().values
-        classes = torch.stack([labels, adversarial.predicted], 1)
-        parts = [
-            _measure(net, x[group], adversarial.examples[group], classes[group])
-            for group in rows.split(max(1, GROUP_VALUES // x.shape[1:].numel()))
+        classes, features = torch.stack([labels, adversarial.predicted], 1), x.shape[1:].numel()
+        groups = [
+            (x[group], adversarial.examples[group], classes[group], torch.randn(len(group), features))
+            for group in rows.split(max(1, GROUP_VALUES // features))
         ]
+        work = lambda group: _measure(net, *group)  # noqa: E731
+        parts = list(chunks(work, groups, model, net.sample, net.key, title="Fitting the boundary"))
     fields: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return Boundary(examples=rows.cpu(), **fields, settings={"reach": REACH, "seed": seed})
 
 
-def _measure(net: Classifier, x: Tensor, examples: Tensor, classes: Tensor) -> dict[str, Tensor]:
-    """`classes` holds each example's true and wrong class."""
+def _measure(
+    net: Classifier, x: Tensor, examples: Tensor, classes: Tensor, noise: Tensor
+) -> dict[str, Tensor]:
+    """`classes` holds each example's true and wrong class, and `noise` its random direction."""
     shape, working = x.shape[1:], torch.promote_types(x.dtype, torch.float32)
     x, every = x.flatten(1).to(working), torch.arange(len(x), device=x.device)
     change = examples.flatten(1).to(working) - x
@@ -106,12 +111,15 @@ def _measure(net: Classifier, x: Tensor, examples: Tensor, classes: Tensor) -> d
         share -= margin(x + share * change, every).sign().nan_to_num(0)[:, None] / 2 ** (step + 2)
     crossing, distance = x + share * change, (share * change).norm(dim=1)
 
-    probe, normals = Probe(net, x.reshape(-1, *shape), False, net.batch_size), torch.zeros_like(x)
-    for rows in probe.batches(len(x)):
-        slopes = [probe.autograd(crossing[rows].clone().requires_grad_(), c) for c in classes[rows].T]
+    probe, normals = Probe(net, x.reshape(-1, *shape), False, net.batches.size), torch.zeros_like(x)
+
+    def both(rows: slice) -> tuple[slice, list[Tensor | None]]:
+        return rows, [probe.autograd(crossing[rows].clone().requires_grad_(), c) for c in classes[rows].T]
+
+    for rows, slopes in net.batches.map(both, len(x)):
         if slopes[0] is not None and slopes[1] is not None:
             normals[rows] = unit_length(slopes[1] - slopes[0])
-    frames = torch.stack([axes(normals, change), axes(normals, torch.randn(x.shape).to(x))], 1)
+    frames = torch.stack([axes(normals, change), axes(normals, noise.to(x))], 1)
     frames = (frames * FITTING.scale * distance[:, None, None, None]).flatten(0, 1).to(x)
     centres = crossing.repeat_interleave(2, 0)
     fit = fit_planes(lambda s, i: margin(s, i // 2), centres, frames, FITTING, net.batch_size, net.precision)

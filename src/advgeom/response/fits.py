@@ -1,7 +1,6 @@
 """The second-order fits of Paiton et al. (2020) to a plane's contour and to its last column."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from advgeom.response.results import Reason
 
 MAX_POINTS = 1024
 CHUNK_POINTS = 1 << 20  # grid points in memory at once
+SHARED_PLANES = 128  # workers get eight chunks to share, unless those would be smaller than this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +38,11 @@ class Fitting:
         ):
             raise AdvgeomError(f'level is {self.level!r}, but must lie between 0 and 1, or be "centre".')
 
-    def chunks(self, planes: int, most: int) -> Iterator[slice]:
+    def chunks(self, planes: int, most: int) -> list[slice]:
         """Slices of at most `most` planes. There is always one, so that no planes give empty results."""
-        size = max(1, min(most, CHUNK_POINTS // self.points**2))
-        return (slice(start, start + size) for start in range(0, max(planes, 1), size))
+        shared = max(SHARED_PLANES, 16 * math.ceil(planes / 128))
+        size = max(1, min(most, CHUNK_POINTS // self.points**2, shared))
+        return [slice(start, start + size) for start in range(0, max(planes, 1), size)]
 
     def run(self, measure: Measure, usable: ndarray, precision: float) -> dict[str, ndarray]:
         """The per-plane fields of a `Curvature`. Planes that are not `usable` have parallel axes."""

@@ -14,7 +14,6 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.model import Model
 from advgeom.core.norms import unit_length
-from advgeom.core.progress import progress
 from advgeom.response.fits import Fitting
 from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Curvature
@@ -61,7 +60,8 @@ def curvature(
     with probing(response, preferred, "preferred", batch_size, seed) as (probe, first):
         chosen, second = probe.units(units, len(first)), probe.stimuli(other, "other", len(first))
         centres = probe.centres(centre, len(first))
-        fields = _measure(probe, chosen, lambda rows: (first[rows], second[rows], centres[rows]), fitting)
+        vectors = lambda rows: (first[rows], second[rows], centres[rows])  # noqa: E731
+        fields = _measure(probe, chosen, vectors, fitting, first, second, centres)
     return Curvature(units=chosen, **fields, settings=_settings(fitting, centre, seed))
 
 
@@ -99,14 +99,18 @@ def population_curvature(
             picks = torch.cat([picks, torch.full((planes,), -1)])
             drawn.append(torch.stack([torch.full_like(picks, row), picks], 1))
         owners, partners = torch.cat(drawn).T.contiguous()
+        position = 0  # of the plane whose noise comes next
 
         def vectors(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-            picks = partners[rows]
+            nonlocal position
+            for _ in range(position, rows.start, rows.stop - rows.start):  # chunks that were done elsewhere
+                torch.randn(rows.stop - rows.start, pool.shape[1], generator=random)
+            position, picks = rows.stop, partners[rows]
             second = torch.randn(len(picks), pool.shape[1], generator=random).to(pool)
             second[picks >= 0] = pool[picks[picks >= 0]]
             return first[owners[rows]], second, centres[owners[rows]]
 
-        fields = _measure(probe, chosen[owners], vectors, fitting)
+        fields = _measure(probe, chosen[owners], vectors, fitting, first, pool, centres, partners, seed)
     settings = _settings(fitting, centre, seed) | {"planes": planes}
     return Curvature(units=chosen[owners], partners=partners, **fields, settings=settings)
 
@@ -144,7 +148,8 @@ def fit_planes(
     return {name: torch.tensor(field) for name, field in fields.items()}
 
 
-def _measure(probe: Probe, units: Tensor, vectors: Vectors, fitting: Fitting) -> dict[str, Any]:
+def _measure(probe: Probe, units: Tensor, vectors: Vectors, fitting: Fitting, *key: Any) -> dict[str, Any]:
+    """`key` is all that `vectors` depends on. It is asked for ascending slices, but maybe not for each."""
     if fitting.maps and len(units) * fitting.points**2 > MAX_MAP_VALUES:
         raise AdvgeomError(
             f"Maps of {len(units)} planes would take over {MAX_MAP_VALUES >> 18} MB. "
@@ -158,11 +163,8 @@ def _measure(probe: Probe, units: Tensor, vectors: Vectors, fitting: Fitting) ->
         values = lambda stimuli, i: probe.values(stimuli, chosen[i])  # noqa: E731
         return fit_planes(values, centres, frames.to(centres), fitting, probe.batch_size, probe.precision)
 
-    parts = []
-    with progress("Measuring curvature", len(units)) as advance:
-        for rows in fitting.chunks(len(units), CHUNK_VALUES // probe.shape.numel()):
-            parts.append(fit(rows))
-            advance(len(units[rows]))
+    slices = fitting.chunks(len(units), CHUNK_VALUES // probe.shape.numel())
+    parts = probe.chunks(fit, slices, units, fitting, key, title="Fitting planes")
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -61,14 +61,17 @@ def _search(
     here[silent] = 0
     if silent.any() and scale < longest:
         here[silent] = _search(probe, units[silent.cpu()], origin, 2 * scale, starts, longest, steps // 2)
-    return _climb(probe, units, origin, scale, here, steps)
+    climb = lambda rows: _climb(probe, units[rows], origin, scale, here[rows], steps).cpu()  # noqa: E731
+    groups = list(probe.batches(len(units)))
+    found = probe.chunks(climb, groups, units, origin, scale, here, steps, title="Finding preferred stimuli")
+    return torch.cat(found).to(here) if found else here
 
 
 def _climb(probe: Probe, units: Tensor, origin: Tensor, scale: float, here: Tensor, steps: int) -> Tensor:
     """The best point of an ascent. Gradients are averaged over steps, which carries it along kinks."""
     best, top = here, probe.values(origin + scale * here, units).nan_to_num(-torch.inf)
     heading = torch.zeros_like(here)
-    with progress("Finding preferred stimuli", steps) as advance:
+    with progress("Climbing", steps) as advance:
         for angle in np.geomspace(FIRST_ANGLE, LAST_ANGLE, steps):
             slope = unit_length(probe.gradients(origin + scale * here, units))
             here = here.where(slope.any(1, keepdim=True), best)  # it stepped into silence

@@ -1,6 +1,6 @@
 """Any function from stimuli to responses, behind one interface."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advgeom.core.batches import Batches
 from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.inputs import as_inputs, as_tensor, require_count
+from advgeom.core.journal import chunks
 from advgeom.core.model import Model, borrowed, placement
 from advgeom.response.views import behind
 
@@ -27,7 +29,7 @@ class Probe:
         self.arrays = arrays and not isinstance(getattr(response, "__self__", response), nn.Module)
         self.device, self.dtype = placement(response, like)
         self.working = torch.promote_types(self.dtype, torch.float32)
-        sample = like[: min(2, batch_size or 2)] if len(like) else like.new_ones(1, *self.shape)
+        self.sample = sample = like[: min(2, batch_size or 2)] if len(like) else like.new_ones(1, *self.shape)
         try:
             first = self._raw(sample)
         except RuntimeError as error:
@@ -39,10 +41,21 @@ class Probe:
         self.precision = torch.finfo(first.dtype if first.is_floating_point() else self.dtype).eps
         widest = max(self.neurons, self.shape.numel())
         self.batch_size = batch_size or min(1024, max(4, BATCH_VALUES // widest))
+        self.passes = Batches(self.batch_size)  # may shrink below `batch_size`, which divides work
 
     def __call__(self, stimuli: Tensor) -> Tensor:
         """(n, neurons) for one batch, which may be flattened; differentiable if autograd is on."""
-        return self._raw(stimuli).to(stimuli.device, self.working)
+        run = lambda rows: self._raw(stimuli[rows]).to(stimuli.device, self.working)  # noqa: E731
+        if torch.is_grad_enabled():  # the graphs of its parts would take as much memory
+            return run(slice(None))
+        parts = list(self.passes.map(run, len(stimuli)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def chunks(self, work: Callable[[Any], Any], parts: Sequence[Any], *key: Any, title: str) -> list[Any]:
+        """`journal.chunks` for this response."""
+        sample = self.sample.to(self.device, self.dtype)
+        model, key = (self._raw, (self.response, key)) if self.arrays else (self.response, key)
+        return list(chunks(work, parts, model, sample, self.batch_size, key, title=title))
 
     def flat(self, stimuli: Tensor) -> Tensor:
         """(n, features), where and as precisely as the model works."""
@@ -61,8 +74,8 @@ class Probe:
     def gradients(self, stimuli: Tensor, units: Tensor) -> Tensor:
         """The gradient of `values` at (n, features) stimuli; by central differences where autograd fails."""
         out = torch.zeros_like(stimuli)
-        for rows in self.batches(len(stimuli)):
-            found = self.autograd(stimuli[rows].clone().requires_grad_(), units[rows])
+        run = lambda rows: (rows, self.autograd(stimuli[rows].clone().requires_grad_(), units[rows]))  # noqa: E731
+        for rows, found in self.passes.map(run, len(stimuli)):
             out[rows] = self._differences(stimuli[rows], units[rows]) if found is None else found
         return out.nan_to_num_(0, 0, 0)
 

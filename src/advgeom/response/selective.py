@@ -10,7 +10,6 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count, require_positive
 from advgeom.core.model import Model
 from advgeom.core.norms import unit_length
-from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.response import gratings, natural
 from advgeom.response.probe import probing
@@ -105,25 +104,31 @@ def selectivity(
                 f"Stimuli of shape {tuple(probe.shape)} are not images, so there are no gratings to show. "
                 "Shape them as (channels, height, width), or pass natural stimuli."
             )
+
+        def show_gratings(rows: slice) -> list[Tensor]:
+            assert shape is not None
+            found = []
+            for unit, weight in zip(chosen[rows], weights[rows], strict=True):
+                peak, envelope = gratings.analyse(weight.reshape(shape))
+                waves = amplitude * gratings.gratings(shape, peak, orientations, phases)
+                curve = gratings.tuning(probe, unit, waves, None if centre is None else origin)
+                mask = (envelope >= envelope.max() / 2).expand(shape).flatten()
+                found.append((torch.tensor(peak), curve, mask))
+            return [torch.stack(column).cpu() for column in zip(*found, strict=True)]
+
         fields: dict[str, Any] = {}
-        masks = torch.ones_like(weights)
+        masks, job = torch.ones_like(weights), (chosen, weights, origin, centre is None)
         if shape is not None:
-            frequency, curves = (
-                torch.zeros(len(like)),
-                torch.zeros(len(like), orientations, dtype=probe.working),
-            )
-            with progress("Showing gratings", len(like)) as advance:
-                for row, unit in enumerate(chosen):
-                    peak, envelope = gratings.analyse(weights[row].reshape(shape))
-                    waves = amplitude * gratings.gratings(shape, peak, orientations, phases)
-                    curves[row] = gratings.tuning(probe, unit, waves, None if centre is None else origin)
-                    frequency[row] = peak
-                    if masked:
-                        masks[row] = (envelope >= envelope.max() / 2).expand(shape).flatten()
-                    advance(1)
+            frequency, curves = torch.zeros(len(like)), weights.new_zeros(len(like), orientations).cpu()
+            groups, options = list(probe.batches(len(like))), (amplitude, orientations, phases)
+            tuned = probe.chunks(show_gratings, groups, job, options, title="Showing gratings")
+            for rows, values in zip(groups, tuned, strict=True):
+                frequency[rows], curves[rows], inside = values
+                masks[rows] = inside.to(masks) if masked else 1
             fields |= {"frequency": frequency, "tuning": curves}
         if shown is not None:
-            fields |= natural.select(probe, chosen, weights, masks, shown, origin, share)
+            select = lambda _: natural.select(probe, chosen, weights, masks, shown, origin, share)  # noqa: E731
+            fields |= probe.chunks(select, [None], job, masks, shown, share, title="Selecting stimuli")[0]
     settings = {"amplitude": amplitude, "phases": phases, "share": share, "masked": masked, "seed": seed}
     settings |= {"centred": centre is not None, "stimuli": 0 if shown is None else len(shown)}
     return Selectivity(units=chosen, **fields, settings=settings)

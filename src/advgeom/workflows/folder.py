@@ -5,19 +5,46 @@ import io
 import json
 import math
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.journal import WORK, resumable
 from advgeom.core.results import Result
-from advgeom.core.storage import PathLike, write_atomically
+from advgeom.core.storage import PARTIAL, PathLike, read_tensors, write_atomically
+from advgeom.core.workers import by_leader
 
 FILES = RESULTS, SUMMARY, ROWS, REPORT = "results.safetensors", "summary.json", "samples.csv", "report.html"
+WRITING = ".writing"  # in the work folder, which `resumable` empties at the end
+
+
+def finished(out: PathLike) -> bool:
+    """Whether the folder holds a run's files, and that run was not stopped while writing them."""
+    return any(Path(out, name).exists() for name in FILES) and not Path(out, WORK, WRITING).exists()
+
+
+@contextmanager
+def running(out: PathLike | None, overwrite: bool) -> Iterator[None]:
+    """Around a whole run: holds the folder, and saves the work there until `write` has ended."""
+    if out is None:
+        yield
+        return
+    with resumable(out):
+        by_leader(lambda: claim(out, overwrite))
+        yield
 
 
 def claim(out: PathLike, overwrite: bool, *more: str) -> None:
     """Before any long work: refuse a folder that holds another run, or that cannot be written."""
-    if not overwrite and (taken := [name for name in (*FILES, *more) if Path(out, name).exists()]):
+    names = (*FILES, *more) if finished(out) else more
+    if not overwrite and (taken := [name for name in names if Path(out, name).exists()]):
+        if taken[0] == RESULTS:
+            try:
+                read_tensors(Path(out, RESULTS))
+            except AdvgeomError as error:
+                raise AdvgeomError(f"{error} To replace it, pass --overwrite.") from error
         raise AdvgeomError(f"{out} already holds {taken[0]}. Choose another --out, or pass --overwrite.")
     nearest = next(path for path in (Path(out), *Path(out).absolute().parents) if path.exists())
     try:
@@ -30,8 +57,17 @@ def claim(out: PathLike, overwrite: bool, *more: str) -> None:
 
 def write(out: PathLike, result: Result) -> None:
     """Write each file atomically, and the results first, because the others can be made from them."""
+    by_leader(lambda: _write(out, result))
+
+
+def _write(out: PathLike, result: Result) -> None:
     from advgeom import report  # matplotlib is slow to import, and training does not need it
 
+    if (mark := Path(out, WORK, WRITING)).exists():
+        for partial in Path(out).glob(PARTIAL.format("?" * 32)):
+            partial.unlink()
+    elif mark.parent.is_dir():
+        mark.touch()
     result.save(Path(out, RESULTS))
     for name in (SUMMARY, ROWS, REPORT):  # never leave an earlier run's page beside these results
         Path(out, name).unlink(missing_ok=True)

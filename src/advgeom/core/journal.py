@@ -1,0 +1,176 @@
+"""Long work in chunks, which a journal saves and workers share.
+
+A chunk's name is a fingerprint of everything that decides its outcome. So finding a chunk is all that
+resuming or reusing takes, and no worker needs to know which other one computed it.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from advgeom.core import cache
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.fingerprints import digest, identify, installation
+from advgeom.core.lock import locked
+from advgeom.core.model import Model, reseeded
+from advgeom.core.progress import progress
+from advgeom.core.results import read_value, write_value
+from advgeom.core.storage import PathLike
+from advgeom.core.workers import Team, by_leader, team
+
+WORK = ".work"
+Part = TypeVar("Part")
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Journal:
+    """The chunks of an unfinished run, with those of finished runs behind them."""
+
+    folder: Path
+    cache: Path | None
+
+    def recall(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The chunk of this name. One that is missing or damaged is computed and saved."""
+        for folder in filter(None, (self.folder, self.cache)):
+            with suppress(AdvgeomError, OSError):
+                stored, value = read_value(path := folder / f"{name}.chunk", "chunk")
+                if stored == name:
+                    os.utime(path)
+                    return value
+        value = compute()
+        write_value(self.folder / f"{name}.chunk", (name, value), "chunk")
+        return value
+
+
+@dataclass
+class _Round:
+    """The work that a team shares out between two exchanges."""
+
+    queues: list[str] = field(default_factory=list)
+    done: dict[str, Any] = field(default_factory=dict)
+    open: bool = True
+
+    def close(self, workers: Team) -> None:
+        for queues, done in workers.exchange((self.queues, self.done)):
+            if queues != self.queues:
+                raise AdvgeomError(
+                    "The workers differ in their model, data, options or arithmetic. Give all of them the "
+                    "same files, versions, number of threads and kind of processor."
+                )
+            self.done.update(done)
+        self.open = False
+
+
+class _Unfinished(BaseException):
+    """This worker has done its share of a job, and moves on to the next."""
+
+
+journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
+_round: ContextVar[_Round | None] = ContextVar("round", default=None)
+
+
+@contextmanager
+def resumable(folder: PathLike) -> Iterator[None]:
+    """Lock `folder`, and save the work inside there as it goes, so that the same calls can resume it.
+
+    Once the block ends without an error, that work moves to the cache, where any later run can find it.
+    """
+    work = Path(folder, WORK).absolute()
+    with ExitStack() as stack:
+        by_leader(lambda: stack.enter_context(locked(work / "lock", Path(folder))))
+        with _using(journal, Journal(work, cache.home())):
+            yield
+        by_leader(lambda: _tidy(work))
+
+
+def recording() -> bool:
+    """Whether chunks are saved or shared, and so need their keys."""
+    return bool(journal.get() or team.get())
+
+
+def chunks(
+    work: Callable[[Part], Value],
+    parts: Sequence[Part],
+    model: Model,
+    sample: Tensor,
+    *key: Any,
+    title: str,
+) -> Iterator[Value]:
+    """Yield `work(part)` for each part. Call this on a borrowed model.
+
+    The outcome must follow from the part, the model and `key`, and be of the kinds that a `Result` holds,
+    on the CPU. Each chunk has its own random stream. Chunks within a chunk are saved but not shared.
+    """
+    seed, saving, workers = int(torch.randint(1 << 31, ())), journal.get(), team.get()
+    queue = ""
+    if parts and recording():
+        queue = digest(installation(), title, identify(model, sample), seed, key, parts)
+
+    def obtain(index: int) -> Value:
+        def compute() -> Value:
+            with reseeded(model, seed + index), _using(team, None):
+                return work(parts[index])
+
+        return saving.recall(digest(queue, index), compute) if saving else compute()
+
+    shared = _round.get() if workers else None
+    with progress(title, len(parts)) as advance:
+        if workers and parts and (shared is None or shared.open or queue not in shared.queues):
+            ahead, shared = (True, shared) if shared and shared.open else (False, _Round())
+            shared.queues.append(queue)
+            reached = 0
+            while (index := workers.claim(queue)) < len(parts):
+                shared.done[f"{queue}/{index}"] = obtain(index)
+                advance(index + 1 - reached)
+                reached = index + 1
+            if ahead:
+                raise _Unfinished
+            shared.close(workers)
+        for index in range(len(parts)):
+            yield shared.done[f"{queue}/{index}"] if shared else obtain(index)
+            advance(0 if shared else 1)
+
+
+def once(work: Callable[[], Value], model: Model, sample: Tensor, *key: Any, title: str) -> Value:
+    """`chunks` for work that does not split."""
+    (value,) = chunks(lambda _: work(), [None], model, sample, *key, title=title)
+    return value
+
+
+def overlapped(jobs: Mapping[Any, Callable[[], Value]]) -> dict[Any, Value]:
+    """The results of independent jobs. A worker that finds no chunk left in one goes on to the next.
+
+    For that a team calls each job twice: as far as its first chunks, and again once all have those.
+    """
+    if (workers := team.get()) is None:
+        return {name: job() for name, job in jobs.items()}
+    results = {}
+    with _using(_round, shared := _Round()):
+        for name, job in jobs.items():
+            with suppress(_Unfinished):
+                results[name] = job()
+        shared.close(workers)
+        return {name: results[name] if name in results else job() for name, job in jobs.items()}
+
+
+@contextmanager
+def _using(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _tidy(work: Path) -> None:
+    cache.retire(list(work.glob(cache.PATTERN)))
+    for leftover in work.glob(".*"):
+        leftover.unlink()
