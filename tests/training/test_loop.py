@@ -51,3 +51,19 @@ def test_divergence_raises():
     network = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.Linear(8, 2))
     with pytest.raises(AdvgeomError, match="diverged"):
         fit(network, x, y, Schedule(epochs=20, step_size=1e12))
+
+
+def test_flip_mirrors_about_half_of_the_images():
+    network, x, y = problem()
+    x, seen = x[:1].expand_as(x), []
+
+    def watch(network, inputs, labels, done):
+        seen.append(inputs)
+        return inputs
+
+    fit(network, x, y, Schedule(epochs=1, step_size=0.01, flip=True), adversary=watch)
+    same, mirrored = ((seen[0] == image).flatten(1).all(1) for image in (x, x.flip(-1)))
+    assert (same ^ mirrored).all()
+    assert 30 < mirrored.sum() < 66
+    with pytest.raises(AdvgeomError, match="flip needs images"):
+        fit(network, x.flatten(1), y, Schedule(epochs=1, step_size=0.01, flip=True))

@@ -69,3 +69,26 @@ def test_the_command_learns_from_photographs(tmp_path, monkeypatch):
     result = CliRunner().invoke(app, ["train", "dictionary", "--neurons", "9", *options])
     assert "Held-out energy" in result.output
     assert ag.networks.load(tmp_path / "atoms")(torch.randn(2, 1, 5, 5)).shape == (2, 9)
+
+
+def test_training_crops_are_windows_of_the_image_or_its_mirror():
+    crop, x = ag.networks.selectivity.StandardisedCrop(3), torch.rand(1, 1, 4, 4)
+    whole = ag.networks.selectivity.StandardisedCrop(4).eval()(x)[0, 0]
+    corners = (0, 0), (0, 1), (1, 0), (1, 1)
+    windows = torch.stack(
+        [image[i : i + 3, j : j + 3] for image in (whole, whole.flip(1)) for i, j in corners]
+    )
+    matches = (crop(x.expand(300, -1, -1, -1)) == windows).flatten(2).all(2)
+    assert matches.sum(1).eq(1).all()
+    assert matches.sum(0).min() > 15
+
+
+def test_views_of_gray_cifar_train_a_head_that_works_on_the_central_crop():
+    y = torch.arange(60) % 2
+    stripes = torch.arange(32).remainder(4).lt(2).float().expand(32, 32)
+    x = 0.1 * torch.rand(60, 1, 32, 32) + 0.8 * torch.stack([stripes, stripes.T])[y, None]
+    data = ag.data.Data.from_arrays(x, y, x, y, name="gray-cifar10")
+    model = ag.train("lca2", data, neurons=16, batches=20, views=3, epochs=40)
+    assert ag.networks.describe(model)["accuracy"] == 1
+    with pytest.raises(ag.AdvgeomError, match="crops of gray-cifar10"):
+        ag.train("lca2", (x, y, x, y), views=3)

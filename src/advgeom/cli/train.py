@@ -1,12 +1,13 @@
 """`advgeom train`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import advgeom
-from advgeom.cli import options
+from advgeom.cli import options, pipeline
 
 NETWORKS = (
     "fc (128-128), conv (16-16), vgg (three blocks); lca2 or lca3 (two or three layers, the first an LCA), "
@@ -22,6 +23,7 @@ def train(
     epochs: Annotated[int | None, typer.Option(help="Passes over the training set.")] = None,
     step_size: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Inputs per step.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="The pull of the weights toward zero.")] = None,
     flip: Annotated[bool, typer.Option("--flip", help="Mirror half of the training images.")] = False,
     budget: Annotated[float | None, options.budget("Train against PGD within this budget.")] = None,
     norm: options.Norm = options.Ball.linf,
@@ -35,9 +37,12 @@ def train(
     batches: Annotated[int | None, typer.Option(help="Batches of dictionary learning.")] = None,
     method: Annotated[str | None, typer.Option(help="Of dictionary learning: fast or paper.")] = None,
     dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this file's LCA.")] = None,
+    views: Annotated[int | None, typer.Option(help="Crops of each gray-cifar10 image to code.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="Learn from patches of photographs.")] = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
+    as_json: pipeline.Json = False,
+    config: pipeline.Config = None,
 ) -> None:
     """Train a network. After an interruption, the same command continues where it stopped."""
     model = advgeom.train(
@@ -47,6 +52,7 @@ def train(
         epochs=epochs,
         step_size=step_size,
         batch_size=batch_size,
+        weight_decay=weight_decay,
         flip=flip or None,
         budget=budget,
         norm=norm.norm,
@@ -58,12 +64,15 @@ def train(
         batches=batches,
         method=method,
         dictionary=dictionary,
+        views=views,
         patch_size=patch_size,
         seed=seed,
         overwrite=overwrite,
     )
     record = advgeom.networks.describe(model)
-    if "accuracy" in record:
+    if as_json:
+        print(json.dumps(record, indent=2))
+    elif "accuracy" in record:
         print(f"Test accuracy {record['accuracy']:.2%}. Saved to {out}")
     elif "unexplained" in record:
         print(f"Reconstruction loses {record['unexplained']:.1%} of held-out power. Saved to {out}")

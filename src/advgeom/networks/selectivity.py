@@ -5,24 +5,33 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from advgeom.sparse import LCA
+from advgeom.training import mirror_half
 
-HIDDEN, SLOPE, DROPOUT = 512, 0.2, 0.5
+SLOPE = 0.2
 
 
 class StandardisedCrop(nn.Module):
-    """Each image scaled to zero mean and unit variance, then cut to its central `size` x `size` pixels."""
+    """Each image scaled to zero mean and unit variance, then cut to `size` x `size` pixels.
+
+    The cut is central. In training mode it is anywhere, and half of the images are mirrored.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        top, left = ((side - self.size) // 2 for side in x.shape[2:])
         x = nn.functional.layer_norm(x, x.shape[1:], eps=1 / 255**2)  # one gray level: flat images stay flat
-        return x[:, :, top : top + self.size, left : left + self.size]
+        if not self.training:
+            top, left = ((side - self.size) // 2 for side in x.shape[2:])
+            return x[:, :, top : top + self.size, left : left + self.size]
+        windows = mirror_half(x).unfold(2, self.size, 1).unfold(3, self.size, 1)
+        tops, lefts = (torch.randint(places, (len(x),), device=x.device) for places in windows.shape[2:4])
+        return windows[torch.arange(len(x), device=x.device), :, tops, lefts]
 
 
 def front(shape: Sequence[int], crop: int | None) -> tuple[OrderedDict[str, nn.Module], int]:
@@ -47,6 +56,8 @@ def classifier(
     depth: int,
     lca: dict[str, Any] | None = None,
     crop: int | None = None,
+    hidden: int = 512,
+    dropout: float = 0.5,
 ) -> nn.Sequential:
     """Two or three layers. The first is an LCA or, with as many weights, leaky ReLUs with dropout."""
     layers, inputs = front(shape, crop)
@@ -54,14 +65,14 @@ def classifier(
         layers |= {
             "fc1": nn.Linear(inputs, neurons),
             "relu1": nn.LeakyReLU(SLOPE),
-            "drop1": nn.Dropout(DROPOUT),
+            "drop1": nn.Dropout(dropout),
         }
     else:
         layers["lca"] = LCA(inputs, neurons, **lca)
     if depth == 3:
         layers |= {
-            "fc2": nn.Linear(neurons, HIDDEN),
+            "fc2": nn.Linear(neurons, hidden),
             "relu2": nn.LeakyReLU(SLOPE),
-            "drop2": nn.Dropout(DROPOUT),
+            "drop2": nn.Dropout(dropout),
         }
-    return nn.Sequential(layers | {"logits": nn.Linear(HIDDEN if depth == 3 else neurons, classes)})
+    return nn.Sequential(layers | {"logits": nn.Linear(hidden if depth == 3 else neurons, classes)})

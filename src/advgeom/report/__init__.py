@@ -15,6 +15,7 @@ from advgeom.report import (
     check_figures,
     compare_page,
     neurons_page,
+    papers,
     response_figures,
     trace_figures,
 )
@@ -33,6 +34,7 @@ PLOTS: dict[str, Callable[..., Figure]] = {
     "Curvature": response_figures.plot_curvature,
     "Neurons": neurons_page.plot,
     "PrincipalCurvatures": response_figures.plot_principal,
+    "Reproduction": papers.plot,
     "Selectivity": response_figures.plot_selectivity,
     "Trace": trace_figures.plot,
 }
@@ -40,6 +42,7 @@ PAGES: dict[str, Callable[[Any], str]] = {
     "Audit": audit_page.page,
     "Comparison": compare_page.page,
     "Neurons": neurons_page.page,
+    "Reproduction": papers.page,
 }
 
 

@@ -49,7 +49,8 @@ class Schedule:
     def start(self, network: nn.Module) -> torch.optim.Optimizer:
         weights = [weight for weight in network.parameters() if weight.requires_grad]
         if self.optimiser == "adam":
-            return torch.optim.AdamW(weights, weight_decay=self.weight_decay)
+            fused = all(weight.is_contiguous() for weight in weights)  # a restored state is contiguous
+            return torch.optim.AdamW(weights, weight_decay=self.weight_decay, fused=fused or None)
         return torch.optim.SGD(weights, momentum=0.9, nesterov=True, weight_decay=self.weight_decay)
 
     def step_size_at(self, done: float) -> float:
@@ -58,6 +59,10 @@ class Schedule:
 
 def cross_entropy(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(network(x), y)
+
+
+def mirror_half(images: Tensor) -> Tensor:
+    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(-1), images)
 
 
 def fit(
@@ -97,9 +102,7 @@ def fit(
             _seed(device, seed * steps + step)
             done = (step + 0.5) / steps
             inputs, labels = x[rows[batch]].to(device, dtype), y[rows[batch]].to(device)
-            if schedule.flip:
-                mirrored = torch.rand(len(inputs), 1, 1, 1, device=device) < 0.5
-                inputs = torch.where(mirrored, inputs.flip(-1), inputs)
+            inputs = mirror_half(inputs) if schedule.flip else inputs
             inputs = adversary(network, inputs, labels, done) if adversary else inputs
             with torch.autocast(device.type, torch.bfloat16, enabled=half):
                 value = loss(network, inputs, labels)

@@ -23,6 +23,7 @@ SCENES = "vanhateren"
 NEURONS, PATCH_SIZE, PATCH_VALUES = 768, 16, 1 << 27
 STEP = 1 / 30
 CROPS = {"gray-cifar10": 28}
+HEADS = {"gray-cifar10": {"hidden": 1024, "dropout": 0.2}}  # from the authors' code
 # The threshold, and the number of steps of size STEP, in the paper or its authors' code.
 PAPER = {"mnist": (0.25, 75), "gray-cifar10": (0.35, 75), "patches": (0.72, 120)}
 Checkpoints = Callable[
@@ -75,7 +76,7 @@ class Coding:
         shape, crop = list(data.x_train.shape[1:]), CROPS.get(data.kind)
         if self.dictionary is None:
             layer = self._learn(
-                nn.Sequential(front(shape, crop)[0])(data.x_train), data.kind, checkpoints, seed
+                nn.Sequential(front(shape, crop)[0]).eval()(data.x_train), data.kind, checkpoints, seed
             )
         else:
             layer = _stored(self.dictionary, shape, crop)
@@ -123,18 +124,20 @@ def _stored(file: PathLike, shape: list[int], crop: int | None) -> SparseCoder:
     return layer
 
 
-def split(model: Any, x: Tensor) -> tuple[nn.Module, Tensor]:
-    """The layers after the LCA, and their inputs."""
+def split(model: Any, x: Tensor, y: Tensor, views: int, seed: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """The layers after the LCA, the codes of `views` random crops of each input, and their labels."""
     cut = list(model).index(model.lca) + 1
-    codes = torch.empty(len(x), len(model.lca.weight))
-    with torch.no_grad(), progress("Coding", len(x)) as advance:
-        for part, out in zip(x.split(2000), codes.split(2000), strict=True):
-            advance(len(out.copy_(model[:cut](part))))
-    return model[cut:], codes
+    codes = torch.empty(views, len(x), len(model.lca.weight), dtype=torch.half if views > 1 else None)
+    with torch.no_grad(), torch.random.fork_rng([]), progress("Coding", views * len(x)) as advance:
+        torch.default_generator.manual_seed(seed)
+        for view in codes:
+            for part, out in zip(x.split(2000), view.split(2000), strict=True):
+                advance(len(out.copy_(model.train()[:cut](part))))
+    return model[cut:], codes.flatten(0, 1), y.repeat(views)
 
 
 def quality(model: Any, x: Tensor) -> dict[str, float]:
     """A dictionary's mean energy, and the mean share of its neurons that are active."""
     with torch.no_grad():
-        end = model.lca.infer(model[:-1](x[:500]))
+        end = model.lca.infer(model.eval()[:-1](x[:500]))
     return {"energy": float(end.energy.mean()), "active": float(end.code.ne(0).float().mean())}

@@ -17,7 +17,7 @@ from advgeom.data import Data, Source, load
 from advgeom.training import Adversary, Schedule, fit
 from advgeom.workflows import autoencoding, coding
 
-FITTING = frozenset({"epochs", "step_size", "batch_size", "flip", "budget"})
+FITTING = frozenset({"epochs", "step_size", "batch_size", "weight_decay", "flip", "budget"})
 LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method"})
 
 
@@ -26,8 +26,9 @@ class Recipe(NamedTuple):
     options: frozenset[str] = FITTING
 
 
-_MLP = Recipe(Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02), FITTING | {"neurons"})
-_LCA = FITTING | LEARNING | {"dictionary"}
+_HIDDEN = Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02, mixed_precision=True)
+_MLP = Recipe(_HIDDEN, FITTING | {"neurons"})
+_LCA = FITTING - {"flip"} | LEARNING | {"dictionary", "views"}
 _AUTOENCODER = FITTING - {"budget", "flip"} | {"neurons", "patch_size"}
 RECIPES = {
     "fc": Recipe(Schedule(epochs=12, step_size=0.15, weight_decay=1e-4)),
@@ -36,9 +37,9 @@ RECIPES = {
         Schedule(epochs=30, step_size=2e-3, optimiser="adam", weight_decay=0.05, mixed_precision=True)
     ),
     "lca2": Recipe(
-        Schedule(epochs=10, step_size=0.02, optimiser="adam", batch_size=256, weight_decay=0.01), _LCA
+        Schedule(epochs=10, step_size=0.02, optimiser="adam", batch_size=256, weight_decay=0.1), _LCA
     ),
-    "lca3": Recipe(Schedule(epochs=12, step_size=5e-3, optimiser="adam", weight_decay=0.05), _LCA),
+    "lca3": Recipe(replace(_HIDDEN, epochs=12, step_size=5e-3, weight_decay=0.05), _LCA),
     "mlp2": _MLP,
     "mlp3": _MLP,
     "dictionary": Recipe(None, LEARNING | {"patch_size"}),
@@ -55,6 +56,7 @@ def train(
     epochs: int | None = None,
     step_size: float | None = None,
     batch_size: int | None = None,
+    weight_decay: float | None = None,
     flip: bool | None = None,
     budget: float | None = None,
     norm: float = math.inf,
@@ -66,6 +68,7 @@ def train(
     batches: int | None = None,
     method: Literal["fast", "paper"] | None = None,
     dictionary: PathLike | None = None,
+    views: int | None = None,
     patch_size: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -78,7 +81,8 @@ def train(
     "lca2" and "lca3" first learn a dictionary (`learn_dictionary`), or take the one in the file
     `dictionary`, and leave it frozen. "dictionary" stops there. It also learns from natural scenes:
     the data "vanhateren", or with `patch_size` any folder of photographs. So do the autoencoders
-    "linear-ae", "relu-ae", "sigmoid-ae" and "divisive-ae".
+    "linear-ae", "relu-ae", "sigmoid-ae" and "divisive-ae". On "gray-cifar10", training sees random crops;
+    behind an LCA these are coded in advance, `views` of each image.
 
     An interrupted run with an `out` continues when it is called again with the same data and options.
     `networks.describe` gives the settings and the test accuracy of the returned network.
@@ -89,7 +93,8 @@ def train(
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise AdvgeomError(f"{out} exists. Name a new file, or replace a file with --overwrite.")
     recipe, checkpoints = RECIPES[network], _Checkpoints(out)
-    chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size, "flip": flip}
+    chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size}
+    chosen |= {"weight_decay": weight_decay, "flip": flip}
     coder = coding.Coding(
         neurons=neurons,
         threshold=threshold,
@@ -98,7 +103,7 @@ def train(
         method=method,
         dictionary=dictionary,
     )
-    given = {**chosen, **asdict(coder), "budget": budget, "patch_size": patch_size}
+    given = {**chosen, **asdict(coder), "budget": budget, "views": views, "patch_size": patch_size}
     takes = recipe.options if dictionary is None else recipe.options - LEARNING
     if stray := [name for name, value in given.items() if value is not None and name not in takes]:
         subject = (
@@ -125,11 +130,22 @@ def train(
         adversary, training["adversary"] = _adversary(pgd, bounds), {**pgd.describe(), "bounds": repr(bounds)}
     model = _classifier(network, data, coder, checkpoints, seed)
     record = networks.describe(model)
+    if views is not None:
+        require_count("views", views)
+        if data.name not in coding.CROPS or adversary is not None:
+            raise AdvgeomError("views counts the crops of gray-cifar10 that are coded once. Leave it out.")
+        training["views"] = views
     record.update(data=data.name, classes=list(data.classes), training=training)
     checkpoint = checkpoints({"x": data.x_train, "y": data.y_train, **model.state_dict()}, record)
     once = hasattr(model, "lca") and adversary is None  # a frozen LCA gives the same codes in every epoch
-    learner, x = coding.split(model, data.x_train) if once else (model, data.x_train)
-    fit(learner, x, data.y_train, schedule, adversary=adversary, checkpoint=checkpoint, seed=seed)
+    lesson = model, data.x_train, data.y_train
+    fit(
+        *(coding.split(*lesson, views or 1, seed) if once else lesson),
+        schedule,
+        adversary=adversary,
+        checkpoint=checkpoint,
+        seed=seed,
+    )
     with classifier(model.eval(), data.x_test) as net:
         record["accuracy"] = float((decide(net.logits(data.x_test)) == data.y_test).double().mean())
     return checkpoints.finish(model)
@@ -162,6 +178,8 @@ def _classifier(
     network: str, data: Data, coder: coding.Coding, checkpoints: _Checkpoints, seed: int
 ) -> nn.Module:
     options: dict = {"classes": len(data.classes)}
+    if "neurons" in RECIPES[network].options:
+        options |= coding.HEADS.get(data.name, {})
     if "dictionary" in RECIPES[network].options:
         return coder.build(network, coding.unlabelled(data), checkpoints, seed, **options)
     if "neurons" in RECIPES[network].options:

@@ -1,0 +1,82 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+import advgeom as ag
+from advgeom.cli import main
+from advgeom.papers import proximity_claims, shelf
+from advgeom.papers.result import exceeds
+
+
+@pytest.fixture(scope="module", params=["proximity", "selectivity"])
+def run(request, tmp_path_factory):
+    out = tmp_path_factory.mktemp(request.param)
+    return out, ag.reproduce(request.param, size="smoke", out=out)
+
+
+def test_the_report_shows_every_claim_and_table(run):
+    out, result = run
+    page, summary = (out / "report.html").read_text("utf-8"), json.loads((out / "summary.json").read_text())
+    assert "smoke run" in page
+    assert all(f'id="{name}"' in page and summary["claims"][name]["cases"] for name in result.claims)
+    assert page.count("<table>") == len(result.tables)
+    assert len(result.plot().axes) == 3
+    assert ag.load(out / "results.safetensors").rows() == result.rows()
+
+
+def test_a_second_run_redoes_only_a_damaged_stage(run, tmp_path, monkeypatch, capsys):
+    out, result = shutil.copytree(run[0], tmp_path / "copy"), run[1]
+    stages = sorted((out / "stages").iterdir())
+    stages[0].write_bytes(stages[0].read_bytes()[:-3])
+    before = [file.stat().st_mtime_ns for file in stages[1:]]
+    monkeypatch.setattr(shelf, "train", None)
+    with pytest.raises(SystemExit) as end:
+        main(["reproduce", result.paper, "--size", "smoke", "--out", str(out)])
+    assert end.value.code == 0
+    assert "say nothing about the paper" in capsys.readouterr().out
+    assert [file.stat().st_mtime_ns for file in stages[1:]] == before
+    assert ag.load(out / "results.safetensors").rows() == result.rows()
+
+
+def test_another_seed_cannot_use_the_stages(run):
+    with pytest.raises(ag.AdvgeomError, match="another paper, size, seed or data"):
+        ag.reproduce(run[1].paper, size="smoke", out=run[0], seed=1)
+
+
+def test_a_folder_with_another_report_is_left_alone(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(ag.AdvgeomError, match=r"already holds report\.html"):
+        ag.reproduce("proximity", size="smoke", out=tmp_path)
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("paper", "size"), [("other", "smoke"), ("proximity", "huge")])
+def test_unknown_names_list_the_known(paper, size, tmp_path):
+    with pytest.raises(ag.AdvgeomError, match="Choose from"):
+        ag.reproduce(paper, size=size, out=tmp_path)
+
+
+def test_exceeds_agrees_with_welchs_test():
+    from scipy.stats import ttest_ind
+
+    generator, outcomes = torch.Generator().manual_seed(0), set()
+    for shift in torch.linspace(-0.2, 0.5, 30):
+        a, b = torch.randn(900, generator=generator) + shift, 2 * torch.randn(500, generator=generator)
+        expected = bool(ttest_ind(a, b, equal_var=False).statistic > 1.96)
+        assert exceeds(torch.cat([a, torch.tensor([math.nan, math.inf])]), b) == expected
+        outcomes.add(expected)
+    assert outcomes == {True, False}
+    assert not exceeds(torch.tensor([9.0]), 0)
+
+
+def test_a_claim_about_order_fails_when_the_order_is_reversed():
+    def path(share):
+        ratio = share + 0.01 * torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
+        return type("Path", (), {"ratio": ratio, "layers": ["input", "relu1", "logits"]})
+
+    paths = {"l2": path(0.8), "linf": path(0.2)}
+    assert proximity_claims._ahead("net", paths, ["l2"], ["linf"]).holds
+    assert not proximity_claims._ahead("net", paths, ["linf"], ["l2"]).holds
