@@ -109,8 +109,9 @@ def chunks(
     The outcome must follow from the part, the model and `key`, and be of the kinds that a `Result` holds,
     on the CPU. Each chunk has its own random stream. Chunks within a chunk are saved but not shared.
     """
-    seed, saving, workers = int(torch.randint(1 << 31, ())), journal.get(), team.get()
-    queue = ""
+    with torch.random.fork_rng([]):  # the caller's later draws must not depend on whether it had chunks
+        seed = int(torch.randint(1 << 31, ()))
+    saving, workers, queue = journal.get(), team.get(), ""
     if parts and recording():
         queue = digest(installation(), title, identify(model, sample), seed, key, parts)
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ import torch
 from advgeom import attacks as ag
 from advgeom.core.adversarial import Status
 from advgeom.core.classifier import classifier, decide
+from advgeom.core.devices import Device, as_device, placed
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 from advgeom.core.inputs import near_chance, require_count
+from advgeom.core.journal import overlapped
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
 from advgeom.core.progress import progress
 from advgeom.core.rows import excerpt, subset
 from advgeom.core.storage import PathLike
+from advgeom.core.workers import by_leader
 from advgeom.data import Source
 from advgeom.response import boundary_curvature
 from advgeom.workflows import folder
@@ -31,9 +35,11 @@ from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
 CONFIDENT = 0.95
+WITHIN_BUDGET, DEEPER = "Attacking within the budget", "Attacking: confident"
 CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
 
 
+@folder.resumes
 def audit(
     model: Model | PathLike,
     data: Source,
@@ -62,6 +68,7 @@ def audit(
     layers: str | Sequence[str] | None = None,
     references: int | None = None,
     k: int | None = None,
+    device: Device = "auto",
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
@@ -72,6 +79,7 @@ def audit(
     data, shape, label: what `data.load` takes.
     classes: a name for each of the model's outputs, by which class folders and labels are numbered.
     out: the folder for report.html, summary.json, samples.csv and results.safetensors. None writes nothing.
+    With a folder, a stopped run resumes, and the work of earlier runs is reused.
     samples: how many test inputs to draw: 1,000, or 100 for a large model. The others calibrate confidence.
     attacks: methods, or names: "minimal" (l0, l1, l2, linf, at `effort`) or "paper" (pixel, ead, cw, pgd).
     budget, norm: also measure robust accuracy within this budget with `attacks.Standard`, untargeted.
@@ -82,6 +90,7 @@ def audit(
     twin: a similar model with honest gradients, from which `check` transfers examples.
     layers, k: as in `trace`, but by default a deep model's blocks, and a smaller k for small classes.
     references: how many training inputs the trace searches: all, or fewer for a large model. 0 skips it.
+    device: where a copy of the model runs. "auto" is a CUDA GPU if there is one.
     """
     require_count("samples", 1 if samples is None else samples)
     for option, count in (("rubbish", rubbish or 0), ("references", references or 0), ("seed", seed)):
@@ -89,8 +98,7 @@ def audit(
     if png and out is None:
         raise AdvgeomError("png needs a folder for the files. Pass out as well.")
     standard = None if budget is None else ag.Standard(budget, norm=norm)
-    if out is not None:
-        folder.claim(out, overwrite)
+    as_device(device)
     notes: list[str] = []
     stage = Stages()
     running: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "output": output}
@@ -99,6 +107,8 @@ def audit(
         name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         twin = None if twin is None else load_model(twin)
         data = pair([model], data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        model = placed(model, device, data.x_test[:2])
+        twin = None if twin is None else placed(twin, device, data.x_test[:2])
         bounds = settle_bounds(bounds, data, notes)
         levels = png_levels(data.shape, bounds, levels) if png else levels
         methods = choose_methods(attacks, excerpt(data.x_test), effort)
@@ -108,7 +118,7 @@ def audit(
                 len(data.y_test), samples or (LARGE_SAMPLES if large else 1000), notes, large
             )
             inputs, labels = data.x_test[indices], data.y_test[indices]
-            predicted = decide(logits := net.logits(inputs))
+            predicted = decide(logits := net.classify(inputs).to(labels.device))
             tracing = None if references == 0 else Tracing(net, data, layers, references, k, notes)
     attacked = _attackable(labels, predicted, target, net.classes, notes)
     x, y, plan = inputs[attacked], labels[attacked], Plan.of(large, int(attacked.sum()), effort)
@@ -121,12 +131,31 @@ def audit(
         calibration = ag.calibrate(model, subset(data.x_test, held_out), data.y_test[held_out], **running)
     calibrated = {"temperature": calibration.temperature, "bounds": bounds, "levels": levels, **running}
 
-    found = {}
-    for key, method in methods.items():
-        with stage(f"Attacking: {key}"):
-            found[key] = ag.attack(model, x, y, method, target=target, confidence=confidence, **calibrated)
-    with stage("Checking"):
-        check = ag.check(model, x, y, twin=twin, bounds=bounds, **plan.checking, **running)
+    attack = partial(ag.attack, model, x, y, **calibrated)
+    goal, starts = {"target": target, "confidence": confidence}, ("uniform", "pixels") if rubbish else ()
+    jobs: dict[str, Any] = {
+        f"Attacking: {key}": partial(attack, method, **goal) for key, method in methods.items()
+    }
+    jobs["Checking"] = partial(ag.check, model, x, y, twin=twin, bounds=bounds, **plan.checking, **running)
+    if standard is not None:
+        jobs[WITHIN_BUDGET] = partial(attack, standard)
+    if tracing is not None and confidence is None:
+        # Minimal examples stop on the boundary, where most have not crossed yet.
+        aim = tracing.rivals(logits[attacked], y) if target is None else target
+        jobs[DEEPER] = partial(
+            attack, ag.Minimal(norm=2, effort=effort / 2), target=aim, confidence=CONFIDENT
+        )
+    for start in starts:
+        jobs[f"Growing rubbish: {start}"] = partial(
+            ag.rubbish, model, data.x_train, n=rubbish, start=start, **calibrated
+        )
+    done = stage.together(jobs)
+    check, found = done["Checking"], {key: done[f"Attacking: {key}"] for key in methods}
+    junk = {start: done[f"Growing rubbish: {start}"] for start in starts}
+    within_budget = replace(done[WITHIN_BUDGET], inputs=x) if WITHIN_BUDGET in done else None
+    deeper = {"confident": replace(done[DEEPER], inputs=x)} if DEEPER in done else {}
+    del done
+
     for key, adv in found.items():
         if not check.reliable or (adv.status == Status.NO_GRADIENT).any():
             with stage(f"Attacking without gradients: {key}"):
@@ -135,27 +164,11 @@ def audit(
                 )
     found = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}  # saved once
     with stage("Measuring the boundary"):
-        boundaries = {
-            key: boundary_curvature(model, found[key], samples=plan.boundaries, **running)
-            for key in (["l2" if "l2" in found else next(iter(found))] if large else found)
-        }
-
-    within_budget = None
-    if standard is not None:
-        with stage("Attacking within the budget"):
-            within_budget = replace(ag.attack(model, x, y, standard, **calibrated), inputs=x)
-    junk: dict[str, Any] = {}
-    for start in ("uniform", "pixels") if rubbish else ():
-        with stage(f"Growing rubbish: {start}"):
-            junk[start] = ag.rubbish(model, data.x_train, n=rubbish, start=start, **calibrated)
-    traces, deeper = {}, {}
+        measure = partial(boundary_curvature, model, samples=plan.boundaries, **running)
+        keys = ["l2" if "l2" in found else next(iter(found))] if large else list(found)
+        boundaries = overlapped({key: partial(measure, found[key]) for key in keys})
+    traces = {}
     if tracing is not None:
-        if confidence is None:  # minimal examples stop on the boundary, where most have not crossed yet
-            with stage("Attacking: confident"):
-                nearest = ag.Minimal(norm=2, effort=effort / 2)
-                aim = tracing.rivals(logits[attacked], y) if target is None else target
-                sure = ag.attack(model, x, y, nearest, target=aim, confidence=CONFIDENT, **calibrated)
-                deeper = {"confident": replace(sure, inputs=x)}
         with stage("Tracing"):
             traces = tracing.run(found | deeper | junk, **running)
 
@@ -189,7 +202,9 @@ def audit(
     )
     if out is not None:
         with progress("Writing the report", None):
-            write_pngs(out, result.examples if png else {}, indices[attacked], result.classes)
+            by_leader(
+                lambda: write_pngs(out, result.examples if png else {}, indices[attacked], result.classes)
+            )
             folder.write(out, result)
     return result
 

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from advgeom import attacks as ag
-from advgeom.core.adversarial import Adversarial
 from advgeom.core.classifier import classifier, decide
+from advgeom.core.devices import Device, as_device, placed
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import near_chance, require_count
+from advgeom.core.journal import overlapped
 from advgeom.core.model import Model, borrowed
 from advgeom.core.outputs import Selector
 from advgeom.core.rows import subset
@@ -32,6 +33,7 @@ from advgeom.workflows.tracing import Tracing
 Models = Mapping[str, Model | PathLike] | Sequence[Model | PathLike]
 
 
+@folder.resumes
 def compare(
     models: Models,
     data: Source,
@@ -51,6 +53,7 @@ def compare(
     levels: int | None = None,
     references: int | None = None,
     k: int | None = None,
+    device: Device = "auto",
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
@@ -71,13 +74,13 @@ def compare(
         ("seed", seed, 0),
     ):
         require_count(option, count, least)
-    if out is not None:
-        folder.claim(out, overwrite)
+    as_device(device)
     notes: list[str] = []
     stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
     with stage("Loading"):
         named = {name: load_model(one, mean=mean, std=std) for name, one in _load(models, weights).items()}
         data = pair(named.values(), data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        named = {name: placed(one, device, data.x_test[:2]) for name, one in named.items()}
         bounds, large = settle_bounds(bounds, data, notes), False
         for model in named.values():
             with classifier(model, data.x_test[:4], seed=seed, **running) as net:
@@ -90,7 +93,7 @@ def compare(
         predicted, tracings = {}, {}
         for name, model in named.items():
             with classifier(model, inputs, seed=seed, **running) as net:
-                predicted[name] = decide(net.logits(inputs))
+                predicted[name] = decide(net.classify(inputs)).to(labels.device)
                 if message := near_chance(predicted[name], labels, net.classes):
                     notes.append(f"{name}: {message}")
                 if references != 0:
@@ -105,24 +108,24 @@ def compare(
     passes = replace(plan, boundaries=0).passes(len(x), 5, effort) + len(held_out) / 2
     announce(model, x, len(named) * passes, sum(len(one.x) for one in tracings.values()), **running)
 
-    calibrations, checks, own = {}, {}, {}
+    descent = ag.SignDescent(step_size=0.005 * (float(x.max() - x.min()) or 1))
+    methods = choose_methods("minimal", x, effort) | {"confident": descent}
+    calibrations, jobs = {}, dict[Any, Any]()
     for name, model in named.items():
         with stage(f"Calibrating: {name}"):
             held = subset(data.x_test, held_out), data.y_test[held_out]
             calibrations[name] = ag.calibrate(model, *held, seed=seed, **running)
-        with stage(f"Attacking: {name}"):
-            options = {
-                "temperature": calibrations[name].temperature,
-                "bounds": bounds,
-                "levels": levels,
-                "seed": seed,
-            }
-            own[name] = _attack(model, x, y, effort, confidence, options | running)
-        with stage(f"Checking: {name}"):
-            twin = next(other for key, other in named.items() if key != name)
-            checks[name] = ag.check(
-                model, x, y, twin=twin, bounds=bounds, seed=seed, **plan.checking, **running
-            )
+        options = {"bounds": bounds, "seed": seed, **running}
+        attack = partial(ag.attack, model, x, y, temperature=calibrations[name].temperature, levels=levels)
+        for key, method in reversed(methods.items()):  # a bad confidence is refused first
+            goal = {"target": "random", "confidence": confidence} if method is descent else {}
+            jobs[name, key] = stage(f"Attacking: {name}")(partial(attack, method, **goal, **options))
+        twin = next(other for key, other in named.items() if key != name)
+        check = partial(ag.check, model, x, y, twin=twin, **plan.checking, **options)
+        jobs[name] = stage(f"Checking: {name}")(check)
+    done = overlapped(jobs)
+    checks = {name: done[name] for name in named}
+    own = {name: {key: done[name, key] for key in methods} for name in named}
 
     attacks = {}
     traces: dict[str, Trace] = {}
@@ -161,17 +164,6 @@ def compare(
     if out is not None:
         folder.write(out, result)
     return result
-
-
-def _attack(
-    model: Model, x: Tensor, y: Tensor, effort: float, confidence: float, options: dict[str, Any]
-) -> dict[str, Adversarial]:
-    descent = ag.SignDescent(step_size=0.005 * (float(x.max() - x.min()) or 1))
-    sure = ag.attack(model, x, y, descent, target="random", confidence=confidence, **options)
-    methods = choose_methods("minimal", x, effort)
-    return {key: ag.attack(model, x, y, method, **options) for key, method in methods.items()} | {
-        "confident": sure
-    }
 
 
 def _load(models: Models, weights: Sequence[PathLike | None] | None) -> dict[str, Model]:

@@ -5,10 +5,11 @@ import io
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.journal import WORK, resumable
@@ -18,6 +19,8 @@ from advgeom.core.workers import by_leader
 
 FILES = RESULTS, SUMMARY, ROWS, REPORT = "results.safetensors", "summary.json", "samples.csv", "report.html"
 WRITING = ".writing"  # in the work folder, which `resumable` empties at the end
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def finished(out: PathLike) -> bool:
@@ -34,6 +37,18 @@ def running(out: PathLike | None, overwrite: bool) -> Iterator[None]:
     with resumable(out):
         by_leader(lambda: claim(out, overwrite))
         yield
+
+
+def resumes(workflow: Callable[P, R]) -> Callable[P, R]:
+    """Run a workflow within `running`, for its keywords `out` and `overwrite`."""
+
+    @wraps(workflow)
+    def run(*arguments: P.args, **options: P.kwargs) -> R:
+        given: dict[str, Any] = options
+        with running(given.get("out"), given.get("overwrite", False)):
+            return workflow(*arguments, **options)
+
+    return run
 
 
 def claim(out: PathLike, overwrite: bool, *more: str) -> None:

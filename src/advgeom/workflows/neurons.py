@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advgeom import response as rs
+from advgeom.core import devices
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_tensor, require_count, require_positive
@@ -30,6 +31,7 @@ MAPS, CLASSIFIER_PATHS, PICTURED = 8, 4, 24
 THRESHOLDS_PER_NORM = 31.773287 / 0.72  # the paper's mean patch length over its LCA's threshold
 
 
+@folder.resumes
 def neurons(
     model: Model | PathLike,
     data: Any = None,
@@ -51,12 +53,13 @@ def neurons(
     position: str = "centre",
     shape: Sequence[int] | None = None,
     patch_size: int | None = None,
+    device: devices.Device = "auto",
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Neurons:
     """The curvature and selectivity of the neurons of one layer, as in Paiton et al. (2020).
 
-    model, weights, mean, std, label, out: as in `audit`. layer: an LCA by default, or else the middle layer.
+    model, weights, mean, std, label, out, device: as in `audit`. layer: an LCA, or else the middle layer.
     data: what `data.load` takes, an array of inputs, "vanhateren", or with `patch_size` a folder of
     photographs. A file from `train` knows its own; any other model needs `data` or the input's `shape`.
     neurons, units: how many neurons to draw, or which. position: as in `response.at_layer`.
@@ -76,8 +79,7 @@ def neurons(
         require_count(option, count)
     require_count("seed", seed, 0)
     require_positive("scale", 1 if scale is None else scale)
-    if out is not None:
-        folder.claim(out, overwrite)
+    devices.as_device(device)
     stage, notes = Stages(), []
     running: dict[str, Any] = {"batch_size": batch_size, "seed": seed}
 
@@ -85,7 +87,7 @@ def neurons(
         name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         with borrowed(model, seed):
             stimuli = find_stimuli(model, data, shape, patch_size, samples, seed, label)
-            x, like = stimuli.x, stimuli.like
+            x, like, model = stimuli.x, stimuli.like, devices.placed(model, device, stimuli.like)
             Probe(
                 rs.at_layer(model, "output" if layer is None else layer), like, False, batch_size
             )  # it runs
