@@ -1,4 +1,4 @@
-"""A small ImageNet subset for timing audits: random crops of four photographs, in folders named by WordNet id.
+"""A small ImageNet subset for timing audits: crops of four photographs, in folders named by WordNet id.
 
     python benchmarks/photo_folder.py photos
 

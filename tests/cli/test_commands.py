@@ -18,6 +18,7 @@ LAYER = "[bold]:smile:\x1b[2J"
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder that holds a user's model, weights and data."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("advgeom.report.page", lambda result: "")  # slow, and tested on its own
     model, data = prototype_problem(layer=LAYER)
     save_file(model.state_dict(), "w.safetensors")
     np.savez(
@@ -44,8 +45,9 @@ def test_help_does_not_import_torch():
 
 def test_audit_takes_a_new_folder_and_prints_what_it_wrote(run, tmp_path):
     (tmp_path / "advgeom-audit").mkdir()
+    (tmp_path / "advgeom-audit/summary.json").touch()
     options = "--weights w.safetensors --samples 20 --attacks linf --budget 8/255 --rubbish 0 --references 0"
-    code, out, err = run("audit", "m.py:net", "--data", "my data.npz", *options.split())
+    code, out, err = run("audit", "m.py:net", "--data", "my data.npz", "--device", "cpu", *options.split())
     summary = json.loads((tmp_path / "advgeom-audit-2/summary.json").read_text())
     assert (code, err, summary["budget"]["size"]) == (0, "", 8 / 255)
     assert f"{summary['attacks']['linf']['median_distance']:.3g}" in out and "advgeom-audit-2" in out
@@ -81,7 +83,72 @@ def test_bad_input_gives_one_line(run, arguments, message):
     assert err.startswith("error: ") and message in err
 
 
-@pytest.mark.parametrize("option", ["--budget 8/0", "--bounds 1", "--norm l1"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--budget 8/0",
+        "--bounds 1",
+        "--norm l1",
+        "--fail-under 0.5",
+        "--fail-under l3=1",
+        "--fail-under accuracy=80",
+    ],
+)
 def test_bad_syntax_is_a_usage_error(run, option):
     code, _, err = run("audit", "m.py:net", "--data", "digits", *option.split())
     assert code == 2 and option.split()[0] in err
+
+
+CONFIG = """
+data = "my data.npz"
+samples = 20
+references = 0
+effort = 0.5
+
+[audit]
+model = "m.py:net"
+weights = "w.safetensors"
+attacks = ["l2", "linf"]
+budget = "1/255"
+rubbish = 0
+json = true
+fail_under = { robust_accuracy = 0.5, l2 = 0.01 }
+
+[compare]
+weights = ["w.safetensors", "w.safetensors"]
+"""
+
+
+def test_a_config_file_json_and_thresholds(run, tmp_path):
+    (tmp_path / "c.toml").write_text(CONFIG)
+    with (tmp_path / "m.py").open("a") as file:
+        file.write("\nprint('chatter')")
+    code, out, err = run("audit", "--config", "c.toml", "--samples", "15", "--out", "a")
+    summary = json.loads(out)
+    assert (code, err, summary["samples"], list(summary["attacks"])) == (0, "chatter\n", 15, ["l2", "linf"])
+    code, out, err = run("audit", "--config", "c.toml", "--fail-under", "0.5", "--fail-under", "linf=200/255")
+    assert (
+        code == 3
+        and json.loads(out)["reliable"]
+        and err.count("failed: ") == err.count("failed: linf is") == 1
+    )
+    code, out, _ = run("compare", "m.py:net", "m.py:net", "--config", "c.toml", "--json", "--fail-if-worse")
+    assert code == 0 and list(json.loads(out)["verdicts"].values()) == ["no measurable difference"]
+    listed = json.loads(run("layers", "m.py:net", "--shape", "6", "--layers", "h*", "--json")[1])
+    assert listed == [{"name": "head", "kind": "Linear", "shape": [3]}]
+
+
+def test_a_model_that_hides_its_gradients_fails_any_threshold(run, tmp_path):
+    with (tmp_path / "m.py").open("a") as file:
+        file.write(
+            "\ndef masked():\n    model = prototype_problem()[0]\n    return lambda x: model(x.detach())"
+        )
+    options = "--samples 5 --attacks linf --rubbish 0 --references 0 --effort 0.2 --fail-under accuracy=0"
+    code, _, err = run("audit", "m.py:masked", "--data", "my data.npz", *options.split())
+    assert code == 3 and "failed: The check is unreliable" in err
+
+
+@pytest.mark.parametrize("content", ["sampels = 3", "samples = 'many'", "samples = "])
+def test_a_bad_config_file_is_a_usage_error(run, tmp_path, content):
+    (tmp_path / "c.toml").write_text(content)
+    assert run("audit", "m.py:net", "--data", "digits", "--config", "c.toml")[0] == 2

@@ -57,6 +57,7 @@ def audit(
     k: options.Neighbours = None,
     output: options.Output = None,
     batch_size: options.BatchSize = None,
+    device: options.Device = "auto",
     seed: options.Seed = 0,
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
@@ -98,6 +99,7 @@ def audit(
         k=k,
         output=options.index_or_name(output),
         batch_size=batch_size,
+        device=device,
         seed=seed,
     )
     pipeline.run(job, show, out, as_json, (lambda result: result.shortfalls(**least)) if least else None)

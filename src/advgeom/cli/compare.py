@@ -41,6 +41,7 @@ def compare(
     k: options.Neighbours = None,
     output: options.Output = None,
     batch_size: options.BatchSize = None,
+    device: options.Device = "auto",
     seed: options.Seed = 0,
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
@@ -72,6 +73,7 @@ def compare(
         k=k,
         output=options.index_or_name(output),
         batch_size=batch_size,
+        device=device,
         seed=seed,
     )
     pipeline.run(job, _show, out, as_json, (lambda result: result.shortfalls()) if fail_if_worse else None)

@@ -43,6 +43,7 @@ def neurons(
     shape: options.Shape = None,
     patch_size: Annotated[int | None, Option(help="Cut whitened patches from --data.")] = None,
     batch_size: Annotated[int | None, Option(help="Stimuli per pass.  [default: by their size]")] = None,
+    device: options.Device = "auto",
     seed: options.Seed = 0,
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
@@ -67,6 +68,7 @@ def neurons(
         **options.reading(mean, std, shape, label),
         patch_size=patch_size,
         batch_size=batch_size,
+        device=device,
         seed=seed,
     )
     pipeline.run(job, _show, out, as_json)

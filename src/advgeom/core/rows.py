@@ -86,10 +86,10 @@ def is_pair(value: Any) -> bool:
     """Whether this is (inputs, labels), and not two batches or two data sets."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         return False
-    first = value[0]
-    if isinstance(first, tuple | list):  # plain numbers in lists
-        return len(first) > 0 and isinstance(first[0], tuple | list)
-    return isinstance(first, Tensor | np.ndarray | Rows) or hasattr(first, "__array__")
+    x, y = value
+    if isinstance(x, tuple | list):  # plain numbers in lists
+        return hasattr(y, "__array__") or (isinstance(y, tuple | list) and all(map(np.isscalar, y)))
+    return isinstance(x, Rows) or hasattr(x, "__array__")
 
 
 def labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
@@ -99,7 +99,9 @@ def labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
     temporary file: later passes then see the same values, whatever was shuffled or augmented.
     """
     if not is_pair(value):
-        if not isinstance(value, Dataset | Iterable) or isinstance(value, str | Tensor | np.ndarray):
+        if not (_indexed(value) or isinstance(value, Iterable)) or isinstance(
+            value, str | Tensor | np.ndarray
+        ):
             raise AdvgeomError(
                 f"{name} is a {type(value).__name__}, but must be a pair (x, y), a Dataset or a DataLoader."
             )
@@ -162,8 +164,8 @@ def _require_room(source: Any, batch: Tensor, name: str) -> None:
 
 
 def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Any]]:
-    single = isinstance(source, Dataset)
-    if isinstance(source, Dataset) and isinstance(source, Sized) and not isinstance(source, IterableDataset):
+    single = _indexed(source) or isinstance(source, Dataset)
+    if _indexed(source):
         source = map(source.__getitem__, range(len(source)))
     elif isinstance(source, DataLoader) and _merely_shuffles(source):
         kept = ("batch_size", "num_workers", "collate_fn", "worker_init_fn")
@@ -174,12 +176,24 @@ def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Any]]:
             parts = [next((item[k] for k in keys if k in item), None) for keys in (INPUT_KEYS, LABEL_KEYS)]
         if not isinstance(parts, tuple | list) or len(parts) < 2 or parts[0] is None or parts[1] is None:
             raise AdvgeomError(f"{name} yields a {type(item).__name__}. Make it yield (input, label) pairs.")
-        x = as_tensor(np.array(parts[0]) if isinstance(parts[0], Image.Image) else parts[0], f"{name} x")
+        x = as_tensor(_pixels(parts[0]), f"{name} x")
         y = as_tensor(parts[1], f"{name} y")
         if y.ndim == 0 or (single and y.shape == (1,)):  # one input, not a batch
             x, y = x[None], y.reshape(1)
         if len(x):
             yield as_features(x, f"{name} x").cpu(), y
+
+
+def _indexed(source: Any) -> bool:
+    """Whether this is a map-style data set, which need not subclass `Dataset`."""
+    iterated = isinstance(source, IterableDataset if isinstance(source, Dataset) else Iterable)
+    return isinstance(source, Sized) and hasattr(source, "__getitem__") and not iterated
+
+
+def _pixels(value: Any) -> Any:
+    if not isinstance(value, Image.Image):
+        return value
+    return np.array(value if value.mode in ("L", "F") or value.mode[0] == "I" else value.convert("RGB"))
 
 
 def _merely_shuffles(loader: DataLoader) -> bool:

@@ -82,7 +82,7 @@ class Data(Generic[X]):
 def split(x: Inputs, y: Tensor, testing: Tensor | None = None) -> tuple[Inputs, Tensor, Inputs, Tensor]:
     """The four parts. Without the mask `testing`, every fifth input in order of class is for testing."""
     if testing is None:
-        held = y.argsort(stable=True)[::TEST_EVERY]
+        held = y.cpu().argsort(stable=True)[::TEST_EVERY]
         testing = torch.zeros(len(y), dtype=torch.bool).index_fill_(0, held, True)
     return subset(x, ~testing), y[~testing], subset(x, testing), y[testing]
 

@@ -26,12 +26,14 @@ def align(data: Data, count: int, names: Sequence[str] | None, notes: list[str])
     """`data` with the indices and names of a model with `count` outputs, which may have `names`.
 
     A class is found by its name, by one of the synonyms that commas divide, or by its WordNet id. A model
-    with 1,000 outputs and no names is taken for an ImageNet model if all classes are ImageNet's.
+    with 1,000 outputs and no names is taken for an ImageNet model if the classes are a part of ImageNet's.
     """
     if names is not None and len(names) != count:
         raise AdvgeomError(
             f"There are {len(names)} class names for {count} outputs. Give one for each, in order."
         )
+    if names is None and len(data.classes) == count:
+        return data
     used = torch.cat([data.y_train, data.y_test]).unique().tolist()
     lookup = _Lookup(names, count)
     found = {i: lookup.find(data.classes[i]) for i in used}

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_features
+from advgeom.core.inputs import as_features, as_labels
 from advgeom.core.prepared import Framing
 from advgeom.core.progress import progress
 from advgeom.core.rows import Inputs, Rows, blocks, is_pair, labelled
@@ -78,7 +78,7 @@ def stream(
 
 def _from_objects(source: Any) -> Data:
     listed = isinstance(source, tuple | list)
-    if listed and len(source) == len(PARTS) and not is_pair(source[1]):
+    if listed and len(source) == len(PARTS) and not all(map(is_pair, source)):
         source = source[:2], source[2:]
     elif not listed or len(source) != 2 or is_pair(source):
         return Data.from_arrays(*split(*_labelled(source, "data")), classes=_classes(source))
@@ -88,7 +88,8 @@ def _from_objects(source: Any) -> Data:
 
 def _labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
     if is_pair(value) and not isinstance(value[0], np.memmap | Rows):
-        value = as_features(value[0], f"x_{name}"), value[1]
+        x = as_features(value[0], f"x_{name}")
+        return x, as_labels(value[1], len(x), name=f"y_{name}")
     return labelled(value, name)
 
 

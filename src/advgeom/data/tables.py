@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data, number, split
 SUFFIXES = {".csv", ".tsv", ".txt"}
 MAX_BYTES = 200_000_000
 LABELS, SPLIT = ("label", "labels", "class", "target", "y"), "split"
+TRUTHS = {"true": "1", "false": "0"}
 IGNORED = re.compile(r"|id|index|unnamed: \d+")  # row numbers
 NUMBERS = {  # by decimal mark
     mark: re.compile(
@@ -38,7 +40,9 @@ class Table(NamedTuple):
 
 
 def table_files(folder: Path) -> list[Path]:
-    """The folder's train.csv and test.csv, if it has both."""
+    """The folder's train.csv and test.csv, if it has both and they do not merely list a folder of images."""
+    if any(path.name.lower() in TRAIN_NAMES for path in folder.glob("*/")):
+        return []
     inside = {file.stem.lower(): file for file in folder.iterdir() if file.suffix.lower() in (".csv", ".tsv")}
     files = [[inside[name] for name in names if name in inside] for names in (TRAIN_NAMES, TEST_NAMES)]
     return [found[0] for found in files] if all(files) else []
@@ -59,10 +63,7 @@ def read_tables(files: Sequence[Path], name: str, label: str | None) -> Data:
 def _read(path: Path, label: str | None) -> Table:
     delimiter, records = _records(path)
     first, width = next(iter(records.values())), max(map(len, records.values()))
-    keys = [cell.casefold() for cell in first]
-    headed = first == list(map(str, range(width))) or any(key in LABELS for key in keys)
-    headed = headed or sum(not _is_number(cell) for cell in first) > min(1, width - 2 + _is_number(first[-1]))
-    if headed:
+    if headed := _is_header(first, list(islice(records.values(), 1, 1000))):
         del records[next(iter(records))]
     if not records:
         raise AdvgeomError(f"{path} has a header but no rows. Give one row per input.")
@@ -74,7 +75,8 @@ def _read(path: Path, label: str | None) -> Table:
         line, came = lines[columns[column].index(value)], repr(value[:40]) if value else "nothing"
         return AdvgeomError(f"{path}, line {line}, has {came} under {names[column]!r}. {cure}")
 
-    used = [i for i in range(width) if any(columns[i]) and (i > 0 or not IGNORED.fullmatch(keys[i]))]
+    used = [i for i in range(width) if any(columns[i]) or (headed and keys[i])]
+    used = used[1:] if used and IGNORED.fullmatch(keys[used[0]]) else used
     testing = None
     if SPLIT in keys:
         used.remove(at := keys.index(SPLIT))
@@ -104,6 +106,15 @@ def _read(path: Path, label: str | None) -> Table:
     return Table(x, tuple(names[i] for i in used) if headed else (), labels, testing)
 
 
+def _is_header(row: list[str], below: list[list[str]]) -> bool:
+    """It numbers the columns, has several words, or has a name for the labels that is not a label itself."""
+    words = [cell for cell in row if not _is_number(cell) and cell.lower() not in TRUTHS]
+    titles = [
+        word for word in words if word.casefold() in LABELS and not any(word in other for other in below)
+    ]
+    return row == list(map(str, range(len(row)))) or len(words) > 1 or bool(titles)
+
+
 def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
     """The delimiter, and the cells by line number, less empty rows, comments and any title."""
     if (size := path.stat().st_size) > MAX_BYTES:
@@ -112,12 +123,13 @@ def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
             "Use fewer rows, or save the arrays as .npz."
         )
     text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
+    text = unicodedata.normalize("NFC", text)
 
     def parse(delimiter: str, most: int | None) -> dict[int, list[str]]:
         source = io.StringIO(text[: most and 1 << 20], newline="")
         reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
         rows = ((reader.line_num, [cell.strip() for cell in row]) for row in islice(reader, most))
-        return {line: row for line, row in rows if any(row) and not re.match(r"# |sep=", row[0])}
+        return {line: row for line, row in rows if any(row) and not row[0].startswith("sep=")}
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many of the first rows share the commonest number of cells, and that number."""
@@ -129,9 +141,13 @@ def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
         records, cells = parse(delimiter, None), fit(delimiter)[1]
     except csv.Error as error:
         raise AdvgeomError(f"{path} is not a table ({error}). Save it as CSV.") from error
-    if not cells:
+    if not cells or all(row[0].startswith("# ") for row in records.values()):
         raise AdvgeomError(f"{path} is not a table with several columns. Save it as CSV, in UTF-8.")
-    start = next(line for line, row in records.items() if sum(map(bool, row)) > max(1, cells - 2))
+    for line in [line for line, row in records.items() if row[0].startswith("# ")]:
+        records[line][0] = records[line][0][2:]  # NumPy writes its header as a comment
+        if len(records[line]) != cells:
+            del records[line]
+    start = next((line for line, row in records.items() if sum(map(bool, row)) > max(1, cells - 2)), 0)
     return delimiter, {line: row for line, row in records.items() if line >= start}
 
 
@@ -152,15 +168,16 @@ def _numbers(columns: list[tuple[str, ...]], delimiter: str) -> np.ndarray:
     with suppress(ValueError), np.errstate(over="ignore"):
         if delimiter != ";" and np.isfinite(x := np.array(columns, np.float32)).all():
             return np.ascontiguousarray(x.T)
-    truths = {"true": "1", "false": "0"}
-    cells = {cell: truths.get(cell.lower(), _tidy(cell)) for column in columns for cell in column}
+    cells = {cell: TRUTHS.get(cell.lower(), _tidy(cell)) for column in columns for cell in column}
     misfits = {
         mark: [cell for cell, text in cells.items() if not pattern.fullmatch(text)]
         for mark, pattern in NUMBERS.items()
     }
     mark = min(misfits, key=lambda mark: len(misfits[mark]))
     if misfits[mark]:
-        raise _Unreadable(misfits[mark][0], "Features must be plain numbers, coded as the model takes them.")
+        raise _Unreadable(
+            misfits[mark][0], "Write the plain number that the model takes, or remove the row or column."
+        )
     if delimiter != "," and not any(misfits.values()):
         for cell in filter(re.compile(r"[.,]").search, cells):
             raise _Unreadable(cell, "That mark may be a decimal or a thousands mark. Save with commas.")

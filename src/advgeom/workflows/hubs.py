@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.prepared import Prepared
+from advgeom.data.names import imagenet
 from advgeom.workflows.checkpoints import fill, read_checkpoint, state_for
 
 SAFE_LOADING = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
@@ -50,7 +51,7 @@ def _library(hub: str, name: str) -> Iterator[None]:
     except Exception as error:
         cure = "Check that it names an image classifier, and that the hub can be reached."
         if isinstance(error, ImportError):
-            cure = 'Install the optional packages: pip install "advgeom[hubs]".'
+            cure = f"Install it: pip install {'transformers' if hub == 'hf' else hub}."
         came = " ".join(str(error).split())[:240]
         raise AdvgeomError(f"Loading {hub}:{name} failed ({type(error).__name__}: {came}). {cure}") from error
     finally:
@@ -68,10 +69,10 @@ def _prepared(offer: Offer) -> Prepared:
     )
     centre = slice(None), black.shape[1] // 2, black.shape[2] // 2
     gain, order = torch.stack([(image - black)[centre] for image in lit], 1).max(1)
-    mean, std = -black[centre] / gain, 1 / gain
+    mean, std, transform = -black[centre] / gain, 1 / gain, offer.transform
 
     def framing(image: Image.Image) -> Image.Image:
-        values = (offer.transform(image.convert(mode)).permute(1, 2, 0) * std + mean)[..., order.argsort()]
+        values = (transform(image.convert(mode)).permute(1, 2, 0) * std + mean)[..., order.argsort()]
         return Image.fromarray((255 * values).round().clamp(0, 255).squeeze(2).numpy().astype(np.uint8))
 
     return Prepared(
@@ -128,7 +129,8 @@ def _timm(name: str, pretrained: bool, classes: int | None) -> Offer:
         raise AdvgeomError(f"timm:{name} has no classification head. Name a model that has one.")
     config = timm.data.resolve_model_data_config(network)
     names = network.pretrained_cfg.get("label_names")
-    names = names if isinstance(names, list) else None
+    if not isinstance(names, list):
+        names = list(imagenet().values()) if network.num_classes == len(imagenet()) else None
     return Offer(network, timm.data.create_transform(**config), names, config["input_size"][0])
 
 

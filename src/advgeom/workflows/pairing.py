@@ -53,7 +53,7 @@ def pair(
     data = read_for(next((model for model in models if known_shape(model)), models[0]), source, shape, label)
     data, forms = _arranged(models[0], data, running), []
     for model in models:
-        with classifier(model, data.x_test[:4], **running) as net:
+        with classifier(model, data.x_test[:2], **running) as net:
             forms.append(align(data, net.classes, given or _own_names(model, net.classes), notes))
             as_labels(forms[-1].y_test, len(data.y_test), net.classes, "y_test")
     if len(set(counts := [len(form.classes) for form in forms])) > 1:
@@ -109,13 +109,15 @@ def _own_names(model: Model, count: int) -> Sequence[str] | None:
 
 def _arranged(model: Model, data: Data, running: dict[str, Any]) -> Data:
     """The data as it is if the model runs on it, and otherwise in the first image layout on which it does."""
-    sample, failures = data.x_test[:4], []
+    sample, failures = data.x_test[:2], []
     for change in _layouts(data.shape):
         try:
             with classifier(model, change(sample), **running):
                 return replace(data, x_train=mapped(data.x_train, change), x_test=mapped(data.x_test, change))
         except AdvgeomError as error:
             failures.append(error)
+    if len(data.shape) == 3 and "fails on inputs" in str(failures[0]):
+        raise AdvgeomError(f"{failures[0]} --shape sets that for an image folder.") from failures[0]
     raise failures[0]
 
 

@@ -61,9 +61,9 @@ class Plan:
 
 def announce(model: Model, x: Tensor, passes: float, references: int, **running: Any) -> None:
     """Say on standard error how long this many passes and a trace will take, unless that is short."""
-    with classifier(model, x, **running) as net:
+    with classifier(model, x[:2], **running) as net:
         began, rows = time.perf_counter(), min(net.batch_size, 256)
-        float(net(x[:1].expand(rows, *x.shape[1:])).sum())
+        float(net.logits(x[:1].expand(rows, *x.shape[1:])).sum())
         seconds = (time.perf_counter() - began) / rows
     rest, trace = 2 * passes * seconds, 2 * references * seconds
     if rest + trace > WORTH_TELLING:

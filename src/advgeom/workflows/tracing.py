@@ -44,10 +44,13 @@ class Tracing:
             rows = torch.randperm(len(self.x))[:references].sort().values
             self.x, self.y = subset(self.x, rows), self.y[rows]
         self.sizes = self.y.bincount(minlength=net.classes).cpu()
+        self.possible = k is not None or int(self.sizes.count_nonzero()) > 1
+        if not self.possible:
+            notes.append("The training inputs are all of one class, so nothing is traced.")
         if k is None:  # half of a smallish class, so that the ratio can reach both 0 and 1
             k = max(1, min(NEIGHBOURS, int(self.sizes[self.sizes > 0].double().quantile(0.25)) // 2))
         require_count("k", k)
-        if (second := int(self.sizes.topk(2).values[1])) < k:
+        if self.possible and (second := int(self.sizes.topk(2).values[1])) < k:
             raise AdvgeomError(
                 f"Tracing needs two classes with k = {k} training inputs each, but the second largest has "
                 f"{second}. Lower --k, give more training data, or skip the trace with --references 0."
@@ -71,7 +74,7 @@ class Tracing:
 
         Left to itself, an attack on a subset of ImageNet ends in classes that cannot be traced.
         """
-        if self.sizes.all():
+        if self.sizes.all() or not self.possible:
             return None
         self.notes.append(
             f"The data has {int(self.sizes.count_nonzero())} of the model's {len(self.sizes):,} classes, "
@@ -82,6 +85,8 @@ class Tracing:
 
     def run(self, sets: Mapping[str, Adversarial], **options: Any) -> dict[str, Trace]:
         """Trace all sets together, less the examples whose classes have under k references."""
+        if not self.possible:
+            return {}
         enough, usable, skipped = self.sizes >= self.k, {}, 0
         for name, adv in sets.items():
             able = enough[adv.predicted.cpu()] & (True if adv.labels is None else enough[adv.labels.cpu()])
