@@ -45,6 +45,10 @@ def test_without_a_header_the_last_column_is_the_label_and_every_class_is_tested
     assert len(read("1,y\n3,n\n5,y\n").y_train) == 2
 
 
+def test_a_coordinate_is_no_label(read):
+    assert read("x,y,kind\n1,2,0\n3,4,1\n").features == ("x", "y")
+
+
 def test_the_label_can_be_named_and_splits_can_be_files(tmp_path):
     (tmp_path / "Train.csv").write_text("Kind,a,b\ncat,1,TRUE\ndog,2,FALSE\n")
     (tmp_path / "test.csv").write_text("Kind,a,b\ndog,3,TRUE\n")
@@ -66,7 +70,7 @@ def test_the_label_can_be_named_and_splits_can_be_files(tmp_path):
         ("a,b,y\n1,2,0\n1,2,3,0\n4,5,1\n", "line 3.*stray delimiter"),
         ("a;y\n1.234;0\n2;1\n", "line 2.*decimal or a thousands mark"),
         ("a,b\n1,0.5\n2,0.7\n", "--label"),
-        ("a,y,class\n1,0,0\n2,1,1\n", "--label"),
+        ("a,target,class\n1,0,0\n2,1,1\n", "--label"),
         ("a,b,y\n1,2,\n3,4,\n", "nothing under 'y'"),
         ("a,y\n", "no rows"),
         ("", "not a table"),

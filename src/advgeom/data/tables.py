@@ -84,6 +84,8 @@ def _read(path: Path, label: str | None) -> Table:
             raise refuse(at, odd[0], "Write train or test there.")
         testing = [cell.lower() in TEST_NAMES for cell in columns[at]]
     wanted = [i for i in used if keys[i] in (LABELS if label is None else (label.strip().casefold(),))]
+    if label is None and (len(wanted) > 1 or "x" in keys):  # then y is a coordinate
+        wanted = [i for i in wanted if keys[i] != "y"]
     if len(used) < 2 or len(wanted) > 1 or (label is not None and not wanted):
         raise AdvgeomError(
             f"{path} needs features and one column of labels, and has the columns {names[:12]}. "
