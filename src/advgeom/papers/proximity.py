@@ -121,9 +121,12 @@ def _study(shelf: Shelf, name: str, model: nn.Module, data: Data, size: Size, se
                 f"{key}-{original}-{predicted}", method, own[: math.ceil(size.per_pair / max(rate, 0.1))]
             )
             sets[original, predicted, key] = only(adv, adv.predicted == predicted)
-    options = {"layers": LAYERS[name], "k": size.k, "controls": 0, "images": 8, "seed": seed}
+    search = {"reference": (data.x_train, data.y_train), "k": size.k, "seed": seed}
     traces = shelf.keep(
-        f"{name}-trace", trace, model, sets, reference=(data.x_train, data.y_train), **options
+        f"{name}-trace", trace, model, sets, layers=LAYERS[name], controls=0, images=8, **search
+    )
+    early = shelf.keep(
+        f"{name}-controls", trace, model, attacks["l2"], layers="relu1", controls=None, **search
     )
     return {
         "data": data.name,
@@ -134,6 +137,7 @@ def _study(shelf: Shelf, name: str, model: nn.Module, data: Data, size: Size, se
         "rubbish": junk,
         "pairs": pairs,
         "traces": traces,
+        "clean": early.controls["clean"],
     }
 
 

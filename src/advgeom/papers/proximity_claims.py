@@ -28,7 +28,7 @@ def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
     studies = found["networks"]
     traces = {name: {key: study["traces"][key] for key in NORMS} for name, study in studies.items()}
     return {
-        "early": [_early(name, paths) for name, paths in traces.items()],
+        "early": [_early(name, paths, studies[name]["clean"]) for name, paths in traces.items()],
         "nearest": [_ahead(name, paths, ["l1", "l2"], ["l0", "linf"]) for name, paths in traces.items()],
         "flips": [_ahead(name, paths, ["l0", "l1", "l2"], ["linf"]) for name, paths in traces.items()],
         "falls": [
@@ -102,9 +102,10 @@ def _shares(layer: str, ratios: dict[str, Tensor]) -> str:
     return f"Neighbours in the true class at {layer}: {shares}."
 
 
-def _early(name: str, paths: dict[str, Trace]) -> Case:
+def _early(name: str, paths: dict[str, Trace], clean: Trace) -> Case:
     ratios = {key: path.ratio[:, path.layers.index("relu1")] for key, path in paths.items()}
-    return Case(name, all(exceeds(ratio, 0.5) for ratio in ratios.values()), _shares("relu1", ratios))
+    evidence = f"{_shares('relu1', ratios)} The clean inputs have {mean(clean.ratio[:, -1]):.0%}."
+    return Case(name, all(exceeds(ratio, 0.5) for ratio in ratios.values()), evidence)
 
 
 def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]) -> Case:
@@ -115,9 +116,13 @@ def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]
 
 
 def _falls(name: str, path: Trace) -> Case:
-    first, last = path.distance_predicted[:, 0], path.distance_predicted[:, LAST_HIDDEN]
-    evidence = f"From {mean(first):.2f} at the input to {mean(last):.2f} at {path.layers[LAST_HIDDEN]}."
-    return Case(name, exceeds(first - last, 0), evidence)
+    """Also from the first hidden layer on, since merely blurring the projected image nears every class."""
+    start, first, last = path.distance_predicted[:, [0, 1, LAST_HIDDEN]].T
+    evidence = (
+        f"{mean(start):.2f} at the input, {mean(first):.2f} at {path.layers[1]} "
+        f"and {mean(last):.2f} at {path.layers[LAST_HIDDEN]}."
+    )
+    return Case(name, exceeds(start - last, 0) and exceeds(first - last, 0), evidence)
 
 
 def _collapse(name: str, start: str, study: dict[str, Any]) -> Case:

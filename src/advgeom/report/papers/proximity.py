@@ -59,7 +59,7 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
         "Manifolds": [
             Block(
                 "Figure 6: projections",
-                "Each example, then its projected image at every layer.",
+                "Of each attack's first examples, the one that moves most, and its projected image by layer.",
                 rows=_strips(studies),
             ),
             figure(
