@@ -10,6 +10,7 @@ from toys import METHODS, A, Then, name, problem
 
 import advgeom as ag
 from advgeom.attacks import crossing, linearised, method, penalty, waiting
+from advgeom.core.precision import full_precision
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "is_nonzero", "masked_select", "_unique2"}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -30,6 +31,14 @@ class Waits(TorchDispatchMode):
         if masks or kind in WAITING or func is torch.ops.aten.repeat_interleave.Tensor:
             self.counts[self.place] += 1
         return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = True
+    yield
+    matmul.allow_tf32, matmul.fp32_precision = False, "none"
 
 
 @pytest.fixture
@@ -101,6 +110,22 @@ def test_reduced_precision_around_a_call_changes_nothing():
         matmul.fp32_precision = before
 
 
+def test_tf32_is_off_inside_and_as_it_was_afterwards(tf32, monkeypatch):
+    backends = torch.backends
+
+    def switches():
+        newer = [
+            op.fp32_precision for op in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
+        ]
+        return newer, backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    before = switches()
+    with full_precision():
+        assert switches() == (["ieee"] * 3, False, False)
+    assert switches() == before == (["tf32", "tf32", "none"], True, True)
+
+
 def cramped(model, rows, error=torch.OutOfMemoryError):
     def check(x):
         if len(x) > rows:
@@ -140,7 +165,7 @@ def test_memory_that_holds_no_input_is_reported():
 
 @cuda
 @pytest.mark.parametrize("attack", METHODS, ids=name)
-def test_on_a_gpu_no_step_waits_and_success_is_real(attack, monkeypatch):
+def test_on_a_gpu_no_step_waits_and_success_is_real(attack, tf32, monkeypatch):
     model, x, y = problem()
     unseen = method._unseen
 
@@ -154,18 +179,16 @@ def test_on_a_gpu_no_step_waits_and_success_is_real(attack, monkeypatch):
     model.cuda()
     ag.attack(model, x, y, attack)  # copies the tables of random numbers
     monkeypatch.setattr(method, "_unseen", watched)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     with torch.autocast("cuda"):
         adv = ag.attack(model, x, y, attack)
     assert adv.success.any() and (model.cpu()(adv.examples).argmax(1) != y)[adv.success].all()
 
 
 @cuda
-def test_on_a_gpu_tf32_changes_no_neighbour(monkeypatch):
+def test_on_a_gpu_tf32_changes_no_neighbour(tf32):
     model, x, y = problem((64,), n=400, hidden=256)
     adv = ag.attack(model, x[:16], y[:16], A.Minimal(math.inf))
     usual = ag.trace(model, adv, reference=(x, y), k=3)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     path = ag.trace(model.cuda(), adv, reference=(x, y), k=3)
     torch.testing.assert_close(path.ratio, usual.ratio, equal_nan=True)
     torch.testing.assert_close(path.distance_hull, usual.distance_hull, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -114,7 +114,7 @@ def check(
                 if len(x) > chunk_rows(net):
                     l2, found = examine()
                 else:  # too few inputs to share out, so one worker takes all the tests
-                    job = net.key, x, y, domain.lower, domain.upper, effort
+                    job = net.key, x, y, domain.lower, domain.upper, effort, seed
                     l2, found = once(examine, model, net.sample, job, title="Testing")
                 findings += found
                 if twin is not None:

@@ -19,8 +19,9 @@ from advgeom.core.outputs import Reader, Selector
 from advgeom.core.rows import Inputs
 
 CACHE_BYTES, CPU_BYTES, GPU_BYTES = 16 << 20, 192 << 20, 1 << 30  # of one pass's activations
-CHUNK_BYTES = 4 << 30  # of activations, in a chunk of forward passes
+CHUNK_BYTES = 1 << 30  # of activations, in a chunk of forward passes
 RANDOM_PASSES = 16
+LARGE_INPUT = 1 << 16  # values
 
 
 class Classifier:
@@ -31,7 +32,8 @@ class Classifier:
             require_count("batch_size", batch_size)
         self.model = model
         self.device, self.dtype = placement(model, x)
-        sample = x[: min(4, batch_size or 4)] if len(x) else x.new_zeros(1, *x.shape[1:])
+        probes = 2 if x.shape[1:].numel() > LARGE_INPUT else 4
+        sample = x[: min(probes, batch_size or 4)] if len(x) else x.new_zeros(1, *x.shape[1:])
         self.sample = self.place(sample)
         try:
             self.read = Reader(model, self.place(sample), output)
@@ -89,10 +91,10 @@ class Classifier:
         try:
             with torch.enable_grad():
                 logits = self(x := x.detach().requires_grad_())
-                value = loss(logits)
+                total = (value := loss(logits)).sum()  # passing `grad_outputs` would import SymPy
             if not value.requires_grad:
                 return logits, value, torch.zeros_like(x)
-            (slope,) = torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)
+            (slope,) = torch.autograd.grad(total, x, materialize_grads=True)
         except RuntimeError as error:
             if not re.search(r"numpy\(\)|[Ii]nference tensor|inplace operation|not implemented", str(error)):
                 raise

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import uuid
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -9,7 +10,7 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,9 @@ def identify(model: Model, sample: Tensor) -> str:
             output = model(x.clone())
         steady = [text for text in _attributes(model, modules) if text in before]
         gradient = _gradient(model, x) if x.is_cpu else None
-    weights = [
-        recorder.names.get(id(weight)) or digest(weight)
-        for part in modules
-        for weight in (*part.parameters(recurse=False), *part.buffers(recurse=False))
-    ]
+    held = [w for part in modules for w in (*part.parameters(recurse=False), *part.buffers(recurse=False))]
+    held += owner(model).state_dict(keep_vars=True).values()  # with packed weights and extra state
+    weights = [recorder.name(w) if isinstance(w, Tensor) else w for w in held]
     kinds = [type(part) for part in modules]
     return digest(kinds, weights, steady, recorder.steps, list(recorder.code), output, gradient, x.device)
 
@@ -82,15 +81,15 @@ class _Recorder(TorchFunctionMode):
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code is not identify.__code__:
             self.code[frame.f_code], frame = None, frame.f_back
-        given = [self._name(v) if isinstance(v, Tensor) else v for v in tree_leaves((args, kwargs))]
+        given = [self.name(v) if isinstance(v, Tensor) else v for v in tree_leaves((args, kwargs))]
         self.steps.append(digest(getattr(func, "__name__", None), given))
         result = func(*args, **(kwargs or {}))
         for place, value in enumerate(tree_leaves(result)):
             if isinstance(value, Tensor):
-                self._name(value, f"{len(self.steps)}.{place}")
+                self.name(value, f"{len(self.steps)}.{place}")
         return result
 
-    def _name(self, tensor: Tensor, name: str | None = None) -> str:
+    def name(self, tensor: Tensor, name: str | None = None) -> str:
         if id(tensor) not in self.names:
             self.names[id(tensor)] = name or digest(tensor)
             self.held.append(tensor)
@@ -115,7 +114,7 @@ def _gradient(model: Model, x: Tensor) -> Tensor | None:
     with suppress(Exception), torch.enable_grad():  # any model may be here, also one without a gradient
         outputs = tree_leaves(model((x := x.clone().requires_grad_()).clone()))
         output = next(value for value in outputs if getattr(value, "requires_grad", False))
-        return torch.autograd.grad(output, x, torch.rand_like(output))[0]
+        return torch.autograd.grad((output * torch.rand_like(output)).sum(), x)[0]
     return None
 
 
@@ -131,7 +130,11 @@ def _parts(value: Any) -> Any:
     """What makes up a value. Of an unknown kind, only the numbers and tensors that it holds itself."""
     match value:
         case Tensor():
-            return [fingerprint({"": value.dequantize() if value.is_quantized else value.to_dense()})]
+            with suppress(RuntimeError, TypeError):
+                return [fingerprint({"": value.dequantize() if value.is_quantized else value.to_dense()})]
+            return [uuid.uuid4().hex]  # values that cannot be read match nothing
+        case ModuleType():
+            return [value.__name__]
         case np.ndarray() if not value.dtype.hasobject:
             return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         case rows.Rows():

@@ -6,26 +6,30 @@ from typing import Any
 
 import torch
 
+FULL = "ieee", "none"
+
 
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No TF32, bfloat16 or autocast, whatever the caller has allowed. A model's own autocast still holds."""
     backends: Any = torch.backends
-    kinds, operations = ["cpu"], [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    if torch.cuda.is_initialized():
-        kinds.append("cuda")
-        operations += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    gpu = torch.cuda.is_initialized()
+    operations = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn, backends.cuda.matmul]
+    operations += [backends.cudnn.conv, backends.cudnn.rnn] if gpu else []
     with ExitStack() as stack:
-        reduced = {o: o.fp32_precision for o in operations if o.fp32_precision not in ("ieee", "none")}
-        for operation, precision in reduced.items():
-            stack.callback(setattr, operation, "fp32_precision", precision)
-        # `cudnn.flags` raises unless this older switch agrees with the newer ones, and so does reading it.
-        with suppress(RuntimeError):
-            if "cuda" in kinds and backends.cudnn.allow_tf32:
-                stack.callback(setattr, backends.cudnn, "allow_tf32", True)
-                backends.cudnn.allow_tf32 = False
-        for operation in reduced:
-            operation.fp32_precision = "ieee"
-        for kind in kinds:
+        if any(operation.fp32_precision not in FULL for operation in operations):
+            for operation in operations:
+                stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            # Torch has two older switches. Reading one raises unless it agrees with the newer ones.
+            with suppress(RuntimeError):
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            with suppress(RuntimeError):
+                if gpu and backends.cudnn.allow_tf32:
+                    stack.callback(setattr, backends.cudnn, "allow_tf32", True)
+                    backends.cudnn.allow_tf32 = False
+            for operation in operations:
+                operation.fp32_precision = "ieee"
+        for kind in ("cpu", "cuda") if gpu else ("cpu",):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield

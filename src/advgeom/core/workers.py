@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -26,7 +27,7 @@ class Team:
     def __init__(self, store: distributed.Store) -> None:
         self.store, self.round = store, 0
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self.device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+        self.device = "cpu" if "cpu:" in distributed.get_backend_config() else "cuda"
 
     def claim(self, queue: str) -> int:
         """The next of 0, 1, 2, ... that no worker has been given since the last exchange."""
@@ -35,7 +36,7 @@ class Team:
     def exchange(self, value: Any) -> list[Any]:
         """Every worker's value, by rank. Nothing is pickled."""
         self.round += 1
-        mine = torch.frombuffer(bytearray(to_bytes(value)), dtype=torch.uint8).to(self.device)
+        mine = torch.from_numpy(np.frombuffer(to_bytes(value), np.uint8).copy()).to(self.device)
         sizes = torch.zeros(self.size, dtype=torch.int64, device=self.device)
         sizes[self.rank] = len(mine)
         try:
@@ -79,7 +80,8 @@ def workers() -> Iterator[bool]:
     already is used, with gloo or NCCL; otherwise one is made. A process on its own just works alone.
     """
     own = distributed.is_available() and distributed.is_initialized()
-    size = distributed.get_world_size() if own else int(os.environ.get("WORLD_SIZE", 1))
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    size = distributed.get_world_size() if own else int(os.environ["WORLD_SIZE"]) if launched else 1
     if size == 1 or team.get() is not None:
         yield leading()
         return

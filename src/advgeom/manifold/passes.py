@@ -22,6 +22,8 @@ from advgeom.manifold.search import Search
 
 BLOCK = 2048  # references per block below which exact distances cost more than a further pass
 STREAMED = 5 / 6  # the share of the arena for streamed activations; the search's codes take the rest
+CHEAP = 30  # entries of the search's products that take as long as one multiplication of a small model
+CHEAP_BLOCK = 1 << 27  # values
 PROJECTED = 1 << 23  # the features of the queries that one chunk projects
 
 
@@ -52,8 +54,8 @@ class Passes:
     def run(self, memory: int | None) -> None:
         self._allocate(memory)
         self.activations.keep(self.room)
-        passes = [self._plan(group) for group in self._groups()]
-        self.passes = sorted((one for some in passes for one in some), key=lambda one: len(one.blocks) == 1)
+        self.passes = [one for group in self._groups() for one in self._plan(group)]
+        self.passes.sort(key=lambda one: -width(one.layers[0]))  # workers end together on short chunks
         self._find_neighbours()
         self._project_streamed()
 
@@ -86,17 +88,24 @@ class Passes:
             fits = (m + self.n) * width(layer) <= self.room
             similar, rows = groups[fits], m + (self.n if fits else min(self.n, BLOCK))
             room = self.room if fits else STREAMED * self.room
-            if similar and rows * sum(map(width, [layer, *similar[-1]])) <= room:
+            alone = fits and self._cheap(layer)
+            if similar and not alone and rows * sum(map(width, [layer, *similar[-1]])) <= room:
                 similar[-1].append(layer)
             else:
                 similar.append([layer])
         return groups[True] + groups[False]
+
+    def _cheap(self, layer: Layer) -> bool:
+        """Whether a pass to this layer costs little beside its search: less than the memory to share one."""
+        return CHEAP * self.activations.costs[layer] < len(self.queries) * width(layer)
 
     def _plan(self, group: list[Layer]) -> list[Pass]:
         m, n, features = len(self.queries), self.n, sum(map(width, group))
         capacity = m + n if (m + n) * features <= self.room else int(STREAMED * self.room) // features
         at_once = max(capacity - n, 2 * capacity // 3, capacity - BLOCK)
         affordable = max(BLOCK, 8 * CHUNK_COST // max(self.activations.costs[layer] for layer in group))
+        if all(map(self._cheap, group)):  # touching fresh memory takes longer than further blocks do
+            affordable = min(affordable, max(BLOCK, CHEAP_BLOCK // features))
         passes = []
         for rows in torch.arange(m).chunk(math.ceil(m / at_once)):
             size = capacity - len(rows)
@@ -203,7 +212,7 @@ class Passes:
         tenants, needed = self.tenant[len(group) :], nearest.unique()
         missing = needed[~torch.isin(needed, tenants)]
         idle = ~torch.isin(tenants, self.nearest[group, column].unique())
-        free = idle.nonzero()[:, 0].flip(0)[: len(missing)].flip(0)
+        free = idle.nonzero()[: len(missing), 0]
         self.activations.references(missing, {layer: table}, free)
         tenants[free] = missing
         held, slots = tenants.sort()

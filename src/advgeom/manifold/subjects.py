@@ -62,7 +62,7 @@ def gather(net: Classifier, value: Any, labels: Any, clean: Any, rubbish: bool) 
             "Examples need either labels= with their original classes, or rubbish=True if they have none."
         )
     examples = _like(net, value, "examples")
-    predicted = decide(net.logits(examples))
+    predicted = decide(net.classify(examples))
     if labels is None:
         traced, clean = torch.ones(len(examples), dtype=torch.bool) if found is None else found, None
     else:

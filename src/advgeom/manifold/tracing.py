@@ -69,7 +69,7 @@ def trace(
         named = examples if isinstance(examples, Mapping) else {None: examples}
         if not named:
             raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
-        warn_near_chance(decide(net.logits(sample)).cpu(), source.labels[spread], net.classes)
+        warn_near_chance(decide(net.classify(sample)), source.labels[spread], net.classes)
         sets: dict[tuple[Any, str | None], Subjects] = {}
         for name, value in named.items():
             sets[name, None] = subjects = gather(net, value, labels, clean, rubbish)
@@ -180,11 +180,12 @@ class Survey:
     def _measure_classes(self, activations: Activations) -> None:
         """Distances from projected images to the hulls of the original and the predicted class."""
         row_bytes = self.nearest.shape[1] * math.prod(self.source.shape) * self.dtype.itemsize
-        parts = [
-            (label, rows)
-            for label in self.pairs[self.pairs >= 0].unique().tolist()
-            for rows in (self.pairs == label).any(1).nonzero()[:, 0].split(max(1, IMAGE_BYTES // row_bytes))
-        ]
+        parts = []
+        for label in self.pairs[self.pairs >= 0].unique().tolist():
+            involved = (self.pairs == label).any(1).nonzero()[:, 0]
+            parts += [
+                (label, rows) for rows in involved.chunk(math.ceil(len(involved) * row_bytes / IMAGE_BYTES))
+            ]
         classes = Classes(self.source, self.k, self.dtype)
 
         def work(part: tuple[int, Tensor]) -> Tensor:

@@ -132,11 +132,12 @@ def audit(
     calibrated = {"temperature": calibration.temperature, "bounds": bounds, "levels": levels, **running}
 
     attack = partial(ag.attack, model, x, y, **calibrated)
-    goal, starts = {"target": target, "confidence": confidence}, ("uniform", "pixels") if rubbish else ()
-    jobs: dict[str, Any] = {
-        f"Attacking: {key}": partial(attack, method, **goal) for key, method in methods.items()
-    }
-    jobs["Checking"] = partial(ag.check, model, x, y, twin=twin, bounds=bounds, **plan.checking, **running)
+    goal = {"target": target, "confidence": confidence}
+    starts: tuple[Any, ...] = ("uniform", "pixels") if rubbish else ()
+    first, *others = ((f"Attacking: {key}", partial(attack, one, **goal)) for key, one in methods.items())
+    checking = partial(ag.check, model, x, y, twin=twin, bounds=bounds, **plan.checking, **running)
+    # The first attack refuses a bad goal at once. The check is often the longest chunk, so it comes next.
+    jobs: dict[str, Any] = dict([first, ("Checking", checking), *others])
     if standard is not None:
         jobs[WITHIN_BUDGET] = partial(attack, standard)
     if tracing is not None and confidence is None:

@@ -1,0 +1,96 @@
+"""What the processes of the fault tests do."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import threading
+from itertools import count
+
+import pytest
+import torch
+from prototypes import prototype_problem
+from torch import distributed, nn
+
+import advgeom as ag
+from advgeom import report
+from advgeom.attacks import run
+from advgeom.response import fits
+from advgeom.workflows import folder
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["advgeom.workflows", "advgeom.report", "pytest"])
+QUICK = {"samples": 12, "effort": 0.1, "batch_size": 4, "k": 3}
+
+
+def job(kind, out):
+    """Small, but in several chunks of each sort."""
+    model, data = prototype_problem(per_class=20)
+    if kind == "audit":
+        return ag.audit(model, data, out=out, attacks="l2,linf", rubbish=2, **QUICK | {"batch_size": 6})
+    if kind == "compare":
+        models = [model, nn.Sequential(nn.Tanh(), nn.Hardtanh(), model)]
+        return ag.compare(models, data, out=out, references=0, **QUICK | {"samples": 3})
+    if kind == "neurons":
+        return ag.neurons(model, data, out=out, layer="head", planes=4)
+    with folder.running(out, False):  # so little memory that the references come in blocks
+        x, y = data.x_test[1::10], (data.y_test[1::10] + 1) % 3
+        path = ag.trace(model, x, labels=y, reference=(data.x_train, data.y_train), k=3, memory=600)
+        folder.write(out, path)
+    return path
+
+
+def child(kind, out, at_write=lambda number: None):
+    """Does the job, and adds a byte to OUT.log for each file that it starts to write."""
+    torch.set_num_threads(1)
+    run.CHUNK_VALUES, fits.SHARED_PLANES, report.page = 1, 8, lambda result: "a page"
+    numbers, fsync = count(1), os.fsync
+
+    def watched(file):
+        with out.with_suffix(".log").open("a") as log:
+            log.write(os.environ.get("RANK", "."))
+        at_write(next(numbers))
+        fsync(file)
+
+    os.fsync = watched
+    job(kind, out)
+
+
+def killed(kind, out, write):
+    child(kind, out, lambda number: number == write and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def cramped(kind, out, size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    with pytest.raises(OSError, match=out.name):
+        child(kind, out)
+
+
+def worker(kind, out, rank, store):
+    os.environ |= {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(store), 2), rank=rank, world_size=2
+    )
+    with ag.workers() as leads:
+        assert leads == (rank == 0)
+        if kind != "mismatch":
+            return child(kind, out)
+        model, data = prototype_problem()
+        with pytest.raises(ag.AdvgeomError, match="The workers differ"):
+            ag.attack(model, data.x_test + rank / 1000, data.y_test, ag.attacks.PGD(0.1, steps=1))
+
+
+def finish(*calls):
+    """Runs each (function, *arguments) in a process of its own, and returns the exit codes."""
+    processes = [PROCESSES.Process(target=call[0], args=call[1:], daemon=True) for call in calls]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(300)
+    return [process.exitcode for process in processes]
+
+
+def hold(out, holding):
+    with ag.resumable(out):
+        holding.set()
+        threading.Event().wait()
