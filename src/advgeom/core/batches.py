@@ -25,12 +25,12 @@ class Batches:
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-                if stop - start == 1:
+                if self.size == 1:
                     raise AdvgeomError(
                         f"Even one input does not fit in memory ({cause(error)}). "
                         "Free some, or use another device."
                     ) from error
-                self.size = (stop - start) // 2
+                self.size = max(1, (stop - start) // 2)
             else:
                 yield value
                 start = stop
