@@ -65,11 +65,11 @@ def announce(model: Model, x: Tensor, passes: float, references: int, **running:
         began, rows = time.perf_counter(), min(net.batch_size, 256)
         float(net.logits(x[:1].expand(rows, *x.shape[1:])).sum())
         seconds = (time.perf_counter() - began) / rows
-    rest, trace = 2 * passes * seconds, 2 * references * seconds
+    rest, trace = 2 * passes * seconds, references * seconds
     if rest + trace > WORTH_TELLING:
         console.print(
             f"At {1000 * seconds:,.0f} ms per input on {net.device}, expect roughly {_spoken(rest)} for the "
-            f"attacks{f' and {_spoken(trace)} for the trace' if references else ''}. "
+            f"attacks{f' and at least {_spoken(trace)} for the trace' if references else ''}. "
             "To shorten the run, lower --samples, --effort or --references.",
             soft_wrap=True,
         )
