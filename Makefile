@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint api
 
 demo: .venv/ready
 	$(BIN)/advgeom demo
@@ -14,6 +14,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/ready
+	$(BIN)/python docs/api.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

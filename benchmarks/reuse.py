@@ -38,7 +38,7 @@ if __name__ == "__main__":
                 layers=LAYERS,
                 seed=seed,
             )
-            size = sum(file.stat().st_size for file in cache.glob("*"))
+            size = sum(file.stat().st_size for file in cache.glob("*/*"))
             print(
                 f"{name}: {time.process_time() - began:.1f} s; the cache holds {size / 1e9:.2f} GB",
                 flush=True,

@@ -87,6 +87,7 @@ def test_a_folder_takes_one_run_at_a_time(tmp_path):
 def test_the_cache_serves_other_folders_and_keeps_to_its_size(tmp_path, cached, monkeypatch):
     first, second = run(tmp_path / "a"), run(tmp_path / "b")
     assert torch.equal(first[0], second[0]) and second[1] == []
+    cached /= "advgeom-work"
     (cached / "mine.txt").write_text("x" * 9999)
     monkeypatch.setenv("ADVGEOM_CACHE_GB", str(2.5 * next(cached.glob("*.chunk")).stat().st_size / 1e9))
     run(tmp_path / "c")
@@ -174,5 +175,26 @@ def test_an_attack_is_reused_only_with_the_same_data_and_settings(tmp_path, cach
     for count, change in [*enumerate(changes, 1), (len(changes), {})]:
         with ag.resumable(tmp_path / "out"):
             adv = ag.attack(**usual | change)
-        assert len(list(cached.iterdir())) == count
+        assert len(list(cached.glob("*/*"))) == count
         assert adv.rows() == ag.attack(**usual | change).rows()
+
+
+def test_settings_deep_inside_an_attribute_or_outside_a_dataclasss_fields_count():
+    from types import SimpleNamespace as Space
+
+    from advgeom.core.fingerprints import digest
+
+    assert len({digest(Space(defence=Space(strengths=[value]))) for value in (0, 5, 5)}) == 2
+    methods = [ag.attacks.Minimal(norm=2) for _ in range(2)]
+    vars(methods[1])["extra"] = 1
+    assert digest(methods[0]) != digest(methods[1])
+
+
+def test_the_cache_is_private_and_other_files_are_left_alone(tmp_path, cached):
+    theirs = [tmp_path / "cache" / f"{'a' * 64}.jpg", tmp_path / "out" / ".work" / ".env"]
+    for file in theirs:
+        file.parent.mkdir(parents=True)
+        file.write_bytes(bytes(10))
+    run(tmp_path / "out")
+    assert all(file.exists() for file in theirs)
+    assert [folder.stat().st_mode & 0o077 for folder in (tmp_path / "cache").glob("*/")] == [0]

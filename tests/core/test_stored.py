@@ -11,7 +11,7 @@ from advgeom import report
 STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.mark.parametrize("name", ["audit-1", "comparison-1", "neurons-1"])
+@pytest.mark.parametrize("name", ["audit-1", "comparison-1", "neurons-1", "proximity-1", "selectivity-1"])
 def test_a_stored_run_still_gives_its_report(name):
     result = ag.load(STORED / f"{name}.safetensors")
     assert result.versions["advgeom"] == "0.1.0"

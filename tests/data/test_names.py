@@ -54,3 +54,15 @@ def test_without_names_the_sorted_order_stands_and_a_doubt_is_noted():
 def test_no_class_is_guessed(classes, count, names, message):
     with pytest.raises(AdvgeomError, match=message):
         aligned(classes, count, names)
+
+
+def test_names_that_all_differ_are_not_taken_in_sorted_order():
+    with pytest.raises(AdvgeomError, match="'birds' is not among"):
+        aligned(["birds", "cats", "dogs"], 3, ["bird", "dog", "cat"])
+
+
+def test_a_sources_own_indices_stand_only_where_no_name_contradicts_them():
+    with pytest.raises(AdvgeomError, match="'horses' is not among"):
+        aligned(["cat", "dog", "horses"], 4, ["dog", "cat", "horse", "bird"], numbered=True)
+    found = aligned(["top", "boot"], 2, ["shirt", "boot"], numbered=True, notes=(notes := []))
+    assert found.y_test.tolist() == [0, 1] and "differently" in notes[0]

@@ -196,3 +196,9 @@ def test_a_batch_that_would_run_code_and_a_folder_of_several_sets(tmp_path):
     write_mnist(tmp_path)
     with pytest.raises(AdvgeomError, match="several data sets"):
         data.load(tmp_path)
+
+
+def test_one_hot_labels_are_not_taken_for_a_batch():
+    one_hot = torch.utils.data.TensorDataset(torch.rand(15, 3, 4, 4), torch.eye(3).repeat(5, 1))
+    with pytest.raises(AdvgeomError, match="one class index"):
+        data.load(one_hot)

@@ -85,3 +85,22 @@ def test_the_size_limit(read, monkeypatch):
     monkeypatch.setattr(tables, "MAX_BYTES", 10)
     with pytest.raises(AdvgeomError, match="limit is"):
         read(PLAIN)
+
+
+def test_a_header_of_numbers_is_never_taken_for_a_row(read):
+    rows = "1,2,ill\n3,4,well\n5,6,ill\n"
+    with pytest.raises(AdvgeomError, match="may be a header"):
+        read("400,410,diagnosis\n" + rows)
+    assert read("400,410,diagnosis\n" + rows, label="diagnosis").classes == ("ill", "well")
+    assert read("400,410,diagnosis\n1,2,0\n3,4,1\n").features == ("400", "410")
+    assert read(",0,1,2\n0,1,2,0\n1,3,4,1\n").features == ("0", "1")
+
+
+def test_a_first_row_with_gaps_is_no_title(read):
+    with pytest.raises(AdvgeomError, match="line 1, has nothing"):
+        read("1,,,4,0\n1,2,3,4,1\n1,2,3,4,0\n")
+
+
+def test_labels_from_numpy_and_negative_ones_keep_their_order(read):
+    table = read("".join(f"1.5e+00,{label:.18e}\n" for label in (-1, -2, 0, 10, 2)))
+    assert table.classes == ("-2", "-1", "0", "2", "10")

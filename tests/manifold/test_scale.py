@@ -77,7 +77,7 @@ def test_dear_activations_serve_other_examples_but_no_other_model_or_data(
         return sum(computed)
 
     assert [references_computed(start) for start in (610, 611)] == [600, 0]
-    with next(tmp_path.glob("cache/*.rows")).open("r+b") as file:
+    with next(tmp_path.glob("cache/*/*.rows")).open("r+b") as file:
         file.write(b"damage")
     assert references_computed(612) == 1
     x[300, 0] += 1e-9

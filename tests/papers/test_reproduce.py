@@ -42,7 +42,7 @@ def test_a_second_run_redoes_only_a_damaged_stage(run, tmp_path, monkeypatch, ca
 
 
 def test_another_seed_cannot_use_the_stages(run):
-    with pytest.raises(ag.AdvgeomError, match="another paper, size, seed or data"):
+    with pytest.raises(ag.AdvgeomError, match="another paper, size, seed"):
         ag.reproduce(run[1].paper, size="smoke", out=run[0], seed=1)
 
 

@@ -173,3 +173,12 @@ def test_the_first_attack_in_a_norm_takes_its_name():
     assert kinds("paper") == {"l0": "GreedyPixel", "l1": "ElasticNet", "l2": "CarliniWagner", "linf": "Sweep"}
     assert kinds("l2, cw,l2") == {"l2": "Minimal", "cw": "CarliniWagner"}
     assert kinds([ag.attacks.PGD(0.1, norm=math.inf), "linf"]) == {"linf": "PGD", "minimal_linf": "Minimal"}
+
+
+def test_a_target_class_is_not_spared_the_attack_within_the_budget():
+    from toys import problem
+
+    model, x, y = problem(n=40)
+    options = {"attacks": "l2", "effort": 0.1, "rubbish": 0, "references": 0}
+    result = ag.audit(model, (x, y, x, y), target=int(y[0]), budget=1, **options)
+    assert result.summary()["budget"]["robust_accuracy"] == 0

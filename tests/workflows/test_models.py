@@ -172,3 +172,20 @@ def test_deep_models_show_their_blocks_and_patterns_select_others():
         names(model, "9*")
     chain = names(nn.Sequential(*(nn.Linear(2, 2) for _ in range(100))))
     assert (len(chain), chain[0], chain[-1]) == (32, "input", "99")
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_a_module_learns_the_version_that_its_weights_were_saved_with(prefix, tmp_path):
+    from advgeom.workflows.checkpoints import fill, read_checkpoint, state_for
+
+    class Versioned(torch.nn.Linear):
+        _version, seen = 7, None
+
+        def _load_from_state_dict(self, state, name, metadata, *rest):
+            self.seen = metadata.get("version")
+            super()._load_from_state_dict(state, name, metadata, *rest)
+
+    model, path = torch.nn.Sequential(Versioned(2, 2)), tmp_path / "w.pt"
+    torch.save((torch.nn.ModuleDict({"module": model}) if prefix else model).state_dict(), path)
+    fill(model, state_for(model, read_checkpoint(path), path), path)
+    assert model[0].seen == 7

@@ -28,3 +28,13 @@ def test_adversarial_training_gives_up_fragile_features():
         return ag.attack(model, x[:20], y[:20], ag.attacks.Minimal(norm=math.inf)).distance.median()
 
     assert median(budget=0.15, steps=3) > 1.5 * median()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("network", ["conv", "lca2", "linear-ae"])
+def test_a_network_that_trains_on_a_gpu_comes_back_on_the_cpu(network):
+    options = {} if network == "conv" else {"neurons": 32}
+    model = ag.train(network, "digits", epochs=4, device="cuda", **options)
+    record = ag.networks.describe(model)
+    assert all(weight.is_cpu for weight in model.parameters())
+    assert record["unexplained"] < 0.9 if network == "linear-ae" else record["accuracy"] > 0.6

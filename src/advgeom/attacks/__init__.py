@@ -4,7 +4,7 @@ from advgeom.attacks.apgd import APGD
 from advgeom.attacks.calibration import Calibration, calibrate
 from advgeom.attacks.checks import Check, check
 from advgeom.attacks.greedy import GreedyPixel
-from advgeom.attacks.method import Method
+from advgeom.attacks.method import Method, State
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.penalty import CarliniWagner, ElasticNet
 from advgeom.attacks.pgd import PGD, SignDescent, Sweep
@@ -27,6 +27,7 @@ __all__ = [
     "SignDescent",
     "Square",
     "Standard",
+    "State",
     "Sweep",
     "attack",
     "calibrate",

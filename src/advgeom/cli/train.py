@@ -39,6 +39,7 @@ def train(
     dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this file's LCA.")] = None,
     views: Annotated[int | None, typer.Option(help="Crops of each gray-cifar10 image to code.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="Learn from patches of photographs.")] = None,
+    device: options.Device = "cpu",
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: pipeline.Json = False,
@@ -66,6 +67,7 @@ def train(
         dictionary=dictionary,
         views=views,
         patch_size=patch_size,
+        device=device,
         seed=seed,
         overwrite=overwrite,
     )

@@ -11,7 +11,7 @@ import platformdirs
 from advgeom.core.errors import AdvgeomError
 
 GIGABYTES = 8
-PATTERN = "[0-9a-f]" * 64 + ".*"  # nothing else in the folder is ever removed
+PATTERN = "[0-9a-f]" * 64 + ".*"
 
 
 def room() -> int:
@@ -24,12 +24,13 @@ def room() -> int:
 
 
 def home() -> Path | None:
-    """The cache's folder, or None if it is turned off or cannot be written."""
-    folder = Path(os.environ.get("ADVGEOM_CACHE") or platformdirs.user_cache_path("advgeom") / "work")
+    """A private folder of our own, as the work holds users' inputs. None if it is off or not writable."""
+    place = os.environ.get("ADVGEOM_CACHE") or platformdirs.user_cache_path("advgeom")
     with suppress(OSError):
         if room():
-            folder.expanduser().mkdir(0o700, parents=True, exist_ok=True)
-            return folder.expanduser() if os.access(folder.expanduser(), os.W_OK) else None
+            (folder := Path(place, "advgeom-work").expanduser()).mkdir(0o700, parents=True, exist_ok=True)
+            folder.chmod(0o700)  # fails on a folder that is somebody else's
+            return folder if os.access(folder, os.W_OK) else None
     return None
 
 

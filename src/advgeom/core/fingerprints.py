@@ -1,6 +1,7 @@
 """Names for work that change whenever its outcome could: with the weights, code, data or settings."""
 
 import hashlib
+import logging
 import sys
 import uuid
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -27,6 +28,7 @@ from advgeom.core.storage import fingerprint
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, Enum, np.generic, torch.dtype)
 PACKAGE = Path(__file__).parents[1]
 LIBRARIES = (f"{PACKAGE}/", f"{Path(torch.__file__).parent}/")  # `installation` stands for their code
+DEPTH = 20  # of nested values; an attribute takes two
 MODULE_STATE = frozenset(vars(nn.Module()))
 
 
@@ -123,11 +125,12 @@ def _text(value: Any, within: tuple[int, ...]) -> str:
         return repr(value)
     if id(value) in within:
         return "a cycle"
-    return f"{type(value).__name__}({','.join(_text(part, (*within, id(value))) for part in _parts(value))})"
+    parts = _parts(value, deep=len(within) < DEPTH)
+    return f"{type(value).__name__}({','.join(_text(part, (*within, id(value))) for part in parts)})"
 
 
-def _parts(value: Any) -> Any:
-    """What makes up a value. Of an unknown kind, only the numbers and tensors that it holds itself."""
+def _parts(value: Any, deep: bool) -> Any:
+    """What makes up a value. Unless `deep`, an unknown kind counts only for its own numbers and tensors."""
     match value:
         case Tensor():
             with suppress(RuntimeError, TypeError):
@@ -135,6 +138,8 @@ def _parts(value: Any) -> Any:
             return [uuid.uuid4().hex]  # values that cannot be read match nothing
         case ModuleType():
             return [value.__name__]
+        case logging.Logger():  # it leads to every other logger of the process
+            return []
         case np.ndarray() if not value.dtype.hasobject:
             return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         case rows.Rows():
@@ -163,9 +168,16 @@ def _parts(value: Any) -> Any:
         case type():
             members = (member for kind in value.__mro__ for member in vars(kind).values())
             return value.__qualname__, [m.__code__ for m in members if isinstance(m, FunctionType)]
+    held = [
+        (name, item)
+        for name, item in getattr(value, "__dict__", {}).items()
+        if not isinstance(getattr(type(value), name, None), cached_property)
+    ]
     if is_dataclass(value):
-        return type(value), [getattr(value, field.name, None) for field in fields(value)]
-    return [item for item in getattr(value, "__dict__", {}).items() if isinstance(item[1], (*PLAIN, Tensor))]
+        return type(value), {field.name: getattr(value, field.name, None) for field in fields(value)} | dict(
+            held
+        )
+    return [(name, item) for name, item in held if deep or isinstance(item, (*PLAIN, Tensor))]
 
 
 @cache

@@ -22,10 +22,11 @@ from advgeom.core.lock import locked
 from advgeom.core.model import Model, reseeded
 from advgeom.core.progress import progress
 from advgeom.core.results import read_value, write_value
-from advgeom.core.storage import PathLike
+from advgeom.core.storage import PARTIAL, PathLike
 from advgeom.core.workers import Team, by_leader, team
 
 WORK = ".work"
+WRITING = ".writing"  # in the work folder: the results are not all there yet
 Part = TypeVar("Part")
 Value = TypeVar("Value")
 
@@ -173,5 +174,5 @@ def _using(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 def _tidy(work: Path) -> None:
     cache.retire(list(work.glob(cache.PATTERN)))
-    for leftover in work.glob(".*"):
-        leftover.unlink()
+    for leftover in (*work.glob(PARTIAL.format("*")), work / WRITING):
+        leftover.unlink(missing_ok=True)

@@ -164,8 +164,8 @@ def _require_room(source: Any, batch: Tensor, name: str) -> None:
 
 
 def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Any]]:
-    single = _indexed(source) or isinstance(source, Dataset)
-    if _indexed(source):
+    single = (indexed := _indexed(source)) or isinstance(source, Dataset)
+    if indexed:
         source = map(source.__getitem__, range(len(source)))
     elif isinstance(source, DataLoader) and _merely_shuffles(source):
         kept = ("batch_size", "num_workers", "collate_fn", "worker_init_fn")
@@ -180,6 +180,10 @@ def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Any]]:
         y = as_tensor(parts[1], f"{name} y")
         if y.ndim == 0 or (single and y.shape == (1,)):  # one input, not a batch
             x, y = x[None], y.reshape(1)
+        elif indexed:
+            raise AdvgeomError(
+                f"{name} has a label of shape {tuple(y.shape)}. Give each input one class index."
+            )
         if len(x):
             yield as_features(x, f"{name} x").cpu(), y
 

@@ -90,6 +90,8 @@ def split(x: Inputs, y: Tensor, testing: Tensor | None = None) -> tuple[Inputs, 
 def number(labels: Sequence[str]) -> tuple[Tensor, dict[str, Any]]:
     """Each label's index, and the `classes` and `numbered` of their data. Plain numbers keep their value."""
     classes = sorted(set(labels))
+    if any(label.startswith("-") for label in classes) and all(re.fullmatch(r"-?[0-9]+", c) for c in classes):
+        classes.sort(key=int)
     if numbered := all(re.fullmatch(r"0|[1-9][0-9]{0,3}", label) for label in classes):
         classes = [str(i) for i in range(max(map(int, classes)) + 1)]
     index = {label: i for i, label in enumerate(classes)}

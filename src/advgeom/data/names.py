@@ -46,14 +46,19 @@ def align(data: Data, count: int, names: Sequence[str] | None, notes: list[str])
         )
 
     matched = [i for i in used if found[i]]
-    in_order = len(data.classes) == count and all(i in found[i] for i in matched)
-    foreign = names is None and 2 * len(matched) <= len(used)  # nothing says what the outputs mean
-    if not (data.numbered or in_order or foreign):
+    named = not all(data.classes[i].isdecimal() for i in used)
+    if names is None:  # only ImageNet's classes can be recognised
+        doubtful = not data.numbered and 2 * len(matched) > len(used)
+    else:
+        doubtful = not data.numbered or (named and any(i not in found[i] for i in matched))
+    if doubtful:
         name = data.classes[next(i for i in used if len(found[i]) != 1)]
         raise AdvgeomError(
             f"The class {name!r} {lookup.explain(name)}. Name it as the model does or by its index, "
             "or give the names of the model's outputs, in order, with --classes."
         )
+    if names is not None and named:
+        notes.append("The data and the model name their classes differently. The data's indices are used.")
     if not data.numbered and len(data.classes) != count:
         notes.append(
             f"The data names {len(data.classes)} classes and the model has {count}. They are numbered from 0 "

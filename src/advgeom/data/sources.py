@@ -81,9 +81,9 @@ def _from_objects(source: Any) -> Data:
     if listed and len(source) == len(PARTS) and not all(map(is_pair, source)):
         source = source[:2], source[2:]
     elif not listed or len(source) != 2 or is_pair(source):
-        return Data.from_arrays(*split(*_labelled(source, "data")), classes=_classes(source))
+        return _named(split(*_labelled(source, "data")), source)
     train, test = source
-    return Data.from_arrays(*_labelled(train, "train"), *_labelled(test, "test"), classes=_classes(test))
+    return _named((*_labelled(train, "train"), *_labelled(test, "test")), test)
 
 
 def _labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
@@ -93,14 +93,15 @@ def _labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
     return labelled(value, name)
 
 
-def _classes(source: Any) -> Sequence[str] | None:
-    """The names that torchvision's data sets carry, also inside a loader or a subset."""
+def _named(parts: Any, source: Any) -> Data:
+    """With the names that torchvision's data sets carry, also inside a loader or a subset."""
     while hasattr(source, "dataset"):
         source = source.dataset
     names = getattr(source, "classes", None)
-    return (
-        names if isinstance(names, list | tuple) and not getattr(source, "target_transform", None) else None
-    )
+    if not isinstance(names, list | tuple) or getattr(source, "target_transform", None):
+        return Data.from_arrays(*parts)
+    by_folder = hasattr(source, "find_classes") and list(names) == sorted(names)  # an ImageFolder
+    return replace(Data.from_arrays(*parts, classes=names), numbered=not by_folder)
 
 
 def _values(data: Data) -> int:

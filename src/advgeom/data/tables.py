@@ -63,7 +63,7 @@ def read_tables(files: Sequence[Path], name: str, label: str | None) -> Data:
 def _read(path: Path, label: str | None) -> Table:
     delimiter, records = _records(path)
     first, width = next(iter(records.values())), max(map(len, records.values()))
-    if headed := _is_header(first, list(islice(records.values(), 1, 1000))):
+    if headed := _is_header(path, first, list(records.values())[1:], label):
         del records[next(iter(records))]
     if not records:
         raise AdvgeomError(f"{path} has a header but no rows. Give one row per input.")
@@ -95,26 +95,46 @@ def _read(path: Path, label: str | None) -> Table:
     for i in used:
         if not keys[i]:
             raise refuse(i, next(filter(None, columns[i])), "Name that column, or quote the stray delimiter.")
-    labels = [re.sub(r"^([+-]?\d+)[.,]0*$", r"\1", cell).removeprefix("+") for cell in columns[at]]
-    for cell in dict.fromkeys(columns[at]):
-        if not cell or (_is_number(cell) and not re.fullmatch(r"[+-]?\d+([.,]0*)?", cell)):
-            raise refuse(at, cell, "Give each row a class, or name the column of classes with --label.")
+    classes = {cell: _class_name(cell) for cell in dict.fromkeys(columns[at])}
+    for cell in (cell for cell, name in classes.items() if not name):
+        raise refuse(at, cell, "Give each row a class, or name the column of classes with --label.")
 
     try:
         x = _numbers([columns[i] for i in used], delimiter)
     except _Unreadable as error:
         value, cure = error.args
         raise refuse(next(i for i in used if value in columns[i]), value, cure) from None
-    return Table(x, tuple(names[i] for i in used) if headed else (), labels, testing)
+    return Table(
+        x, tuple(names[i] for i in used) if headed else (), [classes[c] for c in columns[at]], testing
+    )
 
 
-def _is_header(row: list[str], below: list[list[str]]) -> bool:
-    """It numbers the columns, has several words, or has a name for the labels that is not a label itself."""
-    words = [cell for cell in row if not _is_number(cell) and cell.lower() not in TRUTHS]
-    titles = [
-        word for word in words if word.casefold() in LABELS and not any(word in other for other in below)
-    ]
-    return row == list(map(str, range(len(row)))) or len(words) > 1 or bool(titles)
+def _class_name(cell: str) -> str:
+    """A whole number in its plain spelling, any other number as nothing, and text as it is."""
+    if re.fullmatch(r"[+-]?\d\.\d+e\+0\d", cell) and float(cell).is_integer():  # from numpy.savetxt
+        return str(int(float(cell)))
+    if whole := re.fullmatch(r"([+-]?\d+)([.,]0*)?", cell):
+        return whole[1].removeprefix("+")
+    return "" if _is_number(cell) else cell
+
+
+def _is_header(path: Path, row: list[str], below: list[list[str]], label: str | None) -> bool:
+    """It numbers the columns, has several words, or has one word that is not the label of a row."""
+    words = {
+        i: cell for i, cell in enumerate(row) if cell and not _is_number(cell) and cell.lower() not in TRUTHS
+    }
+    if len(words) != 1:
+        return bool(words) or row[not row[0] :] == list(map(str, range(len(row) - (not row[0]))))
+    ((column, word),) = words.items()
+    others = {other[column] for other in below if column < len(other)}
+    if word in others:
+        return False
+    if word.casefold() in (*LABELS, (label or "").strip().casefold()) or all(map(_is_number, others)):
+        return True
+    raise AdvgeomError(
+        f"The first row of {path} may be a header, or the only input of the class {word[:40]!r}. "
+        "Name the column of classes with --label, or add a header."
+    )
 
 
 def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
@@ -149,7 +169,11 @@ def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
         records[line][0] = records[line][0][2:]  # NumPy writes its header as a comment
         if len(records[line]) != cells:
             del records[line]
-    start = next((line for line, row in records.items() if sum(map(bool, row)) > max(1, cells - 2)), 0)
+
+    def is_title(row: list[str]) -> bool:
+        return sum(map(bool, row)) <= max(1, cells - 2) and sum(map(_is_number, row)) < 2
+
+    start = next((line for line, row in records.items() if not is_title(row)), 0)
     return delimiter, {line: row for line, row in records.items() if line >= start}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.adversarial import Adversarial
+from advgeom.core.model import placement
 from advgeom.data import Data, load
 from advgeom.data.natural import PIXEL_NORM, gray
 
@@ -48,7 +49,8 @@ def correct(data: Data, models: list[nn.Module], rows: Tensor, most: int | None 
     found: list[Tensor] = []
     with torch.no_grad():
         for part in rows.split(250):
-            right = [model(data.x_test[part]).argmax(1) == data.y_test[part] for model in models]
+            x, y = data.x_test[part], data.y_test[part]
+            right = [model(x.to(*placement(model, x))).argmax(1).cpu() == y for model in models]
             found.append(part[torch.stack(right).all(0)])
             if most is not None and sum(map(len, found)) >= most:
                 break

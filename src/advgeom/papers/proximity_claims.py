@@ -109,9 +109,9 @@ def _early(name: str, paths: dict[str, Trace], clean: Trace) -> Case:
 
 
 def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]) -> Case:
-    """Whether each of some attacks keeps more true neighbours than each of the others."""
+    """Whether each of some attacks keeps more true neighbours than each of the others, on the same inputs."""
     ratios = {key: path.ratio[:, LAST_HIDDEN] for key, path in paths.items()}
-    holds = all(exceeds(ratios[high], ratios[low]) for high in more for low in fewer)
+    holds = all(exceeds(ratios[high] - ratios[low], 0) for high in more for low in fewer)
     return Case(name, holds, _shares(paths["l2"].layers[LAST_HIDDEN], ratios))
 
 

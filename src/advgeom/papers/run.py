@@ -5,10 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from advgeom.core.devices import Device, as_device
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
+from advgeom.core.version import __version__
 from advgeom.data import home, load, natural_patches
 from advgeom.papers import proximity, proximity_claims, selectivity, selectivity_claims
 from advgeom.papers.inputs import stand_ins
@@ -22,7 +26,9 @@ PAPERS: dict[str, Any] = {
 }
 
 
-def reproduce(paper: str, *, out: PathLike, size: str = "standard", seed: int = 0) -> Reproduction:
+def reproduce(
+    paper: str, *, out: PathLike, size: str = "standard", device: Device = "auto", seed: int = 0
+) -> Reproduction:
     """Run a paper's experiments, test its claims, and write the report.
 
     paper: "proximity" (Pócoš, Bečková and Farkaš 2022) or "selectivity" (Paiton et al. 2020).
@@ -41,11 +47,17 @@ def reproduce(paper: str, *, out: PathLike, size: str = "standard", seed: int = 
         raise AdvgeomError(
             "A reproduction is mostly training, which one process does. Start it without torchrun."
         )
-    settings = {"paper": paper, "size": size, "seed": seed, **asdict(recipe.SIZES[size])}
+    settings = {
+        "version": __version__,
+        "paper": paper,
+        "size": size,
+        "seed": seed,
+        **asdict(recipe.SIZES[size]),
+    }
     with progress("Loading", None):
         sources = stand_ins() if size == "smoke" else {name: _source(name, settings) for name in names}
     with folder.running(out, overwrite=Path(out, RECIPE).exists()):
-        shelf = Shelf(out, settings)
+        shelf = Shelf(out, settings, as_device(device) or torch.device("cpu"))
         found = recipe.measure(shelf, sources, recipe.SIZES[size], seed)
         result = Reproduction(
             paper=paper,

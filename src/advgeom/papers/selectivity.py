@@ -138,6 +138,7 @@ def measure(shelf: Shelf, sources: dict[str, Any], size: Size, seed: int) -> dic
             neurons=count,
             planes=planes,
             seed=seed,
+            device=shelf.device,
             **options,
         )
 
@@ -150,7 +151,7 @@ def measure(shelf: Shelf, sources: dict[str, Any], size: Size, seed: int) -> dic
             f"compare{'-robust' * robust}-seed{seed}",
         )
         options = {"samples": size.compared, "effort": size.effort, "references": 0 if robust else None}
-        return shelf.keep(name, compare, models, sources["mnist"], seed=seed, **options)
+        return shelf.keep(name, compare, models, sources["mnist"], seed=seed, device=shelf.device, **options)
 
     pairs = {
         (data, depth, width): shelf.keep(

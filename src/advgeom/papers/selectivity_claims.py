@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from advgeom.core.adversarial import median
@@ -48,7 +49,7 @@ def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
         "overcomplete": [
             _grows(
                 f"{small}x to {large}x, {kind} planes",
-                *(_planes(sizes[n].curvature, kind).iso for n in (small, large)),
+                *(_by_neuron(_planes(sizes[n].curvature, kind)) for n in (small, large)),
             )
             for kind in ("comparison", "random")
             for small, large in pairwise(sizes)
@@ -110,6 +111,11 @@ def _planes(curvature: Curvature, kind: str) -> Curvature:
     return curvature.select(curvature.kinds()[kind])
 
 
+def _by_neuron(planes: Curvature) -> Tensor:
+    """One mean curvature each, since a neuron's planes are not independent."""
+    return torch.stack([planes.iso[planes.units == unit].nanmean() for unit in planes.units.unique()])
+
+
 def _bend(name: str, curvature: Curvature) -> Case:
     iso = curvature.iso[curvature.iso.isfinite()]
     outward, straight = (iso > FLAT).double(), (iso.abs() <= 10 * FLAT).double()
@@ -142,10 +148,11 @@ def _selective(name: str, found: Selectivity) -> Case:
 
 
 def _larger(name: str, pair: dict[str, Any]) -> Case:
-    ours, theirs = pair[LCA]["squared"], pair[TWIN]["squared"]
-    both = (ours + theirs).isfinite()
-    ratio = float(ours[both].sum() / theirs[both].sum())
-    evidence = f"Mean squared distance is {ratio:.2f} times the twin's, on {int(both.sum()):,} inputs."
+    """As in `compare`, a failure counts as the largest distance that was found in either model."""
+    both = torch.stack([pair[LCA]["squared"], pair[TWIN]["squared"]])
+    ours, theirs = both.clamp(max=float(both.nan_to_num(posinf=0).max()))
+    ratio = float(ours.sum() / theirs.sum())
+    evidence = f"Mean squared distance is {ratio:.2f} times the twin's, on {len(ours):,} inputs."
     return Case(name, exceeds(ours - theirs, 0), evidence)
 
 

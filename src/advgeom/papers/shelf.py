@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from advgeom import networks
@@ -23,12 +24,12 @@ RECIPE = "recipe.json"
 class Shelf:
     """A folder of stages that all belong to one `recipe`: the paper, its settings and its data."""
 
-    def __init__(self, out: PathLike, recipe: dict[str, Any]) -> None:
-        self.out, self.seconds = Path(out), dict[str, float]()
+    def __init__(self, out: PathLike, recipe: dict[str, Any], device: torch.device) -> None:
+        self.out, self.device, self.seconds = Path(out), device, dict[str, float]()
         label, text = self.out / RECIPE, json.dumps(recipe, indent=2) + "\n"
         if label.exists() and label.read_text("utf-8") != text:
             raise AdvgeomError(
-                f"{out} holds a reproduction with another paper, size, seed or data. Choose another --out."
+                f"{out} holds a run with another paper, size, seed, data or version. Choose another --out."
             )
         write_atomically(label, text)
 
@@ -51,6 +52,7 @@ class Shelf:
     def network(self, name: str, architecture: str, data: Source, **options: Any) -> nn.Module:
         """A network as `train` makes it, in a file that the other commands take."""
         with suppress(AdvgeomError):
-            return networks.load(self.file(name))
+            return networks.load(self.file(name)).to(self.device)
         with progress(name, None):
-            return train(architecture, data, out=self.file(name), overwrite=True, **options)
+            options |= {"out": self.file(name), "overwrite": True, "device": self.device}
+            return train(architecture, data, **options).to(self.device)

@@ -36,6 +36,7 @@ from advgeom.workflows.tracing import Tracing
 
 CONFIDENT = 0.95
 WITHIN_BUDGET, DEEPER = "Attacking within the budget", "Attacking: confident"
+SPARED = "Attacking the target class within the budget"
 CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
 
 
@@ -140,6 +141,8 @@ def audit(
     jobs: dict[str, Any] = dict([first, ("Checking", checking), *others])
     if standard is not None:
         jobs[WITHIN_BUDGET] = partial(attack, standard)
+        if (spared := (predicted == labels) & ~attacked).any():
+            jobs[SPARED] = partial(ag.attack, model, inputs[spared], labels[spared], standard, **calibrated)
     if tracing is not None and confidence is None:
         # Minimal examples stop on the boundary, where most have not crossed yet.
         aim = tracing.rivals(logits[attacked], y) if target is None else target
@@ -155,6 +158,7 @@ def audit(
     junk = {start: done[f"Growing rubbish: {start}"] for start in starts}
     within_budget = replace(done[WITHIN_BUDGET], inputs=x) if WITHIN_BUDGET in done else None
     deeper = {"confident": replace(done[DEEPER], inputs=x)} if DEEPER in done else {}
+    target_class = done.get(SPARED)
     del done
 
     for key, adv in found.items():
@@ -184,6 +188,7 @@ def audit(
         attacked=attacked,
         attacks=found,
         standard=within_budget,
+        standard_target_class=target_class,
         confident=deeper.get("confident"),
         rubbish=junk,
         traces=traces,

@@ -30,6 +30,7 @@ class Audit(Result):
     attacked: Tensor  # (n,) bool: classified correctly, and not of the target class
     attacks: dict[str, Adversarial]  # the first attack in each norm has that norm's name
     standard: Adversarial | None  # the fixed-budget evaluation, if a budget was given
+    standard_target_class: Adversarial | None = None  # the same for the inputs that a target class spares
     confident: Adversarial | None  # for the trace: L2 examples pushed past the boundary, to high confidence
     rubbish: dict[str, Adversarial]  # under "uniform" and "pixels"
     traces: dict[str, Trace]  # under the names in `adversarial` and `rubbish`
@@ -87,7 +88,11 @@ class Audit(Result):
         fooled, norm = self.standard.success, NAMES[self.standard.norm]
         for adv in self.adversarial.values():
             fooled = fooled | (adv.distances[norm] <= self.standard.settings["budget"])
-        return (self.predicted == self.labels).masked_scatter(self.attacked, ~fooled)
+        correct = self.predicted == self.labels
+        robust = correct.masked_scatter(self.attacked, ~fooled)
+        if (rest := self.standard_target_class) is not None:
+            robust = robust.masked_scatter(correct & ~self.attacked, ~rest.success)
+        return robust
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """One record per audited input. None marks what was not measured."""

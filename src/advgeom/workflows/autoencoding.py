@@ -30,6 +30,7 @@ def learn(
     schedule: Schedule,
     checkpoints: Checkpoints,
     seed: int,
+    device: torch.device,
 ) -> nn.Module:
     """The trained autoencoder. Its record gains `unexplained`, the share of held-out power that it loses."""
     if epochs is None:
@@ -41,7 +42,10 @@ def learn(
     )
     record = networks.describe(model)
     record.update(data=data.name, training={**asdict(schedule), "seed": seed})
-    checkpoint, rows = checkpoints({"x": data.x_train}, record), model.prepare(data.x_train.float())
+    checkpoint, rows = (
+        checkpoints({"x": data.x_train}, record),
+        model.to(device).prepare(data.x_train.to(device, torch.float32)),
+    )
     fit(
         model,
         rows,
@@ -52,6 +56,7 @@ def learn(
         seed=seed,
     )
     model.finish()
+    model.cpu()
     with torch.no_grad():
         x = data.x_test.float()
         record["unexplained"] = float((model.reconstruct(x) - x).square().sum() / x.square().sum())

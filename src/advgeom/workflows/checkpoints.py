@@ -1,7 +1,9 @@
 """Weights as people save them. No code in a checkpoint ever runs."""
 
+import copy
 import pickle
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -60,7 +62,8 @@ def read_checkpoint(path: Path) -> Any:
 def state_for(model: nn.Module, content: Any, path: Path) -> State:
     """The state dict in a checkpoint that has most of the model's keys, under the model's own names."""
     own = {WRAPPERS.sub("", key): key for key in model.state_dict()}
-    options = [(place, form) for place, state in _states(content, ()) for form in _forms(state, own)]
+    found = dict(_states(content, ()))
+    options = [(place, form) for place, state in found.items() for form in _forms(state, own)]
     if not options:
         raise AdvgeomError(f"{path} holds no state dict. Save model.state_dict(), alone or in a dict.")
     keys = set(own.values())
@@ -71,18 +74,21 @@ def state_for(model: nn.Module, content: Any, path: Path) -> State:
             f"{path} holds several sets of weights for this model, under "
             f"{' and '.join(sorted('/'.join(place) for place in places))}. Save the one to use on its own."
         )
-    return best[0][1]
+    place, state = best[0]
+    return _with_versions(state, found[place])
 
 
 def fill(model: nn.Module, state: State, path: Path) -> None:
     """Load a state dict. Missing, unexpected and misshapen keys are an error."""
     own = model.state_dict(keep_vars=True)
     tied = {id(own[key]): value for key, value in state.items() if key in own}  # safetensors keeps one name
+    whole = copy.copy(state)
+    whole.update(
+        {key: tied[id(value)] for key, value in own.items() if id(value) in tied and key not in state}
+    )
     try:
-        model.load_state_dict(
-            {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | state
-        )
-    except (RuntimeError, TypeError) as error:
+        model.load_state_dict(whole)
+    except (RuntimeError, TypeError, ValueError) as error:
         causes = [line.strip().rstrip(". ") for line in str(error).splitlines()]
         cause = "; ".join(line if len(line) < 160 else f"{line[:160]}..." for line in causes[1:3] or causes)
         raise AdvgeomError(
@@ -90,17 +96,28 @@ def fill(model: nn.Module, state: State, path: Path) -> None:
         ) from error
 
 
-def _states(content: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], State]]:
+def _with_versions(state: State, saved: Any) -> State:
+    """Carry over the version that torch records for each module, by which some modules read their weights."""
+    versions, result = getattr(saved, "_metadata", None) or {}, OrderedDict(state)
+    carried = vars(result)["_metadata"] = {}
+    for old, new in zip(map(str, saved), state, strict=True):
+        while new:
+            old, new = old.rpartition(".")[0], new.rpartition(".")[0]
+            carried.setdefault(new, dict(versions.get(old, {})))
+    return result
+
+
+def _states(content: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(content, Mapping) and len(place) <= 2:
         if any(isinstance(value, Tensor) for value in content.values()):
-            yield place, {str(key): value for key, value in content.items()}
+            yield place, content
         for key, value in content.items():
             yield from _states(value, (*place, str(key)))
 
 
 def _forms(state: State, own: dict[str, str]) -> Iterator[State]:
     """The state as it is, and then without each prefix that all its keys share, such as Lightning's."""
-    yield state
+    yield (state := {str(key): value for key, value in state.items()})
     while len(bare := {WRAPPERS.sub("", key): value for key, value in state.items()}) == len(state):
         yield {own.get(key, key): value for key, value in bare.items()}
         if len({key.partition(".")[:2] for key in bare}) > 1 or "." not in next(iter(bare)):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
+from advgeom.core.model import reseeded
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.data import Source, load, natural_patches
@@ -70,13 +71,23 @@ class Coding:
     dictionary: PathLike | None
 
     def build(
-        self, network: str, data: Unlabelled, checkpoints: Checkpoints, seed: int, /, **options: Any
+        self,
+        network: str,
+        data: Unlabelled,
+        checkpoints: Checkpoints,
+        seed: int,
+        device: torch.device,
+        /,
+        **options: Any,
     ) -> nn.Sequential:
         """The network of that name, with its dictionary learned and frozen."""
         shape, crop = list(data.x_train.shape[1:]), CROPS.get(data.kind)
         if self.dictionary is None:
             layer = self._learn(
-                nn.Sequential(front(shape, crop)[0]).eval()(data.x_train), data.kind, checkpoints, seed
+                nn.Sequential(front(shape, crop)[0]).eval()(data.x_train).to(device),
+                data.kind,
+                checkpoints,
+                seed,
             )
         else:
             layer = _stored(self.dictionary, shape, crop)
@@ -128,11 +139,10 @@ def split(model: Any, x: Tensor, y: Tensor, views: int, seed: int) -> tuple[nn.M
     """The layers after the LCA, the codes of `views` random crops of each input, and their labels."""
     cut = list(model).index(model.lca) + 1
     codes = torch.empty(views, len(x), len(model.lca.weight), dtype=torch.half if views > 1 else None)
-    with torch.no_grad(), torch.random.fork_rng([]), progress("Coding", views * len(x)) as advance:
-        torch.default_generator.manual_seed(seed)
+    with torch.no_grad(), reseeded(model, seed), progress("Coding", views * len(x)) as advance:
         for view in codes:
             for part, out in zip(x.split(2000), view.split(2000), strict=True):
-                advance(len(out.copy_(model.train()[:cut](part))))
+                advance(len(out.copy_(model.train()[:cut](part.to(model.lca.weight.device)))))
     return model[cut:], codes.flatten(0, 1), y.repeat(views)
 
 

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.journal import WORK, resumable
+from advgeom.core.journal import WORK, WRITING, resumable
 from advgeom.core.results import Result
 from advgeom.core.storage import PARTIAL, PathLike, read_tensors, write_atomically
 from advgeom.core.workers import by_leader
 
 FILES = RESULTS, SUMMARY, ROWS, REPORT = "results.safetensors", "summary.json", "samples.csv", "report.html"
-WRITING = ".writing"  # in the work folder, which `resumable` empties at the end
 P = ParamSpec("P")
 R = TypeVar("R")
 

@@ -17,6 +17,10 @@ from advgeom.data.names import imagenet
 from advgeom.workflows.checkpoints import fill, read_checkpoint, state_for
 
 SAFE_LOADING = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+AS_PUBLISHED = {  # what torchvision sets only when it loads its own weights
+    "inception_v3": {"transform_input": True, "init_weights": False},
+    "googlenet": {"transform_input": True, "init_weights": False, "aux_logits": False},
+}
 
 
 class Offer(NamedTuple):
@@ -144,6 +148,7 @@ def _torchvision(name: str, pretrained: bool, classes: int | None) -> Offer:
         )
     weights = models.get_model_weights(name)[version.upper() or "DEFAULT"]
     options = {"weights": weights} if pretrained else {} if classes is None else {"num_classes": classes}
+    options = options if pretrained else options | AS_PUBLISHED.get(name.lower(), {})
     return Offer(models.get_model(name, **options), weights.transforms(), weights.meta["categories"])
 
 

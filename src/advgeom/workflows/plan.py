@@ -11,7 +11,7 @@ from advgeom.core.classifier import Classifier, classifier
 from advgeom.core.model import Model
 from advgeom.core.progress import console
 
-LARGE_BYTES, LARGE_INPUT = 16 << 20, 100_000  # of one input's activations, and its values
+LARGE_BYTES, LARGE_VALUES = 16 << 20, 100_000  # of one input's activations, and its values
 LARGE_SAMPLES = 100
 WORTH_TELLING = 120  # seconds
 # Typical passes with a gradient per input, at an effort of 1. One without a gradient counts half.
@@ -20,7 +20,7 @@ ATTACK, CHECK, BOUNDARY, RUBBISH, STANDARD = 120, 600, 60, 40, 100
 
 def is_large(net: Classifier) -> bool:
     """By counting, never by timing, so that every machine settles on the same run."""
-    return net.row_bytes >= LARGE_BYTES or net.sample[0].numel() >= LARGE_INPUT
+    return net.row_bytes >= LARGE_BYTES or net.sample[0].numel() >= LARGE_VALUES
 
 
 @dataclass(frozen=True)

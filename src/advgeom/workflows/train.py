@@ -5,11 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from advgeom import networks
 from advgeom.attacks import PGD, worst_case
 from advgeom.core.classifier import classifier, decide
+from advgeom.core.devices import Device, as_device
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import Bounds, as_box, require_count, require_positive
 from advgeom.core.storage import PathLike, fingerprint
@@ -70,6 +72,7 @@ def train(
     dictionary: PathLike | None = None,
     views: int | None = None,
     patch_size: int | None = None,
+    device: Device = "cpu",
     seed: int = 0,
     overwrite: bool = False,
 ) -> nn.Module:
@@ -84,6 +87,7 @@ def train(
     "linear-ae", "relu-ae", "sigmoid-ae" and "divisive-ae". On "gray-cifar10", training sees random crops;
     behind an LCA these are coded in advance, `views` of each image.
 
+    Training runs on `device`, which may be "auto". The network comes back on the CPU.
     An interrupted run with an `out` continues when it is called again with the same data and options.
     `networks.describe` gives the settings and the test accuracy of the returned network.
     """
@@ -92,6 +96,7 @@ def train(
     require_count("seed", seed, 0)
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise AdvgeomError(f"{out} exists. Name a new file, or replace a file with --overwrite.")
+    there = as_device(device) or torch.device("cpu")
     recipe, checkpoints = RECIPES[network], _Checkpoints(out)
     chosen: dict = {"epochs": epochs, "step_size": step_size, "batch_size": batch_size}
     chosen |= {"weight_decay": weight_decay, "flip": flip}
@@ -113,14 +118,14 @@ def train(
 
     if recipe.schedule is None:
         inputs = coding.unlabelled(data, patch_size, seed)
-        model: nn.Module = coder.build(network, inputs, checkpoints, seed)
+        model: nn.Module = coder.build(network, inputs, checkpoints, seed, there)
         networks.describe(model).update(coding.quality(model, inputs.x_test))
         return checkpoints.finish(model.eval())
 
     schedule = replace(recipe.schedule, **{name: v for name, v in chosen.items() if v is not None})
     if network in autoencoding.SCHEDULES:
         inputs = coding.unlabelled(data, patch_size, seed)
-        model = autoencoding.learn(network, inputs, neurons, epochs, schedule, checkpoints, seed)
+        model = autoencoding.learn(network, inputs, neurons, epochs, schedule, checkpoints, seed, there)
         return checkpoints.finish(model)
     data, training, adversary = load(data), {**asdict(schedule), "seed": seed}, None
     if budget is not None:
@@ -128,7 +133,7 @@ def train(
         as_box(bounds, data.x_train)
         pgd = PGD(budget, steps=steps, norm=norm, keep="strongest")
         adversary, training["adversary"] = _adversary(pgd, bounds), {**pgd.describe(), "bounds": repr(bounds)}
-    model = _classifier(network, data, coder, checkpoints, seed)
+    model = _classifier(network, data, coder, checkpoints, seed, there).to(there)
     record = networks.describe(model)
     if views is not None:
         require_count("views", views)
@@ -147,7 +152,9 @@ def train(
         seed=seed,
     )
     with classifier(model.eval(), data.x_test) as net:
-        record["accuracy"] = float((decide(net.logits(data.x_test)) == data.y_test).double().mean())
+        record["accuracy"] = float(
+            (decide(net.logits(data.x_test)).cpu() == data.y_test.cpu()).double().mean()
+        )
     return checkpoints.finish(model)
 
 
@@ -171,17 +178,17 @@ class _Checkpoints:
             networks.save(model, self.out)
         for file in self.files:
             file.unlink(missing_ok=True)
-        return model
+        return model.cpu()
 
 
 def _classifier(
-    network: str, data: Data, coder: coding.Coding, checkpoints: _Checkpoints, seed: int
+    network: str, data: Data, coder: coding.Coding, checkpoints: _Checkpoints, seed: int, device: torch.device
 ) -> nn.Module:
     options: dict = {"classes": len(data.classes)}
     if "neurons" in RECIPES[network].options:
         options |= coding.HEADS.get(data.name, {})
     if "dictionary" in RECIPES[network].options:
-        return coder.build(network, coding.unlabelled(data), checkpoints, seed, **options)
+        return coder.build(network, coding.unlabelled(data), checkpoints, seed, device, **options)
     if "neurons" in RECIPES[network].options:
         options |= {"neurons": coding.NEURONS if coder.neurons is None else coder.neurons}
         options |= {"crop": coding.CROPS.get(data.name)}
