@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from advgeom import AdvgeomError
 from advgeom.manifold import neighbours, search, sketch
+from advgeom.manifold.integers import has_vnni
 from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search
 
@@ -34,9 +35,12 @@ def low_rank(n, d=512, rank=6):
     return torch.randn(n, rank) @ mixing + 0.05 * torch.randn(n, d)
 
 
-@pytest.fixture(params=[True, False], ids=["bfloat16", "float32"])
+CODES = [False, pytest.param(True, marks=pytest.mark.skipif(not has_vnni(), reason="needs AVX-512 VNNI"))]
+
+
+@pytest.fixture(params=CODES, ids=["float32", "int8"])
 def either_hardware(request, monkeypatch):
-    monkeypatch.setattr(sketch, "has_bfloat16", lambda device: request.param)
+    monkeypatch.setattr(sketch, "has_vnni", lambda: request.param)
 
 
 @given(n=st.integers(1, 400), d=st.integers(1, 70), share=st.floats(0, 1), levels=st.integers(1, 4))
@@ -70,7 +74,7 @@ def test_a_loose_bound_costs_no_neighbour_of_any_class_or_of_a_pair(monkeypatch)
     queries, reference, labels = torch.randn(40, 24), torch.randn(3000, 24), torch.arange(3000) % 7
     pairs = torch.rand(40, 7).argsort(1)[:, :2]
     found = Search(queries, 9, Scratch(), pairs)
-    fine = sketch.sketches(reference, 40, Scratch())[-1]
+    fine = sketch.sketches(reference, 40)[-1]
     found.ladder = [replace(fine, basis=torch.eye(24)[:rank]) for rank in (18, 4)]
     for block, classes in zip(reference.split(2000), labels.split(2000), strict=True):
         found.add(block, classes)
@@ -82,38 +86,46 @@ def test_double_precision_resolves_what_single_cannot():
     assert_exact(reference[:9], reference, 5)
 
 
-def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace(monkeypatch):
+def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace(either_hardware, monkeypatch):
+    monkeypatch.setattr(sketch, "REPAID", (0, 0))
     monkeypatch.setattr(search, "QUEUE", 50)
     monkeypatch.setattr(search, "CACHE_BYTES", 1000)
-    reference, queries = low_rank(8200), low_rank(260)
-    queries[::10] = 30 * torch.randn(26, 512)
-    assert sketch.sketches(reference, len(queries), Scratch())[0].basis is not None
-    assert sketch.sketches(torch.randn(8200, 512), len(queries), Scratch())[0].basis is None
+    reference, queries = low_rank(8200), low_rank(390)
+    queries[::10] = 30 * torch.randn(39, 512)
+    assert sketch.sketches(reference, len(queries))[0].basis is not None
+    assert sketch.sketches(torch.randn(8200, 512), len(queries))[0].basis is None
     assert_exact(queries, reference, 15)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("coarse", CODES)
 @pytest.mark.parametrize("rank", [None, 8])
-def test_bound_is_below_every_distance_and_close_to_it(dtype, rank, monkeypatch):
+@pytest.mark.parametrize("m, n, d", [(1, 20, 33), (7, 65, 120), (103, 600, 1031)])
+def test_bound_is_below_every_distance_and_close_to_it(coarse, rank, m, n, d, monkeypatch):
     monkeypatch.setattr(sketch, "SLICE", 50)
-    points = low_rank(300, 120) + 50
-    coder = sketch.sketches(points, 1, Scratch())[-1]
+    points = low_rank(600, d) + 50
+    coder = replace(sketch.sketches(points, 1)[-1], coarse=coarse)
     if rank:
-        coder = replace(coder, basis=sketch._basis(coder.encode(points, Scratch()).values, rank))
-    coder = replace(coder, dtype=dtype)
-    codes = coder.encode(points, Scratch())
-    own, products = coder.query_terms(codes, codes), (codes.values @ codes.values.T).float()
-    products += products.abs() / 255 * (dtype == torch.bfloat16)
-    bounds = own[:, :1] + codes.terms[0] - 2 * (products + own[:, 1:] @ codes.terms[1:])
-    squares = (all_distances(points, points) * coder.scale) ** 2
+        coder = replace(coder, basis=sketch._basis(points - coder.centre, rank))
+    queries = points[:m] + torch.logspace(-7, 0, m)[:, None] * torch.randn(m, d)
+    own, codes = (coder.encode(x, Scratch(), references=x is not queries) for x in (queries, points[:n]))
+    bounds = (torch.from_numpy(coder.bounds(own, codes, Scratch())).int() << 16 * coarse).view(torch.float32)
+    squares = (all_distances(queries, points[:n]) * coder.scale) ** 2
     assert (bounds <= squares).all()
-    assert bounds.sum() > 0.97 * squares.sum()
+    assert bounds.sum() > 0.9 * squares.sum()
 
 
-@pytest.mark.parametrize("m, n", [(1, 1), (1, 70), (70, 1), (3, 5), (40, 70)])
-def test_bfloat16_products_are_summed_in_float32_as_the_bound_assumes(m, n):
-    a, b = torch.rand(m, 8000).bfloat16(), torch.rand(n, 8000).bfloat16()
-    torch.testing.assert_close((a @ b.T).double(), a.double() @ b.double().T, rtol=2**-8 + 1e-4, atol=0)
+def test_rounding_that_all_points_one_way_hides_no_neighbour(either_hardware):
+    """One large feature makes the unit 1. The nearest reference rounds away from the query in all others."""
+    reference, query = torch.ones(64, 64).tril()[10:30], torch.full((1, 64), 0.49)
+    reference[-1] = 0.51
+    reference[:, 0] = query[0, 0] = 127
+    assert_exact(query, torch.cat([reference, -reference]), 1)
+
+
+def test_extreme_codes_of_many_features_do_not_overflow(either_hardware):
+    signs = torch.randn(1, 140_000).sign()
+    reference = torch.cat([signs, -signs]).repeat(10, 1) * torch.linspace(1, 2, 20)[:, None]
+    assert_exact(1.4 * signs, reference, 2)
 
 
 def test_blocks_tiles_and_class_pairs(either_hardware, monkeypatch):

@@ -1,7 +1,8 @@
 """The kernel of the neighbour search: measure exactly every reference that its lower bound leaves in doubt.
 
 Each list of neighbours is a max-heap ordered by (squared distance, index). Bounds are non-negative
-floats compared by their bits as integers, which keeps the loops over them vectorised.
+floats compared by their bits, or the upper 16 of those, as integers. That keeps the loops over them
+vectorised. The largest integer marks a reference that may not join a list.
 """
 
 import numpy as np
@@ -10,7 +11,6 @@ from numpy import ndarray
 
 from advgeom.core.kernels import kernel
 
-BARRED = 0x7FFFFFFF  # above the bits of every float: a reference that may not join a list
 STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
 
@@ -53,31 +53,33 @@ def merge(squares: ndarray, indices: ndarray, lists: ndarray, offered: ndarray, 
 @kernel
 def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
     """A value that k bounds, and few more, do not exceed: the k-th smallest of the groups' minima."""
-    groups = len(least)
-    least[:] = BARRED
+    groups, kind = len(least), bounds.dtype.type
+    low, high = 0, np.iinfo(bounds.dtype).max - 1
+    least[:] = high + 1
     for start in range(0, len(bounds), groups):
         part = bounds[start : start + groups]
         for j in range(len(part)):
             least[j] = min(least[j], part[j])
-    low, high = 0, BARRED - 1
-    while high - low > 1024:
-        middle, count = np.int32((low + high) // 2), 0
+    while high - low > (1 if bounds.itemsize == 2 else 1024):
+        middle, count = kind((low + high) // 2), np.int32(0)
         for j in range(groups):
-            count += least[j] <= middle
+            count = np.int32(count + (least[j] <= middle))
         low, high = (low, int(middle)) if count >= k else (int(middle), high)
     return high
 
 
 @kernel
-def _collect(bounds: ndarray, limit: int, pair_limit: int, marks: ndarray, found: ndarray) -> int:
+def _collect(
+    every: ndarray, paired: ndarray, limit: int, pair_limit: int, marks: ndarray, found: ndarray
+) -> int:
     """List the references whose bound is within either list's limit, and return how many there are."""
-    every, paired, count = bounds[0], bounds[1], 0
+    kind, count = every.dtype.type, 0
     if pair_limit < 0:
-        for j in range(len(marks)):
-            marks[j] = every[j] <= np.int32(limit)
+        for j in range(len(every)):
+            marks[j] = every[j] <= kind(limit)
     else:
-        for j in range(len(marks)):
-            marks[j] = (every[j] <= np.int32(limit)) | (paired[j] <= np.int32(pair_limit))
+        for j in range(len(every)):
+            marks[j] = (every[j] <= kind(limit)) | (paired[j] <= kind(pair_limit))
     words = marks.view(np.uint64)
     for w in range(0, len(words), STRIDE // 8):
         if words[w] | words[w + 1] | words[w + 2] | words[w + 3]:
@@ -106,26 +108,30 @@ def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, floa
 
 
 @kernel
-def _bound(products: ndarray, own: ndarray, terms: ndarray, bounds: ndarray) -> None:
-    """The bound of `Sketch` for one query. `products` holds float32, or the bits of bfloat16."""
-    square, length, rest = own[0], own[1], own[2]
-    squares, lengths, rests = terms[0], terms[1], terms[2]
-    coarse, zero, two = products.itemsize == 2, np.float32(0), np.float32(2)
-    for j in range(len(products)):
-        if coarse:
-            product = np.uint32(np.uint32(products[j]) << 16).view(np.float32)
-            product += abs(product) * np.float32(1 / 255)
-        else:
-            product = np.float32(products[j])
-        bound = square + squares[j] - two * (product + length * lengths[j] + rest * rests[j])
-        bounds[j] = np.float32(bound if bound > zero else zero).view(np.int32)  # NaN becomes 0 as well
+def bound(products: ndarray, top: int, first: int, last: int, terms: tuple, out: ndarray) -> None:
+    """The bound of `Sketch`, squared, of the queries from `top` on and the references first:last."""
+    own, squares, errors, zero = terms[0], terms[1][0, first:], terms[1][1, first:], np.float32(0)
+    shift = 16 if isinstance(out[0, 0], np.int16) else 0
+    for i in range(len(products)):
+        square, error = own[0, top + i], own[1, top + i]
+        for j in range(last - first):
+            least = np.sqrt(square + squares[j] - np.float32(2) * products[i, j]) - (error + errors[j])
+            least = least if least > zero else zero  # NaN becomes 0 as well
+            out[top + i, np.uint64(first + j)] = np.float32(least * least).view(np.int32) >> shift
 
 
 @kernel
-def _worst(squares: ndarray, pair: ndarray, scale: float) -> tuple[np.int32, np.int32]:
+def bound_rows(start: int, stop: int, products: ndarray, terms: tuple) -> None:
+    """`bound` in place of the products."""
+    for row in range(start, stop):
+        bound(products[row : row + 1].copy(), row, 0, products.shape[1], terms, products.view(np.int32))
+
+
+@kernel
+def _worst(squares: ndarray, pair: ndarray, scale: float, shift: int) -> tuple:
     """The bound above which a reference cannot join each of a query's lists; -1 for no list."""
-    second = np.float32(squares[-1, 0] * scale).view(np.int32) if pair[0] >= 0 else np.int32(-1)
-    return np.float32(squares[0, 0] * scale).view(np.int32), second
+    second = np.float32(squares[-1, 0] * scale).view(np.int32) >> shift if pair[0] >= 0 else -1
+    return np.float32(squares[0, 0] * scale).view(np.int32) >> shift, second
 
 
 @kernel
@@ -134,12 +140,12 @@ def _offer(
 ) -> int:
     """Measure the (reference, bound) in queue[:, at:end], up to reference `edge`. Returns the next `at`."""
     point, pair, squares, indices = query
-    block, labels, offset, scale = references
+    block, labels, offset, scale, shift = references
     while at < end and queue[0, at] < edge:
-        (limit, pair_limit), size = _worst(squares, pair, scale), 0
+        (limit, pair_limit), size = _worst(squares, pair, scale, shift), 0
         while at < end and size < 4:
-            j, bound = queue[0, at], queue[1, at]
-            if bound <= limit or (bound <= pair_limit and (labels[j] == pair[0] or labels[j] == pair[1])):
+            j, least = queue[0, at], queue[1, at]
+            if least <= limit or (least <= pair_limit and (labels[j] == pair[0] or labels[j] == pair[1])):
                 four[size:] = j
                 size += 1
             at += 1
@@ -166,7 +172,7 @@ def scan(
     start: int,
     stop: int,
     rows: ndarray,
-    sketched: tuple,
+    bounds: ndarray,
     limits: tuple[int, int, int],
     queries: tuple,
     references: tuple,
@@ -180,33 +186,30 @@ def scan(
     wait in a queue, and are measured one cache-sized span of the block at a time.
     """
     patience, capacity, cache_bytes = limits
-    products, own, terms = sketched
     points, pairs, squares, indices = queries
-    block, labels, _, scale = references
-    n, k = len(block), squares.shape[2]
-    bounds = np.full((2, -(-n // STRIDE) * STRIDE), BARRED, np.int32)
-    every, paired, marks = bounds[0], bounds[1], np.empty(bounds.shape[1], np.uint8)
-    least, four = np.empty(64 * (k // 16 + 1), np.int32), np.empty(4, np.int64)
+    block, labels, _, scale, shift = references
+    n, k, barred = len(block), squares.shape[2], bounds.dtype.type(np.iinfo(bounds.dtype).max)
+    paired, marks = np.empty(n, bounds.dtype), np.zeros(-(-n // STRIDE) * STRIDE, np.uint8)
+    least, four = np.empty(128 * (k // 16 + 1), bounds.dtype), np.empty(4, np.int64)
     queue = np.empty((2, min(capacity, (stop - start) * n) + n), np.int32)
     heads, tails = np.empty(stop, np.int64), np.empty(stop, np.int64)
     first, used = start, 0
     for at in range(start, stop):
-        row, pair = rows[at], pairs[rows[at]]
+        row, pair, every = rows[at], pairs[rows[at]], bounds[at]
         query, before = (
             (points[row], pair, squares[row], indices[row]),
             (squares[row].copy(), indices[row].copy()),
         )
-        _bound(products[at], own[at], terms, every)
         if pair[0] >= 0:
             original, predicted = pair[0], pair[1]
             for j in range(n):
-                paired[j] = every[j] | (BARRED * ((labels[j] != original) & (labels[j] != predicted)))
+                paired[j] = every[j] | (barred * ((labels[j] != original) & (labels[j] != predicted)))
         for step in range(2):
-            limit, pair_limit = _worst(squares[row], pair, scale)
+            limit, pair_limit = _worst(squares[row], pair, scale, shift)
             if step == 0:
                 limit = min(limit, _seed_limit(every, least, k))
                 pair_limit = min(pair_limit, _seed_limit(paired, least, k)) if pair[0] >= 0 else pair_limit
-            count = _collect(bounds, limit, pair_limit, marks, queue[0, used:])
+            count = _collect(every, paired, limit, pair_limit, marks, queue[0, used:])
             done[at] = count <= patience
             if not done[at]:
                 _copy(before[0], squares[row])
@@ -215,7 +218,7 @@ def scan(
                 break
             for i in range(used, used + count):
                 j = queue[0, i]
-                queue[1, i], every[j], paired[j] = every[j], BARRED, BARRED
+                queue[1, i], every[j], paired[j] = every[j], barred, barred
             if step == 0:
                 _offer(queue, used, used + count, n, query, references, four)
         heads[at], tails[at] = used, used + count

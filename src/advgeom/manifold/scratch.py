@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+LINE = 64  # arrays start on a cache line: a load that straddles two costs double
+
 
 class Scratch:
     """One buffer per role. Asking for a role again gives up what it held before."""
@@ -16,10 +18,10 @@ class Scratch:
 
     def __call__(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if role not in self.buffers or len(self.buffers[role]) < size:
+        if role not in self.buffers or len(self.buffers[role]) < size + LINE:
             self.buffers.pop(role, None)
-            spare = min(size, 64 << 20)  # costs nothing until touched
-            self.buffers[role] = torch.from_numpy(
-                np.empty(size + spare, np.uint8)
-            )  # NumPy asks for huge pages
-        return self.buffers[role][:size].view(dtype).view(shape)
+            spare = LINE + min(size, 64 << 20)  # costs nothing until touched
+            # NumPy asks for huge pages.
+            self.buffers[role] = torch.from_numpy(np.empty(size + spare, np.uint8))
+        first = -self.buffers[role].data_ptr() % LINE
+        return self.buffers[role][first : first + size].view(dtype).view(shape)

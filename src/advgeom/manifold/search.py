@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +13,13 @@ from advgeom.core.kernels import over_rows
 from advgeom.core.precision import full_precision
 from advgeom.manifold.scan import merge, scan, unheap
 from advgeom.manifold.scratch import Scratch
-from advgeom.manifold.sketch import Codes, Sketch, raw, sketches
+from advgeom.manifold.sketch import Sketch, sketches
 
 CODE_BYTES = 90 << 20  # the references' codes that exist at one time
-TILE_BYTES = 48 << 20  # the queries' codes and products that exist at one time
+TILE_BYTES = 24 << 20  # the queries' codes and bounds that exist at one time
 CACHE_BYTES = 8 << 20  # the references that all queries measure before any goes on to the next ones
 QUEUE = 1 << 20  # candidates that wait for that
-PRODUCTS_PER_DISTANCE = 14  # one exact distance takes as long as this many entries of a matrix product
+PRODUCTS_PER_DISTANCE = 14, 60  # the products of two codes, fine or coarse, that cost one exact distance
 
 
 def neighbours(queries: Any, reference: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -82,8 +83,8 @@ class Search:
         if not len(self.queries):
             return
         with full_precision():
-            self.ladder = self.ladder or sketches(block, len(self.queries), self.scratch)
-            labels = torch.zeros(len(block)) if labels is None else labels
+            self.ladder = self.ladder or sketches(block, len(self.queries))
+            labels = torch.from_numpy(np.zeros(len(block), np.int32)) if labels is None else labels
             self._descend(self.ladder, torch.arange(len(self.queries)), block, labels.int(), self.seen)
         self.seen += len(block)
 
@@ -105,9 +106,9 @@ class Search:
         over_rows(unheap, len(squares), squares.numpy(), indices.numpy(), grain=256)
         return self.squares.sqrt_(), self.indices
 
-    def _encode(self, sketch: Sketch, points: Tensor, role: str) -> Codes:
-        codes = sketch.encode(points, self.scratch, role)
-        if not bool(points[codes.terms[0].isinf()].isfinite().all()):
+    def _encode(self, sketch: Sketch, points: Tensor, references: bool) -> tuple[Any, np.ndarray]:
+        codes = sketch.encode(points, self.scratch, references=references)
+        if not np.isfinite(points.numpy()[np.isinf(codes[1][0])]).all():
             raise AdvgeomError(
                 f"{self.name} has NaN or infinite values, which have no distance. Leave those out."
             )
@@ -118,9 +119,11 @@ class Search:
     ) -> None:
         sketch, *finer = ladder
         room = min(CODE_BYTES, (8 + len(rows) // 2) << 20)  # few queries do not repay much fresh memory
-        spans = math.ceil(len(block) * sketch.width * sketch.dtype.itemsize / room)
+        spans = math.ceil(len(block) * sketch.code_bytes / room)
         for part, classes in zip(block.chunk(spans), labels.chunk(spans), strict=True):
-            patience = 4 * self.k + len(part) // PRODUCTS_PER_DISTANCE if finer else len(part)
+            patience = (
+                4 * self.k + len(part) // PRODUCTS_PER_DISTANCE[finer[0].coarse] if finer else len(part)
+            )
             useful = any(sketch is other for other in self.ladder)
             left = self._settle(sketch, rows, part, classes, offset, patience) if useful else rows
             if len(left) > 0.9 * len(self.queries):
@@ -133,19 +136,16 @@ class Search:
         self, sketch: Sketch, rows: Tensor, block: Tensor, labels: Tensor, offset: int, patience: int
     ) -> Tensor:
         """Merge `block` into the lists of `rows`, and return the rows for which the bound was too loose."""
-        codes, left = self._encode(sketch, block, "codes"), []
+        codes, left = self._encode(sketch, block, True), []
         limits = patience, QUEUE, CACHE_BYTES
-        row_bytes = (len(block) + sketch.width) * sketch.dtype.itemsize
+        row_bytes = len(block) * (2 if sketch.coarse else 4) + sketch.code_bytes
         for tile in rows.chunk(math.ceil(len(rows) * row_bytes / TILE_BYTES)):
             first, last = int(tile[0]), int(tile[-1])
             queries = self.queries[first : last + 1] if last - first < len(tile) else self.queries[tile]
-            own = self._encode(sketch, queries, "own codes")
-            products = self.scratch("products", len(tile), len(block), dtype=sketch.dtype)
-            torch.mm(own.values, codes.values.T, out=products)
+            bounds = sketch.bounds(self._encode(sketch, queries, False), codes, self.scratch)
             done = torch.empty(len(tile), dtype=torch.bool)
-            bounds = raw(products), sketch.query_terms(own, codes).numpy(), codes.terms.numpy()
             state = tuple(t.numpy() for t in (self.queries, self.pairs, self.squares, self.indices))
-            references = block.numpy(), labels.numpy(), offset, sketch.scale**2
+            references = block.numpy(), labels.numpy(), offset, sketch.scale**2, 32 - 8 * bounds.itemsize
             over_rows(scan, len(tile), tile.numpy(), bounds, limits, state, references, done.numpy(), grain=8)
             left.append(tile[~done])
         return torch.cat(left)

@@ -1,17 +1,19 @@
 """Short or coarse codes for points, whose products give a rigorous lower bound on every distance.
 
-Take centred points q and x and any matrix P with no singular value above 1. With z = P x and
-r^2 = |x|^2 - |z|^2, Cauchy-Schwarz gives q.x <= z_q.z_x + r_q r_x. A code c is z as computed and
-rounded, with |c - z| <= e |x|. If S is the computed product of two codes, then
+For any matrix P with no singular value above 1, the map f(x) = (P x, sqrt(|x|^2 - |P x|^2)) stretches no
+distance. A code c is a centred point, or f of it, as computed and rounded; e bounds how far that moved it.
+If S is the computed product of two codes, the triangle inequality gives
 
-    |q - x|^2 >= |q|^2 + |x|^2 - 2 (S + u |S| + E |q| |x| + r_q r_x),   E = (1 + e_q)(1 + e_x)(1 + g) - 1,
+    |q - x| >= sqrt((1 - g) (|c_q|^2 + |c_x|^2) - 2 S) - e_q - e_x,
 
-where u is the rounding of S to its type and g the worst error of a float32 sum in any order
-(Higham, Accuracy and Stability of Numerical Algorithms, section 3.1). A poor P costs time, never a neighbour.
+where g is the worst error of a float32 sum in any order (Higham, Accuracy and Stability of Numerical
+Algorithms, section 3.1). A poor P or a coarse code costs time, never a neighbour.
 """
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,94 +21,121 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.kernels import kernel, over_rows
-from advgeom.core.model import has_bfloat16
+from advgeom.manifold.integers import COLUMNS, LANES, ROWS, SEGMENT, has_vnni, multiply, quantise
+from advgeom.manifold.scan import bound_rows
 from advgeom.manifold.scratch import Scratch
 
 UNIT = 2.0**-24  # the rounding of float32
 SLICE = 2304  # features per partial sum of a projection: the worst rounding error grows with a sum's length
 SAMPLE = 2048  # rows from which the centre and the basis are estimated
+PROJECTED = 1 << 23  # values that are rounded and projected at a time
+REPAID = 1 << 17, 1 << 22  # the queries' values that repay a basis, for fine and for coarse codes
+NO_TERMS = (np.empty((2, 0), np.float32),) * 2
 
 
-def raw(codes: Tensor) -> ndarray:
-    """Codes or their products as the kernels take them: bfloat16 as its bits."""
-    return (codes.view(torch.uint16) if codes.dtype == torch.bfloat16 else codes).numpy()
-
-
-@dataclass(frozen=True)
-class Codes:
-    values: Tensor  # (n, width)
-    terms: Tensor  # (3, n): |x|^2 from below, |x| and r from above
-    error: float  # the largest e
+class Codes(NamedTuple):
+    values: Any  # a float32 matrix, or a code of `integers`
+    squares: ndarray  # |c|^2
+    errors: ndarray  # e
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """A way to encode points: centre, scale by a power of two, project on `basis` if any, and round."""
+    """A way to encode points: centre, scale by a power of two, shorten by `basis` if any, and round."""
 
     centre: Tensor
     scale: float
-    dtype: torch.dtype
+    coarse: bool  # 8-bit integers, and not float32
     basis: Tensor | None = None
 
     @property
     def width(self) -> int:
-        return len(self.centre if self.basis is None else self.basis)
+        return len(self.centre) if self.basis is None else len(self.basis) + 1
 
-    def encode(self, points: Tensor, scratch: Scratch, role: str = "codes") -> Codes:
-        values = scratch(role, len(points), self.width, dtype=self.dtype)
-        if self.basis is None:
-            squares, lost = _round(points, self.centre, self.scale, values)
-            rests, drift = torch.zeros_like(squares), 0.0
+    @property
+    def code_bytes(self) -> int:
+        return self.width * (1 if self.coarse else 4)
+
+    def encode(self, points: Tensor, scratch: Scratch, *, references: bool) -> tuple[Any, ndarray]:
+        """The codes, and the bound's terms: (1 - g) |c|^2, or -inf where float32 could overflow; and e."""
+        centre, scale, moved = self.centre, self.scale, np.zeros(1)
+        with np.errstate(all="ignore"):
+            if self.basis is not None:
+                points, moved = self._shorten(points, self.basis, scratch)
+                centre, scale = points.new_zeros(self.width), 1.0
+            role = "codes" if references else "own codes"
+            values, squares, errors = _round(points, centre, scale, self.coarse, references, scratch, role)
+            # The margin of 64 roundings covers the bound's own arithmetic, and 1e-28 covers underflow.
+            slack = math.expm1(((self.width // SEGMENT if self.coarse else self.width) + 64) * UNIT)
+            floors = np.where(squares < 1e30, squares * (1 - slack) - 1e-28, -math.inf)
+            return values, np.stack([floors, errors + moved]).astype(np.float32)
+
+    def bounds(
+        self, queries: tuple[Any, ndarray], references: tuple[Any, ndarray], scratch: Scratch
+    ) -> ndarray:
+        """The bits of a float32 below each squared distance: their upper 16 if the codes are coarse."""
+        (own, codes), terms = (queries[0], references[0]), (queries[1], references[1])
+        m, n = (part.shape[1] for part in terms)
+        out = scratch("products", m, n, dtype=torch.int16 if self.coarse else torch.int32)
+        if self.coarse:
+            over_rows(multiply, m, own, codes, terms, out.numpy(), grain=1 + (1 << 26) // (n * self.width))
         else:
-            projected, squares = self._project(points, self.basis, scratch)
-            kept, lost = _round(projected, projected.new_zeros(self.width), 1.0, values)
-            d = len(self.centre)
-            drift = math.sqrt(self.width) * math.expm1((min(d, SLICE) + d // SLICE + 1) * UNIT)
-            shadows = (kept.sqrt() - drift * squares.sqrt()).clamp_min(0)  # |z| from below
-            rests = (squares - shadows.square()).clamp_min(0).sqrt()
-        usable = squares < 1e30  # float32 could overflow on the others, so their bounds are all zero
-        error = drift + float((lost / (squares + 1e-60)).where(usable, 0).max().sqrt())
-        # The margins cover the rounding of the centring and of the bound's own arithmetic, and underflow.
-        floors = (squares * (1 - 64 * UNIT) - 1e-28).where(usable, -math.inf)
-        return Codes(values, torch.stack([floors, squares.sqrt(), rests]).float(), error)
+            products = torch.mm(own, codes.T, out=out.view(torch.float32))
+            over_rows(bound_rows, m, products.numpy(), terms, grain=1 + (1 << 19) // n)
+        return out.numpy()
 
-    def query_terms(self, queries: Codes, references: Codes) -> Tensor:
-        """(n, 3): what multiplies the references' terms in the bound."""
-        slack = (1 + queries.error) * (1 + references.error) * math.exp((self.width + 1) * UNIT) - 1
-        return (queries.terms * queries.terms.new_tensor([[1], [slack], [1]])).T.contiguous()
+    def _shorten(self, points: Tensor, basis: Tensor, scratch: Scratch) -> tuple[Tensor, ndarray]:
+        """f of the centred points, and how far from it rounding may have moved each."""
+        (n, d), rank = points.shape, len(basis)
+        short, (squares, errors) = scratch("short", n, rank + 1), np.empty((2, n))
+        step = max(256, PROJECTED // d)
+        for rows in (slice(start, start + step) for start in range(0, n, step)):
+            codes = _round(points[rows], self.centre, self.scale, self.coarse, False, scratch, "products")
+            _, squares[rows], errors[rows] = codes
+            if self.coarse:
+                out = short[rows].numpy()
+                over_rows(multiply, len(out), codes.values, self._packed, NO_TERMS, out, grain=4 * ROWS)
+            else:
+                parts = zip(codes.values.split(SLICE, 1), basis.split(SLICE, 1), strict=True)
+                short[rows, :rank] = sum(_product(a.contiguous(), b.contiguous()) for a, b in parts)
+        summed = d // SEGMENT if self.coarse else min(d, SLICE) + d // SLICE
+        drift = math.sqrt(rank) * math.expm1((summed + 4) * UNIT) * np.sqrt(squares)
+        coordinates = short.numpy()[:, :rank]
+        length = np.sqrt(np.einsum("ij,ij->i", coordinates, coordinates), dtype=float)
+        doubt = drift + rank * UNIT * length
+        least, most = (np.sqrt((squares - (length + e).clip(0) ** 2).clip(0)) for e in (doubt, -doubt))
+        short.numpy()[:, rank] = (least + most) / 2
+        return short, errors + drift + (most - least) / 2
 
-    def _project(self, points: Tensor, basis: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
-        """The centred points' coordinates and squared norms."""
-        n, d = points.shape
-        projected, squares = scratch("projected", n, len(basis)).zero_(), torch.zeros(n, dtype=torch.float64)
-        step = 4096
-        for first in range(0, d, SLICE):
-            centre, part = self.centre[first : first + SLICE], basis[:, first : first + SLICE].contiguous()
-            for start in range(0, n, step):
-                rows = slice(start, start + step)
-                centred = scratch("products", len(points[rows]), len(centre))
-                squares[rows] += _round(points[rows], centre, self.scale, centred, first)[0]
-                projected[rows] += _product(centred, part)
-        return projected, squares
+    @cached_property
+    def _packed(self) -> tuple[ndarray, ...]:
+        """The basis as integers with one more row of zeros, shrunk until again it stretches nothing."""
+        assert self.basis is not None
+        basis, zero = torch.nn.functional.pad(self.basis, (0, 0, 0, 1)), torch.zeros(len(self.centre))
+        own, packed = (_round(basis, zero, 1, True, side, Scratch(), "").values for side in (False, True))
+        gram = np.empty((len(basis), len(basis)), np.float32)
+        multiply(0, len(gram), own, packed, NO_TERMS, gram)
+        error = 2 * len(gram) * (len(zero) // SEGMENT + 64) * UNIT
+        packed[1][:, : len(basis)] /= math.sqrt(
+            torch.linalg.eigvalsh(torch.from_numpy(gram).double())[-1] + error
+        )
+        return packed
 
 
-def sketches(points: Tensor, queries: int, scratch: Scratch) -> list[Sketch]:
+def sketches(points: Tensor, queries: int) -> list[Sketch]:
     """The sketches worth trying on references like `points`, the cheapest and loosest first."""
     n, d = points.shape
     sample = points[:: max(1, n // min(SAMPLE, max(64, (1 << 24) // d)))]
-    centre = sample[:: max(1, len(sample) // 256)].mean(0)
-    spread = float((sample[:64] - centre).abs().max())
-    scale = 2.0 ** -min(max(math.frexp(spread)[1], -120), 120)
-    fine = Sketch(centre, scale, torch.float32)
-    ladder = (
-        [replace(fine, dtype=torch.bfloat16), fine]
-        if d > 32 and has_bfloat16(torch.device("cpu"))
-        else [fine]
-    )
-    rank = min(16 * round(math.sqrt(queries) / 4), d // 64 * 16, len(sample) // 64 * 16)
-    if d < 512 or n < 8192 or rank < 64:
+    with np.errstate(all="ignore"):  # NumPy, because torch's threads would go on spinning beside ours
+        centre = sample.numpy()[:: max(1, len(sample) // 256)].mean(0)
+        spread = float(abs(sample.numpy()[:64] - centre).max())
+    fine = Sketch(torch.from_numpy(centre), 2.0 ** -min(max(math.frexp(spread)[1], -120), 120), False)
+    coarse = d > 32 and has_vnni()
+    ladder = [replace(fine, coarse=True), fine] if coarse else [fine]
+    rank = min(64 * round(math.sqrt(queries) / (8 if coarse else 16)), d // 256 * 64, len(sample) // 256 * 64)
+    if n < 8192 or not 64 <= rank <= queries / 3 or queries * d < REPAID[coarse]:
         return ladder
-    basis = _basis(fine.encode(sample, scratch).values, rank)
+    basis = _basis((sample - fine.centre).mul_(fine.scale).float(), rank - 1)
     return ladder if basis is None else [replace(ladder[0], basis=basis), *ladder]
 
 
@@ -134,38 +163,31 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _round(
-    points: Tensor, centre: Tensor, scale: float, out: Tensor, first: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Write (points[:, first:] - centre) scale to `out`; return its squared norms, and its rounding's."""
-    sums = torch.empty(2, len(points), dtype=torch.float64)
-    arrays = points.numpy(), first, centre.numpy(), np.float32(scale), raw(out), sums.numpy()
-    over_rows(_round_rows, len(points), *arrays, grain=1 + (1 << 18) // len(centre))
-    return sums[0], sums[1]
+    points: Tensor, centre: Tensor, scale: float, coarse: bool, packed: bool, scratch: Scratch, role: str
+) -> Codes:
+    """(points - centre) scale, in the memory of `role`."""
+    n, d = points.shape
+    sums, grain = np.zeros((2, n)), 1 + (1 << 18) // d
+    arguments = points.numpy(), centre.numpy(), np.float32(scale)
+    if coarse:
+        rows, segments = -(-(n + ROWS) // COLUMNS) * COLUMNS, -(-d // SEGMENT)  # a tile reads whole rows
+        integers = scratch(role, rows, -(-d // 4) * 4, dtype=torch.int8).numpy()
+        values: Any = integers, np.zeros((segments, rows), np.float32), np.zeros((segments, rows), np.int32)
+        over_rows(quantise, -(-n // LANES), *arguments, packed, values, sums, grain=1 + grain // LANES)
+    else:
+        values = scratch(role, n, d)
+        over_rows(_centre_rows, n, *arguments, values.numpy(), sums[0], grain=grain)
+    # The margins cover the rounding of the error's own sum, that of the centring, and underflow.
+    return Codes(values, sums[0], 1.001 * np.sqrt(sums[1]) + 8 * UNIT * np.sqrt(sums[0]) + 1e-14)
 
 
 @kernel
-def _round_rows(
-    start: int,
-    stop: int,
-    points: ndarray,
-    first: int,
-    centre: ndarray,
-    scale: float,
-    out: ndarray,
-    sums: ndarray,
+def _centre_rows(
+    start: int, stop: int, points: ndarray, centre: ndarray, scale: float, out: ndarray, squares: ndarray
 ) -> None:
     for row in range(start, stop):
-        point, code, square, lost = points[row, first:], out[row], 0.0, 0.0
-        if out.itemsize == 2:
-            for j in range(len(centre)):
-                value = np.float32((point[j] - centre[j]) * scale)
-                bits = np.uint32((np.float32(value).view(np.uint32) + 0x8000) & 0xFFFF0000)
-                code[j] = bits >> 16
-                square += np.float64(value) ** 2
-                lost += np.float64(value - np.uint32(bits).view(np.float32)) ** 2
-        else:
-            for j in range(len(centre)):
-                value = np.float32((point[j] - centre[j]) * scale)
-                code[j] = value
-                square += np.float64(value) ** 2
-        sums[0, row], sums[1, row] = square, lost
+        point, code, square = points[row], out[row], 0.0
+        for j in range(len(centre)):
+            code[j] = value = np.float32((point[j] - centre[j]) * scale)
+            square += np.float64(value) ** 2
+        squares[row] = square
