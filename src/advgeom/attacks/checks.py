@@ -21,7 +21,7 @@ from advgeom.attacks.run import chunk_rows, search
 from advgeom.attacks.square import ShrinkingSquare
 from advgeom.attacks.strengthen import Noise, again, from_twin
 from advgeom.core.adversarial import Adversarial, median
-from advgeom.core.classifier import Classifier, classifier, decide, magnitude
+from advgeom.core.classifier import Classifier, classifier, decide
 from advgeom.core.inputs import (
     Bounds,
     as_inputs,
@@ -128,9 +128,7 @@ def check(
 
 def _inspect(net: Classifier, domain: Domain, adv: Adversarial, y: Tensor) -> Iterator[Finding]:
     """Tests on the outputs and gradients themselves."""
-    logits = net.logits(adv.inputs)
-    scale = magnitude(logits)
-    varying = _share((net.logits(adv.inputs) - logits).abs().amax(1) > max(1e-5, net.precision) * scale)
+    logits, varying = net.logits(adv.inputs), _share(net.varying(adv.inputs))
     yield _finding(
         "repeatable", varying, 0, f"The output differs between two passes for {varying:.0%} of the inputs."
     )

@@ -4,7 +4,6 @@ import math
 import numbers
 import warnings
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -105,14 +104,11 @@ def search(
     per_row = {"logits": logits, "label": label, "rival": targets, "slack": _slack(logits, net), "key": key}
     flat = torch.zeros_like(already)
 
-    @cache
-    def fast() -> Classifier:
-        with reseeded(net.model, seed):  # not from the stream of whichever chunk asks first
-            return accelerated(net)
-
     def work(rows: Tensor) -> list[Tensor]:
         taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
-        task = _task(fast(), goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
+        with reseeded(net.model, seed):  # not from the stream of whichever chunk asks first
+            fast = accelerated(net)
+        task = _task(fast, goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
         method.run(task)
         (won, fresh), ledger = _confirm(net, task), task.ledger
         return [t.cpu() for t in (won, ledger.best[won], fresh[won], ledger.slope == 0, ledger.queries)]

@@ -1,55 +1,78 @@
-"""A faster stand-in for a convolutional network: channels-last layout and folded batch norm.
+"""A faster stand-in for a network: channels-last layout, folded batch norm, and quicker common layers.
 
-The user's model is never touched. A stand-in is used only if it gives the same logits, and attacks
+The user's model is never touched. A stand-in is used only if it gives the same values, and attacks
 confirm their results on the model itself.
 """
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from itertools import chain, product
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
-from advgeom.core import gray_convolution
+from advgeom.core import gray_convolution, packed_linear
 from advgeom.core.classifier import Classifier
+from advgeom.core.layers import Layer, capture
+from advgeom.core.model import Model, owner
 
 
-def accelerated(original: Classifier) -> Classifier:
-    """A classifier that computes the same function, faster where that is possible."""
-    model = original.model
-    if not isinstance(model, nn.Module) or not _suits(model, original.sample):
-        return original
-    expected = original(original.sample)
-    for fold, lenient in ((True, False), (True, True), (False, False), (False, True)):
+def accelerated(original: Classifier, layers: Sequence[Layer] = ()) -> Classifier:
+    """A classifier with the same logits, or else the same activations at `layers`: faster if possible."""
+    wanted, fast = tuple(layers), copy.copy(original)
+    if wanted not in original.stand_ins:
+        original.stand_ins[wanted] = _choose(original, wanted)
+    fast.model = original.stand_ins[wanted]
+    return original if fast.model is original.model else fast
+
+
+def turns(net: Classifier) -> bool:
+    """Whether a stand-in puts the channels last, where convolution and pooling run several times faster."""
+    return net.sample.ndim == 4 and any(type(part) is nn.Conv2d for part in owner(net.model).modules())
+
+
+def _choose(net: Classifier, layers: Sequence[Layer]) -> Model:
+    def shown(model: Model) -> list[Tensor]:
+        return capture(model, net.sample, layers) if layers else [net.read(model, net.sample.clone())]
+
+    model, turned = net.model, turns(net)
+    if not isinstance(model, nn.Module) or net.dtype != torch.float32 or net.passes > 1 or _watched(model):
+        return model
+    if not (turned or packed_linear.suitable(model)):
+        return model
+    expected, normed = shown(model), any(type(part) is nn.BatchNorm2d for part in model.modules())
+    folds = (True, False) if turned and normed and not layers else (False,)
+    for fold, lenient in product(folds, (False, True)[: 1 + turned]):
         # Any model may be here: one that cannot be copied, or fails in the new layout, stays as it is.
         with suppress(Exception):
-            fast = copy.copy(original)
-            fast.model = _ChannelsLast(_rebuild(model, original.sample, fold), lenient)
-            if (fast(original.sample) - expected).abs().max() <= 1e-5 * expected.abs().max():
-                return fast
-    return original
+            twin = _rebuild(model, net.sample, fold)
+            if turned:  # a cycle would keep the copied weights until the next full collection
+                twin.forward = partial(_turned, WeakMethod(twin.forward), lenient)
+            pairs = zip(expected, shown(twin), strict=True)
+            if all((b - a).abs().max() <= 1e-5 * a.abs().max() for a, b in pairs):
+                return twin
+    return model
 
 
-def _suits(model: nn.Module, sample: Tensor) -> bool:
-    """Float32 images through plain convolutions, with no hooks that expect to see every pass."""
-    parts = list(model.modules())
-    return (
-        sample.ndim == 4
-        and sample.dtype == torch.float32
-        and any(type(part) is nn.Conv2d for part in parts)
-        and not any(
-            part._forward_hooks or part._forward_pre_hooks or hasattr(part, "_orig_mod") for part in parts
-        )
+def _watched(model: nn.Module) -> bool:
+    """Whether a hook, a compiler or a replaced `forward` expects to see every pass."""
+    return any(
+        part._forward_hooks
+        or part._forward_pre_hooks
+        or hasattr(part, "_orig_mod")
+        or "forward" in vars(part)
+        for part in model.modules()
     )
 
 
-def _rebuild(model: nn.Module, sample: Tensor, fold: bool) -> nn.Module:
+def _rebuild(model: nn.Module, sample: Tensor, fold: bool) -> Any:
     """A copy that shares all weights except those of its convolutions."""
     twin = copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})
     for conv, norm in _foldable(twin, sample) if fold else ():
@@ -58,12 +81,25 @@ def _rebuild(model: nn.Module, sample: Tensor, fold: bool) -> nn.Module:
             conv.weight, conv.bias, *statistics, norm.weight, norm.bias
         )
         norm.forward = lambda x: x
-    for conv in twin.modules():
-        if type(conv) is nn.Conv2d:
-            conv.weight = nn.Parameter(_channels_last(conv.weight), requires_grad=False)
-            if gray_convolution.suits(conv):
-                conv.forward = gray_convolution.forward_of(conv)  # type: ignore[method-assign,assignment]
+    quicker: dict[Any, Any] = {part: packed_linear.forward_of(part) for part in packed_linear.suitable(twin)}
+    for part in twin.modules():
+        if type(part) is nn.Conv2d:
+            part.weight = nn.Parameter(_channels_last(part.weight), requires_grad=False)
+            if gray_convolution.suits(part):
+                quicker[part] = gray_convolution.forward_of(part)
+        elif type(part) is nn.MaxPool2d and repr(part) == repr(nn.MaxPool2d(2)) and not part.return_indices:
+            quicker[part] = _halved
+    for part, forward in quicker.items():
+        part.forward = forward
     return twin
+
+
+def _halved(x: Tensor) -> Tensor:
+    """Max-pooling by two. torch's also notes where each maximum was, which only a gradient needs."""
+    if x.requires_grad or x.shape[-1] % 2 or x.shape[-2] % 2:
+        return nn.functional.max_pool2d(x, 2)
+    rows = x[..., ::2, :].maximum(x[..., 1::2, :])
+    return rows[..., ::2].maximum(rows[..., 1::2])
 
 
 def _foldable(model: nn.Module, sample: Tensor) -> Iterator[tuple[Any, Any]]:
@@ -96,12 +132,6 @@ class _ViewAsReshape(TorchFunctionMode):
         return (Tensor.reshape if func is Tensor.view else func)(*args, **(kwargs or {}))
 
 
-class _ChannelsLast:
-    def __init__(self, model: nn.Module, lenient: bool) -> None:
-        self.model, self.lenient = model, lenient
-
-    def __call__(self, x: Tensor) -> Any:
-        if not self.lenient:
-            return self.model(_channels_last(x))
-        with _ViewAsReshape():
-            return self.model(_channels_last(x))
+def _turned(forward: Any, lenient: bool, x: Tensor) -> Any:
+    with _ViewAsReshape() if lenient else nullcontext():
+        return forward()(_channels_last(x))

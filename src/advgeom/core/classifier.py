@@ -44,7 +44,7 @@ class Classifier:
                 f"The model fails on inputs of shape {tuple(x.shape)} ({cause(error)}). "
                 "Pass inputs shaped as in training."
             ) from error
-        self.passes = 1
+        self.passes, self.stand_ins = 1, dict[Any, Model]()
         logits, self.row_bytes = self._measure()
         self.seen, self.classes = logits, logits.shape[1]
         # The spread of a leading logit between passes, from rounding or a random model: a second
@@ -72,10 +72,15 @@ class Classifier:
         """A copy of `x` as the model takes it. The model may then write to its input."""
         return x.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def varying(self, x: Tensor, tolerance: float = 1e-5) -> Tensor:
+        """Whose logits differ between two passes, by more than that share of the leading ones."""
+        first = self.logits(x)
+        spread = (self.logits(x) - first).nan_to_num(0).abs().amax(1)
+        return spread > max(tolerance, self.precision) * magnitude(first)
+
     def steadied(self) -> "Classifier":
         """For a random model, the mean of several passes: an example must not rest on one lucky draw."""
-        first, second = self(self.sample), self(self.sample)
-        if torch.allclose(first, second, max(1e-3, 4 * self.precision), 1e-5, equal_nan=True):
+        if not self.varying(self.sample, max(1e-3, 4 * self.precision)).any():  # `noise` covers less
             return self
         steady = copy.copy(self)
         steady.passes, steady.noise = RANDOM_PASSES, self.noise / math.sqrt(RANDOM_PASSES)

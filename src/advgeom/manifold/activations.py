@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from advgeom.core.accelerate import accelerated, turns
 from advgeom.core.classifier import Classifier
 from advgeom.core.fingerprints import digest, identify, installation
 from advgeom.core.journal import chunks, journal
-from advgeom.core.layers import Layer, capture, visit
+from advgeom.core.layers import Layer, visit
 from advgeom.core.model import owner
 from advgeom.manifold.kept import Kept, keep
 from advgeom.manifold.reference import Reference
@@ -27,18 +28,15 @@ def width(layer: Layer) -> int:
 
 
 class Activations:
-    """Fills matrices with activations. Every row of one layer has its features in the same order.
-
-    Images go in channels-last if the model then computes the same values: convolutions and
-    pooling keep that layout and run several times faster in it. The model is not changed.
-    """
+    """Fills matrices with activations. Every row of one layer has its features in the same order."""
 
     def __init__(
         self, net: Classifier, reference: Reference, layers: Sequence[Layer], dtype: torch.dtype
     ) -> None:
         self.net, self.reference, self.dtype = net, reference, dtype
-        self.channels_last = net.sample.ndim == 4 and self._takes_channels_last(layers)
-        self.key = reference.key, dtype, self.channels_last, net.batch_size
+        self.fast = accelerated(net, layers)
+        self.turned = self.fast is not net and turns(net)
+        self.key = reference.key, dtype, self.fast is net, net.batch_size
         self.costs = self._costs(layers)
         self.kept: dict[Layer, Kept] = {}
 
@@ -53,7 +51,7 @@ class Activations:
         saving, n, costs = journal.get(), len(self.reference.labels), self.costs
         if not saving or n * max(costs.values()) < DEAR_PASS or self.net.device.type != "cpu":
             return
-        if self.net.steadied() is not self.net:  # a random model has no activations to keep
+        if self.net.varying(self.net.sample).any():  # a random model has no activations to keep
             return
         dear = [layer for layer, cost in costs.items() if cost >= DEAR_VALUE * width(layer)]
         dear.sort(key=lambda layer: width(layer) / costs[layer])
@@ -96,7 +94,7 @@ class Activations:
 
         def run(span: slice) -> None:
             def store(layer: Layer, value: Tensor) -> None:
-                value = value.permute(0, 2, 3, 1) if self.channels_last and value.ndim == 4 else value
+                value = value.permute(0, 2, 3, 1) if self.turned and value.ndim == 4 else value
                 out, value = outs[layer].view(-1, *value.shape[1:]), value[: span.stop - span.start]
                 if slots is None:
                     out[span] = value
@@ -106,23 +104,9 @@ class Activations:
             x = take(rows[span])
             if len(x) < (whole := min(pad, self.net.batches.size)):
                 x = x[torch.arange(whole) % len(x)]
-            visit(self.net.model, self._place(x, self.channels_last), list(outs), store)
+            visit(self.fast.model, self.net.place(x), list(outs), store)
 
         list(self.net.batches.map(run, len(rows)))
-
-    def _place(self, x: Tensor, channels_last: bool) -> Tensor:
-        if not channels_last:
-            return self.net.place(x)
-        return x.to(self.net.device, self.net.dtype, copy=True, memory_format=torch.channels_last)
-
-    def _takes_channels_last(self, layers: Sequence[Layer]) -> bool:
-        usual = capture(self.net.model, self.net.sample, layers)
-        try:
-            turned = capture(self.net.model, self._place(self.net.sample, True), layers)
-        except RuntimeError:  # such as a flattening by `view`
-            return False
-        tolerance = 1000 * torch.finfo(self.dtype).eps
-        return all((a - b).norm() <= tolerance * a.norm() for a, b in zip(usual, turned, strict=True))
 
     def _costs(self, layers: Sequence[Layer]) -> dict[Layer, int]:
         """Roughly the multiplications from an input to each layer. A timing would differ between runs."""
