@@ -3,6 +3,8 @@
 Nothing here imports torch until a command runs, so that `--help` is instant.
 """
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Annotated, Any
@@ -45,6 +47,9 @@ def _program(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input ends it with one line on standard error and exit code 1."""
+    # Walking the objects of torch and Numba, as they load and again at exit, is a third of a short command.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
