@@ -104,3 +104,33 @@ def test_a_first_row_with_gaps_is_no_title(read):
 def test_labels_from_numpy_and_negative_ones_keep_their_order(read):
     table = read("".join(f"1.5e+00,{label:.18e}\n" for label in (-1, -2, 0, 10, 2)))
     assert table.classes == ("-2", "-1", "0", "2", "10")
+
+
+LONG = "id,kind,a,b\n" + "".join(f"r{i},{'pq'[i % 2]},{i},0.5\n" for i in range(tables.HEAD + 50))
+
+
+def test_a_plain_table_is_not_read_cell_by_cell(read, monkeypatch):
+    monkeypatch.delattr(tables, "_numbers")
+    table = read(LONG.replace(",q,", ',"q, r",').replace("\n", "\r\n"), label="kind")
+    assert table.classes == ("p", "q, r")
+    x, y = torch.cat([table.x_train, table.x_test]), torch.cat([table.y_train, table.y_test])
+    assert sorted(x[:, 0].tolist()) == list(range(tables.HEAD + 50))
+    assert torch.equal(x[:, 0] % 2, y.float())
+
+
+@pytest.mark.parametrize("row", ['r, "q",-7,1', 'r,q,"-7",TRUE', "# the end\nr,q,\N{MINUS SIGN}7,1\n,,,"])
+def test_unusual_cells_far_down_are_read(read, row):
+    table = read(LONG + row, label="kind")
+    assert table.classes == ("p", "q")
+    assert [-7, 1] in torch.cat([table.x_train, table.x_test]).tolist()
+
+
+@pytest.mark.parametrize("row", ["r,q,7,nan", "r,q,7,", "r,,7,1", "r,q,7,1,2", "r,q,7"])
+def test_faults_far_down_are_refused_by_line(read, row):
+    with pytest.raises(AdvgeomError, match=f"line {tables.HEAD + 52},"):
+        read(LONG + row, label="kind")
+
+
+def test_a_rare_class_in_the_first_row_is_no_header(read):
+    table = read("1,y\n" + "2,n\n" * tables.HEAD + "3,y\n")
+    assert len(table.y_train) + len(table.y_test) == tables.HEAD + 2

@@ -21,6 +21,7 @@ from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data, number, split
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
 MAX_BYTES = 200_000_000
+HEAD = 200  # rows that show the delimiter, and the layout of a plain table
 LABELS, SPLIT = ("label", "labels", "class", "target", "y"), "split"
 TRUTHS = {"true": "1", "false": "0"}
 IGNORED = re.compile(r"|id|index|unnamed: \d+")  # row numbers
@@ -61,7 +62,21 @@ def read_tables(files: Sequence[Path], name: str, label: str | None) -> Data:
 
 
 def _read(path: Path, label: str | None) -> Table:
-    delimiter, records = _records(path)
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise AdvgeomError(
+            f"{path} has {size / 1e6:,.0f} MB, and a table's limit is {MAX_BYTES / 1e6:.0f} MB. "
+            "Use fewer rows, or save the arrays as .npz."
+        )
+    text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
+    text = unicodedata.normalize("NFC", text)
+    with suppress(ValueError):
+        return _table(path, text, label, plain=True)
+    return _table(path, text, label, plain=False)
+
+
+def _table(path: Path, text: str, label: str | None, *, plain: bool) -> Table:
+    """If `plain`, only the head is read cell by cell, and anything unusual below it is a ValueError."""
+    delimiter, records = _records(path, text, HEAD if plain else None)
     first, width = next(iter(records.values())), max(map(len, records.values()))
     if headed := _is_header(path, first, list(records.values())[1:], label):
         del records[next(iter(records))]
@@ -72,17 +87,14 @@ def _read(path: Path, label: str | None) -> Table:
     columns = list(zip(*(row + [""] * (width - len(row)) for row in records.values()), strict=True))
 
     def refuse(column: int, value: str, cure: str) -> AdvgeomError:
-        line, came = lines[columns[column].index(value)], repr(value[:40]) if value else "nothing"
+        line = "?" if plain else lines[columns[column].index(value)]  # a plain table is then read again
+        came = repr(value[:40]) if value else "nothing"
         return AdvgeomError(f"{path}, line {line}, has {came} under {names[column]!r}. {cure}")
 
-    used = [i for i in range(width) if any(columns[i]) or (headed and keys[i])]
-    used = used[1:] if used and IGNORED.fullmatch(keys[used[0]]) else used
-    testing = None
+    filled = [i for i in range(width) if any(columns[i]) or (headed and keys[i])]
+    used = filled[1:] if filled and IGNORED.fullmatch(keys[filled[0]]) else filled[:]
     if SPLIT in keys:
-        used.remove(at := keys.index(SPLIT))
-        if odd := [cell for cell in columns[at] if cell.lower() not in TRAIN_NAMES + TEST_NAMES]:
-            raise refuse(at, odd[0], "Write train or test there.")
-        testing = [cell.lower() in TEST_NAMES for cell in columns[at]]
+        used.remove(keys.index(SPLIT))
     wanted = [i for i in used if keys[i] in (LABELS if label is None else (label.strip().casefold(),))]
     if label is None and (len(wanted) > 1 or "x" in keys):  # then y is a coordinate
         wanted = [i for i in wanted if keys[i] != "y"]
@@ -95,18 +107,42 @@ def _read(path: Path, label: str | None) -> Table:
     for i in used:
         if not keys[i]:
             raise refuse(i, next(filter(None, columns[i])), "Name that column, or quote the stray delimiter.")
+    if plain:
+        x, words = _plain(text, delimiter, lines[0], names, set(filled) - set(used))
+        columns = [words.get(i, ()) for i in range(width)]
+
+    testing = None
+    if SPLIT in keys:
+        parts = columns[keys.index(SPLIT)]
+        for cell in (cell for cell in parts if cell.lower() not in TRAIN_NAMES + TEST_NAMES):
+            raise refuse(keys.index(SPLIT), cell, "Write train or test there.")
+        testing = [cell.lower() in TEST_NAMES for cell in parts]
     classes = {cell: _class_name(cell) for cell in dict.fromkeys(columns[at])}
     for cell in (cell for cell, name in classes.items() if not name):
         raise refuse(at, cell, "Give each row a class, or name the column of classes with --label.")
-
     try:
-        x = _numbers([columns[i] for i in used], delimiter)
+        x = x if plain else _numbers([columns[i] for i in used], delimiter)
     except _Unreadable as error:
         value, cure = error.args
         raise refuse(next(i for i in used if value in columns[i]), value, cure) from None
     return Table(
         x, tuple(names[i] for i in used) if headed else (), [classes[c] for c in columns[at]], testing
     )
+
+
+def _plain(
+    text: str, delimiter: str, line: int, names: list[str], worded: set[int]
+) -> tuple[np.ndarray, dict[int, tuple[str, ...]]]:
+    """From `line` on, at NumPy's speed: the columns of numbers, and the cells of the `worded` ones."""
+    kinds = [(str(i), object if i in worded else np.float32) for i in range(len(names))]
+    source = io.StringIO(text, newline="")
+    rows = np.loadtxt(source, kinds, None, delimiter, skiprows=line - 1, quotechar='"', ndmin=1)
+    x = np.stack([rows[name] for name, kind in kinds if kind is not object], axis=1)
+    words = {i: tuple(map(str.strip, rows[str(i)])) for i in worded}
+    odd = any(re.search('"|^# |^sep=', cell) or cell == names[i] for i in worded for cell in set(words[i]))
+    if odd or delimiter == ";" or not np.isfinite(x).all():
+        raise ValueError("The table is not plain.")
+    return x, words
 
 
 def _class_name(cell: str) -> str:
@@ -137,30 +173,23 @@ def _is_header(path: Path, row: list[str], below: list[list[str]], label: str | 
     )
 
 
-def _records(path: Path) -> tuple[str, dict[int, list[str]]]:
-    """The delimiter, and the cells by line number, less empty rows, comments and any title."""
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise AdvgeomError(
-            f"{path} has {size / 1e6:,.0f} MB, and a table's limit is {MAX_BYTES / 1e6:.0f} MB. "
-            "Use fewer rows, or save the arrays as .npz."
-        )
-    text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
-    text = unicodedata.normalize("NFC", text)
+def _records(path: Path, text: str, most: int | None) -> tuple[str, dict[int, list[str]]]:
+    """The delimiter, and up to `most` rows by line number, less empty rows, comments and any title."""
 
     def parse(delimiter: str, most: int | None) -> dict[int, list[str]]:
         source = io.StringIO(text[: most and 1 << 20], newline="")
         reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-        rows = ((reader.line_num, [cell.strip() for cell in row]) for row in islice(reader, most))
+        rows = ((reader.line_num, [*map(str.strip, row)]) for row in islice(reader, most))
         return {line: row for line, row in rows if any(row) and not row[0].startswith("sep=")}
 
     def fit(delimiter: str) -> tuple[int, int]:
         """How many of the first rows share the commonest number of cells, and that number."""
-        counts = Counter(sum(map(bool, row)) for row in parse(delimiter, 200).values())
+        counts = Counter(sum(map(bool, row)) for row in parse(delimiter, HEAD).values())
         return max(((rows, cells) for cells, rows in counts.items() if cells > 1), default=(0, 0))
 
     try:
         delimiter = max("\t;|,", key=lambda delimiter: fit(delimiter)[0])  # a comma may be a decimal mark
-        records, cells = parse(delimiter, None), fit(delimiter)[1]
+        records, cells = parse(delimiter, most), fit(delimiter)[1]
     except csv.Error as error:
         raise AdvgeomError(f"{path} is not a table ({error}). Save it as CSV.") from error
     if not cells or all(row[0].startswith("# ") for row in records.values()):
