@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from advgeom.core import packed_linear
+from advgeom.core import products
 from advgeom.core.accelerate import accelerated
 from advgeom.core.classifier import classifier
 from advgeom.core.layers import capture, list_layers
@@ -78,14 +78,13 @@ class Force(nn.Module):
             return torch.autograd.grad(self.energy(x).tanh().sum(), x, create_graph=True)[0]
 
 
+@pytest.mark.skipif(not products.AVAILABLE, reason="needs AVX-512")
 @pytest.mark.parametrize("wrap", [lambda model: model, Force], ids=["plain", "twice differentiated"])
 @pytest.mark.parametrize("shape", [(100,), (3, 100)])
-def test_packed_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monkeypatch):
-    monkeypatch.setattr(packed_linear, "WORK", 0)
+def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monkeypatch):
+    monkeypatch.setattr(products, "WORK", 0)
     layers = nn.Sequential(nn.Linear(100, 90), nn.ReLU(inplace=True), nn.Linear(90, 100, bias=False))
     model, x = nn.Sequential(wrap(layers), nn.Flatten()), torch.rand(9, *shape)
-    if not packed_linear.suitable(model):
-        pytest.skip("needs AVX-512")
     with classifier(model, x) as original, torch.profiler.profile() as run:
         results = [net.gradient(x, lambda z: z[:, 0]) for net in (accelerated(original), original)]
     assert any("_linear_pointwise" in event.name for event in run.events())

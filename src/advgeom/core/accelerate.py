@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
-from advgeom.core import gray_convolution, packed_linear
+from advgeom.core import gray_convolution, products
 from advgeom.core.classifier import Classifier
 from advgeom.core.layers import Layer, capture
 from advgeom.core.model import Model, owner
+
+WIDE = 1 << 13  # weights
 
 
 def accelerated(original: Classifier, layers: Sequence[Layer] = ()) -> Classifier:
@@ -45,7 +47,7 @@ def _choose(net: Classifier, layers: Sequence[Layer]) -> Model:
     model, turned = net.model, turns(net)
     if not isinstance(model, nn.Module) or net.dtype != torch.float32 or net.passes > 1 or _watched(model):
         return model
-    if not (turned or packed_linear.suitable(model)):
+    if not (turned or any(map(_wide, model.modules()))):
         return model
     expected, normed = shown(model), any(type(part) is nn.BatchNorm2d for part in model.modules())
     folds = (True, False) if turned and normed and not layers else (False,)
@@ -61,6 +63,13 @@ def _choose(net: Classifier, layers: Sequence[Layer]) -> Model:
     return model
 
 
+def _wide(part: nn.Module) -> bool:
+    """A linear layer whose product with a large batch `products` can speed up."""
+    return (
+        products.AVAILABLE and type(part) is nn.Linear and part.weight.is_cpu and part.weight.numel() >= WIDE
+    )
+
+
 def _watched(model: nn.Module) -> bool:
     """Whether a hook, a compiler or a replaced `forward` expects to see every pass."""
     return any(
@@ -74,23 +83,23 @@ def _watched(model: nn.Module) -> bool:
 
 def _rebuild(model: nn.Module, sample: Tensor, fold: bool) -> Any:
     """A copy that shares all weights except those of its convolutions."""
-    twin = copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})
+    twin: Any = copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})
     for conv, norm in _foldable(twin, sample) if fold else ():
         statistics = norm.running_mean, norm.running_var, norm.eps
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, *statistics, norm.weight, norm.bias
         )
         norm.forward = lambda x: x
-    quicker: dict[Any, Any] = {part: packed_linear.forward_of(part) for part in packed_linear.suitable(twin)}
     for part in twin.modules():
-        if type(part) is nn.Conv2d:
+        kind = type(part)
+        if kind is nn.Conv2d:
             part.weight = nn.Parameter(_channels_last(part.weight), requires_grad=False)
             if gray_convolution.suits(part):
-                quicker[part] = gray_convolution.forward_of(part)
-        elif type(part) is nn.MaxPool2d and repr(part) == repr(nn.MaxPool2d(2)) and not part.return_indices:
-            quicker[part] = _halved
-    for part, forward in quicker.items():
-        part.forward = forward
+                part.forward = gray_convolution.forward_of(part)
+        elif _wide(part):
+            part.forward = partial(products.linear, weight=part.weight, bias=part.bias)
+        elif kind is nn.MaxPool2d and repr(part) == repr(nn.MaxPool2d(2)) and not part.return_indices:
+            part.forward = _halved
     return twin
 
 

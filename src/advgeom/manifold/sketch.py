@@ -21,6 +21,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.kernels import kernel, over_rows
+from advgeom.core.products import linear
 from advgeom.manifold.integers import COLUMNS, LANES, ROWS, SEGMENT, has_vnni, multiply, quantise
 from advgeom.manifold.scan import bound_rows
 from advgeom.manifold.scratch import Scratch
@@ -97,7 +98,7 @@ class Sketch:
                 over_rows(multiply, len(out), codes.values, self._packed, NO_TERMS, out, grain=4 * ROWS)
             else:
                 parts = zip(codes.values.split(SLICE, 1), basis.split(SLICE, 1), strict=True)
-                short[rows, :rank] = sum(_product(a.contiguous(), b.contiguous()) for a, b in parts)
+                short[rows, :rank] = sum(linear(a, b) for a, b in parts)
         summed = d // SEGMENT if self.coarse else min(d, SLICE) + d // SLICE
         drift = math.sqrt(rank) * math.expm1((summed + 4) * UNIT) * np.sqrt(squares)
         coordinates = short.numpy()[:, :rank]
@@ -142,24 +143,13 @@ def sketches(points: Tensor, queries: int) -> list[Sketch]:
 def _basis(sample: Tensor, rank: int) -> Tensor | None:
     """Roughly the leading principal axes, by subspace iteration; None if they miss much of the variance."""
     held, sample = sample[:64], sample[64:]
-    turned = sample.T.contiguous()
-    mixes = torch.linalg.qr(_product(sample, sample[:: len(sample) // rank][:rank].contiguous())).Q
-    basis = torch.linalg.qr(_product(turned, mixes.T.contiguous())).Q.T.contiguous()
+    mixes = torch.linalg.qr(linear(sample, sample[:: len(sample) // rank][:rank])).Q
+    basis = torch.linalg.qr(linear(mixes.T, sample.T).T).Q.T.contiguous()
     if not (held @ basis.T).square().sum() > 0.7 * held.square().sum():
         return None
     exact = basis.double()
     stretch = (exact @ exact.T).abs().sum(1).max().sqrt()  # Gershgorin: no singular value is larger
     return (exact / (stretch * (1 + 2 * math.sqrt(rank) * UNIT))).float()
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """a b^T as a 1x1 convolution, which torch runs at twice the speed of `mm` on AMD's AVX-512 processors."""
-    whole = len(a) // 16 * 16
-    parts = [a[whole:] @ b.T]
-    if whole:
-        images = a[:whole].view(16, -1, 1, a.shape[1]).permute(0, 3, 1, 2)
-        parts.insert(0, torch.conv2d(images, b[:, :, None, None]).permute(0, 2, 3, 1).reshape(whole, -1))
-    return torch.cat(parts)
 
 
 def _round(

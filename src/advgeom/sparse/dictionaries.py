@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
+from advgeom.core.products import linear
 from advgeom.sparse.lanes import LANES
 
 POWER_STEPS = 40
@@ -32,15 +33,15 @@ class Dictionary:
 
     def analyse(self, x: Tensor) -> Tensor:
         """Each atom's product with each input."""
-        return x @ self.weight.T
+        return linear(x, self.weight)
 
     def synthesise(self, code: Tensor, shape: torch.Size) -> Tensor:
         """The inputs, each of this shape, that the codes stand for: the adjoint of `analyse`."""
-        return code @ self.weight
+        return linear(code, self.weight.T)
 
     def correlate(self, code: Tensor, x: Tensor) -> Tensor:
         """The gradient of <code, analyse(x)> with respect to the weight."""
-        return code.T @ x
+        return linear(code.T, x.T)
 
     def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
         """The product with G = W W^T, in whichever form is cheaper for that many codes."""
@@ -80,7 +81,7 @@ class Dictionary:
     @cached_property
     def gram(self) -> Tensor:
         """G, padded."""
-        return self.atoms @ self.atoms.T
+        return linear(self.atoms, self.atoms)
 
     @cached_property
     def panels(self) -> Tensor:

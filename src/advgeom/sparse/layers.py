@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import as_inputs, require_count, require_positive
+from advgeom.core.products import transformed
 from advgeom.sparse import dynamics
 from advgeom.sparse.dictionaries import Convolution, Dictionary
 from advgeom.sparse.dynamics import Rule, Schedule, holds
@@ -91,7 +92,7 @@ class SparseCoder(nn.Module):
                 energy, gap, u = certify(dictionary, rule, rows, code)
                 courses: list[Tensor] = []
             else:
-                schedule = self._schedule(dictionary if _transformed() else self.snapshots(weight), rule)
+                schedule = self._schedule(dictionary if transformed() else self.snapshots(weight), rule)
                 first = None if start is None else _start(start, dictionary.analyse(rows), batch)
                 u, courses = dynamics.follow(dictionary, schedule, rows, first, record)
                 energy, gap, _ = certify(dictionary, rule, rows, code := rule.code(u))
@@ -111,7 +112,7 @@ class SparseCoder(nn.Module):
         rule, (rows, weight, batch) = self.rule(), self._inputs(x)
         if self.steps is None:
             code = Equilibrium.apply(rows, weight, self.snapshots, rule)
-        elif _transformed():
+        elif transformed():
             return self.infer(x).code
         else:
             dictionary = self.snapshots(weight)
@@ -268,14 +269,9 @@ def unit_atoms(weight: Tensor) -> Tensor:
     return nn.functional.normalize(weight.flatten(1), dim=1, eps=1e-30).view_as(weight)
 
 
-def _transformed() -> bool:
-    """Whether `torch.func` is at work. Its tensors cannot be handed to a kernel, or kept."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def _finite(rows: Tensor) -> bool:
     """By NumPy where possible: torch would wake its threads, whose spinning then slows the kernels."""
-    if rows.is_cpu and not _transformed():
+    if rows.is_cpu and not transformed():
         return bool(np.isfinite(rows.detach().numpy()).all())
     return holds(rows.isfinite())
 
