@@ -198,3 +198,22 @@ def test_the_cache_is_private_and_other_files_are_left_alone(tmp_path, cached):
     run(tmp_path / "out")
     assert all(file.exists() for file in theirs)
     assert [folder.stat().st_mode & 0o077 for folder in (tmp_path / "cache").glob("*/")] == [0]
+
+
+def test_saved_examples_are_confirmed_again(tmp_path, cached):
+    network, x, y = problem()
+
+    def model(inputs):
+        """Once a file exists, it takes each input for the nearest clean one. No fingerprint shows that."""
+        gaps, nearest = (inputs[:, None] - x).flatten(2).norm(dim=2).min(1)
+        return network(x[nearest] if gaps.max() > 1e-3 and (tmp_path / "defend").exists() else inputs)
+
+    def attack():
+        with ag.resumable(tmp_path / "run"):
+            return ag.attack(model, x, y, A.PGD(0.3, steps=5))
+
+    first = attack()
+    assert first.success.any() and torch.equal(attack().examples, first.examples)
+    (tmp_path / "defend").touch()
+    with pytest.raises(ag.AdvgeomError, match="ADVGEOM_CACHE_GB=0"):
+        attack()

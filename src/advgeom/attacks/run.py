@@ -102,7 +102,7 @@ def search(
     status = torch.where(already, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
     examples, queries, pending = x.clone(), torch.ones_like(label), (~already).nonzero()[:, 0]
     per_row = {"logits": logits, "label": label, "rival": targets, "slack": _slack(logits, net), "key": key}
-    flat = torch.zeros_like(already)
+    flat, recalled = torch.zeros_like(already), ~already
 
     def work(rows: Tensor) -> list[Tensor]:
         taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
@@ -110,6 +110,7 @@ def search(
             fast = accelerated(net)
         task = _task(fast, goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
         method.run(task)
+        recalled[rows] = False
         (won, fresh), ledger = _confirm(net, task), task.ledger
         return [t.cpu() for t in (won, ledger.best[won], fresh[won], ledger.slope == 0, ledger.queries)]
 
@@ -122,6 +123,15 @@ def search(
         status[won := rows[confirmed]] = Status.FOUND
         examples[won], logits[won] = best.view(-1, *domain.shape).to(x), fresh.to(logits)
         queries[rows] += spent
+
+    if net.passes == 1 and (recalled := recalled & (status == Status.FOUND)).any():
+        with reseeded(net.model, seed):  # later draws must not depend on what was recalled
+            now = logits.index_put((recalled,), net.logits(examples[recalled]))
+        if not goal.met(now, label, targets)[recalled].all():
+            raise AdvgeomError(
+                "Examples that an earlier run saved no longer fool the model: it depends on something "
+                "outside itself that has changed. Set ADVGEOM_CACHE_GB=0, and use a new folder."
+            )
 
     if warn and (blind := int(flat.sum())):
         warnings.warn(
