@@ -26,7 +26,7 @@ CASES = {}
 
 
 def case(name, quick=None, long=None, *before):
-    """List a generator of rows as NAME/INPUT for each input in the dicts, which give its further arguments."""
+    """List a generator of rows as NAME/INPUT for each input. The dicts give its further arguments."""
 
     def register(function):
         for inputs, is_long in ((quick, False), (long, True)):
@@ -39,7 +39,7 @@ def case(name, quick=None, long=None, *before):
 
 
 def timed(function, patience=0.5):
-    """The least time of up to five calls, which stop once `patience` seconds are used; and the last result."""
+    """The least time of up to five calls, which stop after `patience` seconds; and the last result."""
     time.sleep(0.05)  # lets the last library's threads stop spinning
     times = []
     while len(times) < 5 and sum(times) < patience:

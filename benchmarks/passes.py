@@ -1,14 +1,16 @@
 """The bare cost of a job: count its passes through models, then time as many on the plain models.
 
-python benchmarks/passes.py FILE ARGUMENTS...    runs `advgeom ARGUMENTS...`, and saves its passes in FILE
+python benchmarks/passes.py FILE ARGUMENTS...    runs `advgeom ARGUMENTS...`, and saves its passes there
 """
 
 import math
 import random
+import re
 import sys
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -16,6 +18,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 CALL = nn.Module.__call__
+
+
+def resident(field="VmHWM"):
+    """This process's peak memory in GB, or with "VmRSS" its present memory, as Linux counts them."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
 class Stop(BaseException):
@@ -57,7 +64,7 @@ class Passes:
             yield
 
     def replay(self, patience=0.4):
-        """The time of those passes. If they take longer than `patience`, it is scaled up from a random draw."""
+        """The time of those passes. Beyond `patience` seconds, it is scaled up from a random draw."""
         calls, spent, drawn = list(self.calls.elements()), Counter(), Counter()
         random.Random(0).shuffle(calls)
         for call in calls:
@@ -89,4 +96,4 @@ if __name__ == "__main__":
         with passes.counting():
             main(sys.argv[2:])
     finally:
-        torch.save(vars(passes), sys.argv[1])
+        torch.save((vars(passes), resident()), sys.argv[1])

@@ -29,14 +29,12 @@ TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0
 
 
 def launch(*arguments, **environment):
-    """The wall time of Python with these arguments, its peak memory in GB, and the kernels that it compiled."""
+    """The wall time of Python with these arguments, and how many kernels it compiled."""
     environment, start = os.environ | {"NUMBA_DEBUG_CACHE": "1"} | environment, time.perf_counter()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes) as process:
-        text, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    if status:
-        sys.exit(text)
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, text.count("data saved to")
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return time.perf_counter() - start, done.stdout.count("data saved to")
 
 
 @cache
@@ -52,8 +50,9 @@ def words(line, out):
 def command(size, line, folder=None, **environment):
     with tempfile.TemporaryDirectory() as spare:
         out, counts, passes = Path(folder or spare, "out"), Path(spare, "passes"), Passes()
-        seconds, peak, compiled = launch(HERE / "passes.py", counts, *words(line, out), **environment)
-        vars(passes).update(torch.load(counts, weights_only=False))
+        seconds, compiled = launch(HERE / "passes.py", counts, *words(line, out), **environment)
+        counted, peak = torch.load(counts, weights_only=False)
+        vars(passes).update(counted)
         pages = [f"page {file.stat().st_size / 1e6:.1f} MB" for file in out.glob("report.html")]
     note = ", ".join([f"{peak:.1f} GB", *pages, f"{compiled} kernels compiled"])
     return Row(size, seconds, f"torch, {passes}", importing("torch") + passes.replay(), note)

@@ -1,9 +1,7 @@
 """Neighbours, hulls and the trace beside FAISS and SciPy. The queries are Linf PGD examples."""
 
-import re
 import time
 from functools import cache, partial
-from pathlib import Path
 
 import faiss
 import numpy as np
@@ -11,6 +9,7 @@ import peer_trace as peers
 import subjects
 import torch
 from harness import Row, case, timed
+from passes import resident
 
 import advgeom as ag
 
@@ -111,11 +110,6 @@ def trace(name, n, references, k=100, layers=None):
     yield Row(size, seconds, "hooks, FAISS, NNLS", spent, f"{agree.mean():.1%} agree")
 
 
-def resident(field):
-    """Gigabytes, as Linux counts them."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
-
-
 def shifted(data, n):
     """Batches of the training images, moved by a further pixel each time that they run out."""
     for rows in torch.arange(n).split(1000):
@@ -131,7 +125,7 @@ def memory(key, n):
     reference = shifted(data, int(streamed)) if streamed else (data.x_train, data.y_train)
     before, start = resident("VmRSS"), time.perf_counter()
     path = ag.trace(subjects.model(name), adv, reference=reference)
-    note = f"peak {resident('VmHWM'):.2f} GB, {before:.2f} before"
+    note = f"peak {resident():.2f} GB, {before:.2f} before"
     yield Row(
         f"{int(path.traced.sum()):,} in {path.settings['references']:,}",
         time.perf_counter() - start,

@@ -1,12 +1,12 @@
 """Curvature beside the paper's full grid, and the other measures of neurons beside their passes."""
 
-import resource
 from functools import partial
 
 import subjects
 import torch
 from curvature_grid import agreement, dense_lca, grid_curvature
 from harness import Row, beside_passes, case, timed
+from passes import resident
 
 import advgeom as ag
 from advgeom import response
@@ -70,8 +70,7 @@ def memory(name):
     for planes in (3, 300):
         job = partial(response.population_curvature, model, range(100), weight[:100], 31.77, others=weight)
         seconds, found = timed(partial(job, planes=planes))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        yield Row(f"{len(found.iso):,} planes", seconds, note=f"peak {peak:.0f} MB")
+        yield Row(f"{len(found.iso):,} planes", seconds, note=f"peak {resident():.2f} GB")
 
 
 @case("principal_curvatures", {"tiny": [2], "transformer": [2]})

@@ -22,7 +22,7 @@ DICTIONARIES = (
 
 def rounds(function, x, batch):
     """One batch, or at batch size 1 the first twenty inputs in turn."""
-    return lambda: [function(part) for part in (x[:20].split(1) if batch == 1 else [x[:batch]])][0]
+    return lambda: [function(part) for part in (x[:20].split(1) if batch == 1 else [x[:batch]])]
 
 
 def with_gradient(function):
@@ -47,7 +47,7 @@ def kept_bytes(function, x, *fixed):
 
 
 def against_loops(layer, loops, x, batches, *fixed):
-    """Rows for the code and for the input's gradient, each against the fastest loop. Times are per call."""
+    """Rows for the code and for the input's gradient, against each loop. Times are per call."""
     loop = next(iter(loops.values()))
     notes = (
         f"within {(layer(x[:20]) - loop(x[:20])).abs().max():.0e}",
@@ -65,7 +65,7 @@ def against_loops(layer, loops, x, batches, *fixed):
 
 @case("LCA", *DICTIONARIES)
 def steps(name, *batches):
-    """The dense loop has a ready Gram matrix. The thin one is faster where neurons outnumber inputs twofold."""
+    """The dense loop has a ready Gram matrix. The thin one wins where neurons outnumber inputs twofold."""
     trained, x = subjects.dictionary(name.partition(":")[0])
     weight, threshold = trained.weight.detach(), trained.threshold
     lateral = weight @ weight.T - torch.eye(len(weight))
