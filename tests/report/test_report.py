@@ -15,7 +15,7 @@ from prototypes import prototype_problem
 import advgeom as ag
 from advgeom import report
 from advgeom.report import images, words
-from advgeom.report.findings import findings
+from advgeom.report.audit_findings import findings
 
 NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
 
@@ -42,6 +42,12 @@ def test_the_page_stands_alone_and_names_stay_text(audit):
     assert "What each layer sees" in page and not re.search(
         r"\b(nan|None(?! of))\b", re.sub(r'"data:[^"]*"', "", page)
     )
+
+
+def test_layers_that_have_only_a_number_say_their_kind(audit):
+    path = replace(audit.traces["l2"], layers=["input", "0.1", "relu", "2"])
+    assert words.layer_names(path) == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]
+    assert words.layer_names(replace(path, settings={})) == path.layers
 
 
 def test_many_classes_without_images():

@@ -3,6 +3,7 @@ import json
 import re
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 from prototypes import prototype_problem
@@ -35,9 +36,7 @@ def test_the_command_on_a_dictionary_without_its_data(tmp_path, capsys):
     rows = list(csv.DictReader((tmp_path / "samples.csv").read_text().splitlines()))
     assert [(row["unit"], row["planes"]) for row in rows] == [("7", "8"), ("3", "8")]
     assert float(rows[1]["iso_random"]) == pytest.approx(float(result.curvature.iso[12:].quantile(0.5)))
-    assert (
-        f"{summary['curvature']['exo_origin']:.1%} bend toward it" in (tmp_path / "report.html").read_text()
-    )
+    assert f"{summary['curvature']['exo_origin']:.1%} bend toward" in (tmp_path / "report.html").read_text()
     with pytest.raises(ag.AdvgeomError, match="already holds"):
         ag.neurons(tmp_path / "d", out=tmp_path)
 
@@ -116,3 +115,13 @@ def test_the_audit_finds_a_linear_boundary_flat():
     boundary = audit.boundaries["linf"]
     assert boundary.summary()["measured"] > 5 and boundary.curvature.nan_to_num().abs().max() < 0.01
     assert "How curved is the decision boundary" in report.page(audit) and boundary.plot().axes[0].has_data()
+
+
+def test_a_function_may_compute_in_numpy():
+    def neuron(x):
+        x = np.asarray(x)
+        return np.maximum(x[:, :1] - 0.3 * (x[:, 1:] ** 2).sum(1, keepdims=True), 0)
+
+    result = ag.neurons(neuron, shape=[5], planes=2, scale=1)
+    assert result.preferred[0, 0] > 0.999
+    assert result.summary()["curvature"]["median_iso"] == pytest.approx(0.3, abs=0.01)

@@ -128,7 +128,7 @@ def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[
 
 def show(result: "Audit") -> None:
     """The verdict, what limits it, and one line per attack."""
-    from advgeom.report.words import percent, size, title
+    from advgeom.report.words import layer_names, percent, size, title
 
     summary = result.summary()
     terminal.say(
@@ -146,10 +146,9 @@ def show(result: "Audit") -> None:
     rows = []
     for name, found in {**summary["attacks"], "confident": summary["confident"]}.items():
         if found:
-            path = found["trace"]
-            crossing = (percent(path["crossed"]), path["typical_layer"] or "-") if path else ("-", "-")
-            rows.append(
-                (title(name), percent(found["success_rate"]), size(found["median_distance"]), *crossing)
-            )
+            rows.append([title(name), percent(found["success_rate"]), size(found["median_distance"])])
+            if path := found["trace"]:
+                layers = dict(zip(result.traces[name].layers, layer_names(result.traces[name]), strict=True))
+                rows[-1] += percent(path["crossed"]), layers.get(path["typical_layer"], "-")
     header = "attack", "success", "median distance", "leave their class", "typically at"
-    terminal.table(header, rows, right=(1, 2, 3))
+    terminal.table(header if result.traces else header[:3], rows, right=(1, 2, 3))

@@ -12,6 +12,6 @@ def demo(
     seed: options.Seed = 0,
     as_json: pipeline.Json = False,
 ) -> None:
-    """Train a small network on the bundled digits and audit it, offline."""
+    """Train a small network on bundled digits and audit it, offline."""
     out = options.folder(out, "advgeom-demo", overwrite)
     pipeline.run(partial(advgeom.demo, out=out, overwrite=overwrite, seed=seed), audit.show, out, as_json)

@@ -48,7 +48,7 @@ def neurons(
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
 ) -> None:
-    """Measure the curvature and selectivity of a layer's neurons, and write a report."""
+    """Report the curvature and selectivity of a layer's neurons."""
     out = options.folder(out, "advgeom-neurons", overwrite)
     job = partial(
         advgeom.neurons,
@@ -77,7 +77,7 @@ def neurons(
 def _show(result: "Neurons") -> None:
     from advgeom.report.neurons_page import findings
 
-    terminal.say(f"{result.layer} of {result.model}: {len(result.units):,} of {result.width:,} neurons")
+    terminal.say(f"{result.model}, layer {result.layer}: {len(result.units):,} of {result.width:,} neurons")
     for note in result.notes:
         terminal.say(note, "yellow")
     for finding in findings(result):

@@ -73,9 +73,9 @@ def as_labels(value: Any, n: int, classes: int | None = None, name: str = "y") -
     """Class indices of shape (n,), as int64, each below `classes` if that is given."""
     y = as_tensor(value, name)
     if y.shape not in ((n,), (n, 1)):
+        hint = f"for one-hot labels, {name}.argmax(1)" if y.ndim else "one input is a batch of one, x[None]"
         raise AdvgeomError(
-            f"{name} has shape {tuple(y.shape)}, but {n} inputs need ({n},). "
-            f"Pass one class index per input; for one-hot labels, {name}.argmax(1)."
+            f"{name} has shape {tuple(y.shape)}, but needs ({n},). Pass one class index per input; {hint}."
         )
     if y.is_floating_point() and not bool((y == y.round()).all()):
         raise AdvgeomError(f"{name} has fractional or NaN values. Pass whole class indices.")
@@ -119,6 +119,12 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise AdvgeomError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def require_given_counts(least: int, **counts: Any) -> None:
+    """`require_count` for options whose default is None."""
+    for name, value in counts.items():
+        require_count(name, least if value is None else value, least)
 
 
 def require_positive(name: str, value: Any, *, or_zero: bool = False) -> None:

@@ -9,11 +9,13 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.inputs import as_tensor
 from advgeom.core.model import Model
 from advgeom.core.prepared import root
 
@@ -155,7 +157,7 @@ def _run(
         for name in filter(None, names):
             hooks.enter_context(root(model).get_submodule(name).register_forward_hook(partial(hook, name)))
         output = model(x)
-    arrive(OUTPUT, _first_tensor(output))
+    arrive(OUTPUT, _first_tensor(as_tensor(output, "output") if isinstance(output, np.ndarray) else output))
 
 
 def _probe(model: Model, x: Tensor) -> dict[Site, tuple[Tensor, Site, bool]]:

@@ -12,7 +12,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
-from advgeom.data.dataset import MAX_VALUES, Data
+from advgeom.data.dataset import Data, require_memory
 from advgeom.data.folders import SUFFIXES, describe_image, read_image
 from advgeom.data.published import home
 
@@ -36,8 +36,7 @@ def natural_patches(
     require_count("n", n)
     require_count("size", size)
     require_count("seed", seed, 0)
-    if n * size**2 > MAX_VALUES:
-        raise AdvgeomError(f"{n} patches of {size}x{size} take over {MAX_VALUES >> 28} GB. Ask for fewer.")
+    require_memory(n * size**2, f"{n:,} patches of {size}x{size}", "Ask for fewer.")
     files = _images(home() / "vanhateren" if folder is None else Path(folder))
     few = len(files) < HELD_OUT_EVERY
     files = [file for i, file in enumerate(files, 1) if few or (i % HELD_OUT_EVERY == 0) == held_out]

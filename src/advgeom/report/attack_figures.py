@@ -83,7 +83,7 @@ def confusion(axes: Axes, adv: Adversarial, classes: Sequence[str], colour: str)
             ha="center",
             va="center",
             c=ink,
-            size=6.5,
+            size=6.5 if n > 6 else 9,
             in_layout=False,
         )
     names, font = [words.short(name, 12) for name in classes], 8 if n <= 12 else 6

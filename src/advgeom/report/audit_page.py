@@ -19,8 +19,8 @@ from advgeom.report import (
     trace_figures,
     words,
 )
-from advgeom.report.canvas import panel
-from advgeom.report.findings import attack_traces, findings, goal, lead, moves, spoken
+from advgeom.report.audit_findings import attack_traces, findings, goal, lead, moves, spoken
+from advgeom.report.canvas import Drawing, panel
 from advgeom.report.pages import render
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def page(audit: "Audit") -> str:
     traces = attack_traces(audit)
     junk = {name: audit.traces[name] for name in audit.rubbish if name in audit.traces}
     clean = next((path.controls.get("clean") for path in traces.values()), None)
-    rubbish: list[tuple[Any, ...]] = [
+    rubbish: list[Drawing] = [
         ("Does it land among the predicted class?", trace_figures.share, junk, colours),
         ("How far is it from the training data?", trace_figures.hull, junk, colours, clean),
     ]
@@ -52,7 +52,7 @@ def page(audit: "Audit") -> str:
         "audit.html",
         audit=audit,
         summary=audit.summary(),
-        shape=" \N{MULTIPLICATION SIGN} ".join(map(str, x.shape[1:])),
+        shape=words.shape(x),
         pictured=pictured,
         colours=colours,
         goal=goal(audit),
@@ -110,7 +110,7 @@ def _tiles(audit: "Audit") -> list[tuple[str | None, str, str, str]]:
     return tiles
 
 
-def _accuracy(audit: "Audit") -> list[tuple[Any, ...]]:
+def _accuracy(audit: "Audit") -> list[Drawing]:
     drawings, within = [], audit.summary()["budget"]
     for norm, title in words.NORMS.items():
         curves = {
@@ -125,7 +125,7 @@ def _accuracy(audit: "Audit") -> list[tuple[Any, ...]]:
     return drawings
 
 
-def _neighbours(audit: "Audit") -> list[tuple[Any, ...]]:
+def _neighbours(audit: "Audit") -> list[Drawing]:
     if not (traces := attack_traces(audit)):
         return []
     return [

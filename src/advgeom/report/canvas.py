@@ -55,6 +55,7 @@ STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.8,
     "legend.frameon": False,
 }
+Drawing = tuple[Any, ...]  # (title, draw, *data), as `panel` takes them
 
 
 class Key(NamedTuple):
@@ -87,8 +88,8 @@ def panel(title: str, draw: Callable[..., Any], *data: Any, size: tuple[float, f
     return Panel(title, address(svg.getvalue(), "image/svg+xml"), legend)
 
 
-def sheet(drawings: Sequence[tuple[Any, ...]], columns: int = 3) -> Figure:
-    """One figure of several (title, draw, *data), each as `panel` takes them."""
+def sheet(drawings: Sequence[Drawing], columns: int = 3) -> Figure:
+    """One figure of several drawings."""
     columns = min(columns, len(drawings))
     rows = -(-len(drawings) // columns)
     figure = Figure((4 * columns, 3.2 * rows), layout="constrained")

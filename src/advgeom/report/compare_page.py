@@ -2,14 +2,14 @@
 
 import math
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from advgeom.report import attack_figures, canvas, check_figures, trace_figures, words
-from advgeom.report.canvas import panel
+from advgeom.report.canvas import Drawing, panel
 from advgeom.report.findings import Finding
 from advgeom.report.pages import render
 
@@ -104,7 +104,7 @@ def _colours(result: "Comparison") -> dict[str, str]:
     return {name: next(later) if place else canvas.MUTED for place, name in enumerate(result.models)}
 
 
-def _accuracy(result: "Comparison") -> list[tuple[Any, ...]]:
+def _accuracy(result: "Comparison") -> list[Drawing]:
     image = result.attacks[result.models[0]]["l2"].inputs.ndim == 4
     return [
         (

@@ -64,15 +64,15 @@ def strips(
         for place in falls.argsort(descending=True, stable=True).tolist():
             row, projected = int(path.image_rows[place]), path.images[place]
             if (pair := (int(path.labels[row]), int(path.predicted[row]))) not in shown:
-                crossing = int(path.crossing[row])
+                crossing, layers = int(path.crossing[row]), words.layer_names(path)
                 frames = [
                     Frame(
-                        path.layers[i],
+                        layers[i],
                         images.picture(projected[i], *extent),
                         float(path.ratio[row, i]),
                         0 <= crossing <= i,
                     )
-                    for i in canvas.spread(len(path.layers), STRIP_LAYERS)
+                    for i in canvas.spread(len(layers), STRIP_LAYERS)
                 ]
                 example = images.picture(adv.examples[row], *extent)
                 shown[pair] = Strip(name, classes[pair[0]], classes[pair[1]], example, frames)

@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from advgeom.report import canvas, images
+from advgeom.report import canvas, images, words
 from advgeom.report import response_figures as figures
 from advgeom.report.canvas import panel
 from advgeom.report.findings import Finding
@@ -38,7 +38,7 @@ def page(neurons: "Neurons") -> str:
         "neurons.html",
         neurons=neurons,
         summary=neurons.summary(),
-        shape=" \N{MULTIPLICATION SIGN} ".join(map(str, neurons.preferred.shape[1:])),
+        shape=words.shape(neurons.preferred),
         findings=findings(neurons),
         kinds=figures.KINDS,
         cards=_cards(neurons),
@@ -75,8 +75,8 @@ def _bend(neurons: "Neurons", summary: dict[str, Any]) -> Finding:
     elif inward > 2 * outward:
         claim = f"{'The' if inward > 0.95 else 'Most'} contours bend away from the preferred stimulus."
     detail = (
-        f"Of {fit['measured']:,} fitted planes, {percent(outward)} bend toward it (exo-origin), so that a "
-        f"stimulus which strays from it excites the neuron less, and {percent(inward)} bend away."
+        f"Of {fit['measured']:,} fitted planes, {percent(outward)} bend toward the preferred stimulus "
+        f"(exo-origin), so that straying from it excites the neuron less, and {percent(inward)} bend away."
     )
     return Finding(claim, detail, "curvature")
 

@@ -1,7 +1,6 @@
 """Figures of curvature, selectivity, attack paths and decision boundaries."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from advgeom.report import canvas
-from advgeom.report.canvas import BLUE, GREEN, INK, MUTED, RED
+from advgeom.report.canvas import BLUE, GREEN, INK, MUTED, RED, Drawing
 from advgeom.report.words import decimals
 from advgeom.response import AttackPaths, Boundary, Curvature, PrincipalCurvatures, Selectivity
 from advgeom.response.grid import EXTENT, axis
@@ -19,7 +18,6 @@ from advgeom.response.grid import EXTENT, axis
 SHADES = LinearSegmentedColormap.from_list("", ["#f7f8fa", "#a9cbe4", "#4d8fc4"])
 KINDS = {"given": ("Planes", RED), "comparison": ("Toward another neuron", RED), "random": ("Random", BLUE)}
 BINS, MOST_MAPS, MOST_CURVES = 30, 6, 12
-Drawing = tuple[Any, ...]
 Series = Mapping[str, tuple[Tensor, str]]  # label -> values and colour
 
 

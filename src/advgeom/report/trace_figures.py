@@ -33,7 +33,7 @@ def ratio(axes: Axes, traces: Traces, colours: Colours, pair: Pair | None = None
         label, line = CONTROLS[kind][0].format(words.title(name)), CONTROLS[kind][1]
         _curve(axes, control, "ratio", None, band=False, color=canvas.MUTED, linestyle=line, label=label)
     canvas.share_axis(axes, "neighbours in the original class")
-    canvas.layer_axis(axes, path.layers)
+    canvas.layer_axis(axes, words.layer_names(path))
 
 
 def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
@@ -42,7 +42,7 @@ def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
     for name, path in traces.items():
         axes.plot(path.crossed().tolist(), color=colours[name], label=words.title(name), **_dots(path))
     canvas.share_axis(axes, "examples that have crossed")
-    canvas.layer_axis(axes, path.layers)
+    canvas.layer_axis(axes, words.layer_names(path))
 
 
 def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
@@ -52,7 +52,7 @@ def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
         if pair is None and (clean := path.controls.get("clean")):
             _curve(axes, clean, f"distance_{side}", None, band=False, color=colour, linestyle="--")
     axes.set(ylim=(0, None), ylabel="distance in input space")
-    canvas.layer_axis(axes, path.layers)
+    canvas.layer_axis(axes, words.layer_names(path))
 
 
 def share(axes: Axes, traces: Traces, colours: Colours) -> None:
@@ -60,7 +60,7 @@ def share(axes: Axes, traces: Traces, colours: Colours) -> None:
     for name, path in traces.items():
         _curve(axes, path, "share_predicted", None, color=colours[name], label=words.title(name))
     canvas.share_axis(axes, "neighbours in the predicted class")
-    canvas.layer_axis(axes, path.layers)
+    canvas.layer_axis(axes, words.layer_names(path))
 
 
 def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> None:
@@ -78,7 +78,7 @@ def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> N
     else:
         axes.set_ylim(0)
     axes.set_ylabel("distance, in the layer's units")
-    canvas.layer_axis(axes, path.layers)
+    canvas.layer_axis(axes, words.layer_names(path))
 
 
 def _curve(axes: Axes, path: Trace, measure: str, pair: Pair | None, band: bool = True, **style: Any) -> None:

@@ -14,11 +14,10 @@ from advgeom.core.adversarial import Status
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.devices import Device, as_device, placed
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
-from advgeom.core.inputs import near_chance, require_count
+from advgeom.core.inputs import near_chance, require_count, require_given_counts
 from advgeom.core.journal import overlapped
 from advgeom.core.model import Model
 from advgeom.core.outputs import Selector
-from advgeom.core.progress import progress
 from advgeom.core.rows import excerpt, subset
 from advgeom.core.storage import PathLike
 from advgeom.core.workers import by_leader
@@ -30,14 +29,13 @@ from advgeom.workflows.export import png_levels, write_pngs
 from advgeom.workflows.methods import Choice, choose_methods, share_examples
 from advgeom.workflows.models import Statistic, load_model, model_name
 from advgeom.workflows.pairing import AutoBounds, Names, pair, settle_bounds
-from advgeom.workflows.plan import LARGE_SAMPLES, RUBBISH, STANDARD, Plan, announce, is_large
+from advgeom.workflows.plan import LARGE_SAMPLES, RUBBISH, STANDARD, Plan, announce, draw_rows, is_large
 from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
 CONFIDENT = 0.95
 WITHIN_BUDGET, DEEPER = "Attacking within the budget", "Attacking: confident"
 SPARED = "Attacking the target class within the budget"
-CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
 
 
 @folder.resumes
@@ -93,9 +91,8 @@ def audit(
     references: how many training inputs the trace searches: all, or fewer for a large model. 0 skips it.
     device: where a copy of the model runs. "auto" is a CUDA GPU if there is one.
     """
-    require_count("samples", 1 if samples is None else samples)
-    for option, count in (("rubbish", rubbish or 0), ("references", references or 0), ("seed", seed)):
-        require_count(option, count, 0)
+    require_given_counts(1, samples=samples)
+    require_given_counts(0, rubbish=rubbish, references=references, seed=seed)
     if png and out is None:
         raise AdvgeomError("png needs a folder for the files. Pass out as well.")
     standard = None if budget is None else ag.Standard(budget, norm=norm)
@@ -207,25 +204,9 @@ def audit(
         },
     )
     if out is not None:
-        with progress("Writing the report", None):
-            by_leader(
-                lambda: write_pngs(out, result.examples if png else {}, indices[attacked], result.classes)
-            )
-            folder.write(out, result)
+        by_leader(lambda: write_pngs(out, result.examples if png else {}, indices[attacked], result.classes))
+        folder.write(out, result)
     return result
-
-
-def draw_rows(size: int, samples: int, notes: list[str], large: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
-    order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
-    most = most // 10 if large else most
-    held_out = order[samples : samples + most]
-    if len(held_out) < least:
-        held_out = order[-most:]
-        notes.append(
-            f"Fewer than {least} test inputs are left over, so confidence is calibrated on the audited ones."
-        )
-    return order[:samples].sort().values, held_out
 
 
 def _attackable(

@@ -153,7 +153,8 @@ class Audit(Result):
         return f"Audit({self.model!r}, accuracy={self.accuracy:.4g}, reliable={self.check.reliable}{medians})"
 
     def _repr_html_(self) -> str:
-        from advgeom.report.findings import as_html, findings  # imports matplotlib
+        from advgeom.report.audit_findings import findings  # imports matplotlib
+        from advgeom.report.findings import as_html
 
         return as_html(self, findings(self))
 

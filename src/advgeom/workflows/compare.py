@@ -12,7 +12,7 @@ from advgeom import attacks as ag
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.devices import Device, as_device, placed
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import near_chance, require_count
+from advgeom.core.inputs import near_chance, require_given_counts
 from advgeom.core.journal import overlapped
 from advgeom.core.model import Model, borrowed
 from advgeom.core.outputs import Selector
@@ -21,12 +21,11 @@ from advgeom.core.storage import PathLike
 from advgeom.data import Source
 from advgeom.manifold import Trace
 from advgeom.workflows import folder
-from advgeom.workflows.audit import draw_rows
 from advgeom.workflows.compare_result import Comparison
 from advgeom.workflows.methods import choose_methods, share_examples
 from advgeom.workflows.models import Statistic, load_model, model_name
 from advgeom.workflows.pairing import AutoBounds, Names, pair, settle_bounds
-from advgeom.workflows.plan import LARGE_SAMPLES, Plan, announce, is_large
+from advgeom.workflows.plan import LARGE_SAMPLES, Plan, announce, draw_rows, is_large
 from advgeom.workflows.stages import Stages
 from advgeom.workflows.tracing import Tracing
 
@@ -68,12 +67,8 @@ def compare(
     samples: 500, or 100 if a model is large. mean, std: for every model.
     The other options are those of `audit`.
     """
-    for option, count, least in (
-        ("samples", 1 if samples is None else samples, 1),
-        ("references", references or 0, 0),
-        ("seed", seed, 0),
-    ):
-        require_count(option, count, least)
+    require_given_counts(1, samples=samples)
+    require_given_counts(0, references=references, seed=seed)
     as_device(device)
     notes: list[str] = []
     stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)

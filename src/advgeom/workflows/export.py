@@ -14,6 +14,7 @@ from torch import Tensor
 from advgeom.core.adversarial import Adversarial
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.inputs import Bounds
+from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike, write_atomically
 
 FOLDER, LIST, LEVELS = "png", "examples.csv", 256
@@ -51,10 +52,12 @@ def write_pngs(
                 writer.writerow((file, name, index, row["label"], *found))
     if sets:  # the list comes first, so that a killed run leaves no file that the next one cannot clear
         write_atomically(folder / LIST, table.getvalue())
-    for file, example in files.items():
-        pixels = (example.float() * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
-        Image.fromarray(pixels).save(content := io.BytesIO(), "png")
-        write_atomically(folder / file, content.getvalue())
+    with progress("Writing PNG files", len(files)) as advance:
+        for file, example in files.items():
+            pixels = (example.float() * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
+            Image.fromarray(pixels).save(content := io.BytesIO(), "png")
+            write_atomically(folder / file, content.getvalue())
+            advance(1)
 
 
 def _clear(folder: Path) -> None:

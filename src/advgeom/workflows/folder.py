@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.journal import WORK, WRITING, resumable
+from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.core.storage import PARTIAL, PathLike, read_tensors, write_atomically
 from advgeom.core.workers import by_leader
@@ -71,7 +72,8 @@ def claim(out: PathLike, overwrite: bool, *more: str) -> None:
 
 def write(out: PathLike, result: Result) -> None:
     """Write each file atomically, and the results first, because the others can be made from them."""
-    by_leader(lambda: _write(out, result))
+    with progress("Writing the report", None):
+        by_leader(lambda: _write(out, result))
 
 
 def _write(out: PathLike, result: Result) -> None:

@@ -10,13 +10,13 @@ from advgeom import response as rs
 from advgeom.core import devices
 from advgeom.core.classifier import classifier, decide
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_tensor, require_count, require_positive
+from advgeom.core.inputs import as_tensor, require_count, require_given_counts, require_positive
 from advgeom.core.model import Model, borrowed
 from advgeom.core.norms import unit_length
-from advgeom.core.progress import progress
 from advgeom.core.rows import Inputs, excerpt
 from advgeom.core.storage import PathLike
 from advgeom.data import Data
+from advgeom.data.natural import PIXEL_NORM
 from advgeom.response.gratings import image_shape
 from advgeom.response.planes import axes
 from advgeom.response.probe import Probe
@@ -28,7 +28,7 @@ from advgeom.workflows.stages import Stages
 from advgeom.workflows.subject import default_layer, find_stimuli, first_layer
 
 MAPS, CLASSIFIER_PATHS, PICTURED = 8, 4, 24
-THRESHOLDS_PER_NORM = 31.773287 / 0.72  # the paper's mean patch length over its LCA's threshold
+THRESHOLDS_PER_NORM = 16 * PIXEL_NORM / 0.72  # the paper's mean patch length over its LCA's threshold
 
 
 @folder.resumes
@@ -71,12 +71,9 @@ def neurons(
     with the inputs' mean length as `scale`. Others are optimised around a blank input of the data's
     mean colour, and their planes reach as far along a preferred stimulus as the data typically do.
     """
-    for option, count in (
-        ("neurons", neurons),
-        ("planes", planes),
-        ("samples", 1 if samples is None else samples),
-    ):
-        require_count(option, count)
+    require_count("neurons", neurons)
+    require_count("planes", planes)
+    require_given_counts(1, samples=samples)
     require_count("seed", seed, 0)
     require_positive("scale", 1 if scale is None else scale)
     devices.as_device(device)
@@ -163,8 +160,7 @@ def neurons(
         },
     )
     if out is not None:
-        with progress("Writing the report", None):
-            folder.write(out, result)
+        folder.write(out, result)
     return result
 
 

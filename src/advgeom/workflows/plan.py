@@ -1,10 +1,11 @@
 """How much of each stage an audit does by default, and what that will cost."""
 
 import math
-import time
+import timeit
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from advgeom.core.classifier import Classifier, classifier
@@ -13,6 +14,7 @@ from advgeom.core.progress import console
 
 LARGE_BYTES, LARGE_VALUES = 16 << 20, 100_000  # of one input's activations, and its values
 LARGE_SAMPLES = 100
+CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
 WORTH_TELLING = 120  # seconds
 # Typical passes with a gradient per input, at an effort of 1. One without a gradient counts half.
 ATTACK, CHECK, BOUNDARY, RUBBISH, STANDARD = 120, 600, 60, 40, 100
@@ -21,6 +23,19 @@ ATTACK, CHECK, BOUNDARY, RUBBISH, STANDARD = 120, 600, 60, 40, 100
 def is_large(net: Classifier) -> bool:
     """By counting, never by timing, so that every machine settles on the same run."""
     return net.row_bytes >= LARGE_BYTES or net.sample[0].numel() >= LARGE_VALUES
+
+
+def draw_rows(size: int, samples: int, notes: list[str], large: bool) -> tuple[Tensor, Tensor]:
+    """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
+    order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
+    most = most // 10 if large else most
+    held_out = order[samples : samples + most]
+    if len(held_out) < least:
+        held_out = order[-most:]
+        notes.append(
+            f"Fewer than {least} test inputs are left over, so confidence is calibrated on the audited ones."
+        )
+    return order[:samples].sort().values, held_out
 
 
 @dataclass(frozen=True)
@@ -62,14 +77,16 @@ class Plan:
 def announce(model: Model, x: Tensor, passes: float, references: int, **running: Any) -> None:
     """Say on standard error how long this many passes and a trace will take, unless that is short."""
     with classifier(model, x[:2], **running) as net:
-        began, rows = time.perf_counter(), min(net.batch_size, 256)
-        float(net.logits(x[:1].expand(rows, *x.shape[1:])).sum())
-        seconds = (time.perf_counter() - began) / rows
+        batch = x[:1].expand(min(net.batch_size, 256), *x.shape[1:])
+        timer = timeit.Timer(lambda: float(net.logits(batch).sum()))
+        if (seconds := timer.timeit(1)) < 1:  # a short first pass is mostly setting up
+            seconds = min(timer.repeat(2, 1))
+        seconds /= len(batch)
     rest, trace = 2 * passes * seconds, references * seconds
     if rest + trace > WORTH_TELLING:
+        tracing = f" and at least {_spoken(trace)} for the trace" if trace >= 60 else ""
         console.print(
-            f"At {1000 * seconds:,.0f} ms per input on {net.device}, expect roughly {_spoken(rest)} for the "
-            f"attacks{f' and at least {_spoken(trace)} for the trace' if references else ''}. "
+            f"On {net.device}, expect roughly {_spoken(rest)} for the attacks{tracing}. "
             "To shorten the run, lower --samples, --effort or --references.",
             soft_wrap=True,
         )
