@@ -48,7 +48,7 @@ def accelerate(dictionary: Dictionary, rule: Rule, x: Tensor) -> Iterator[Tensor
 def solve(dictionary: Dictionary, rule: Rule, x: Tensor) -> Tensor:
     """The codes of least energy."""
     fast = tuned.fits(dictionary)
-    code, settled = tuned.lasso(dictionary, rule, x, SWEEPS, True) if fast else _iterate(dictionary, rule, x)
+    code, settled = tuned.lasso(dictionary, rule, x, SWEEPS) if fast else _iterate(dictionary, rule, x)
     if not settled or not code.sum().isfinite():
         raise AdvgeomError(
             f"The LCA's equilibrium was not reached in {x.dtype}: the threshold ({rule.threshold:g}) is tiny "

@@ -22,7 +22,8 @@ from advgeom.sparse.equilibrium import accelerate
 from advgeom.sparse.layers import LCA, ConvLCA, Sides, SparseCoder, unit_atoms
 
 BATCHES = {"fast": 1000, "paper": 50_000}
-SWEEPS, ITERATIONS = 14, 50  # of coordinate descent on the CPU, or else of FISTA: rough codes are enough
+SWEEPS, ITERATIONS = 14, 50  # of coordinate descent on the CPU, or else of FISTA
+FEW = 80  # codes this sparse are cheap to make exact, and rough ones stall learning where atoms are alike
 MOMENTUM = 0.7
 SPEED = 3.5  # the default rate is this over the root of the number of batches
 OPENING, OPENING_SHARE = 5.0, 0.8  # the threshold starts this many times too high, for that share of the run
@@ -210,7 +211,7 @@ class _Lesson:
         rule = self.layer.rule()
         rule = rule._replace(threshold=rule.threshold * OPENING ** max(0.0, 1 - done / OPENING_SHARE))
         if tuned.fits(dictionary):
-            return tuned.lasso(dictionary, rule, x, SWEEPS, False)[0]
+            return tuned.lasso(dictionary, rule, x, SWEEPS, FEW)[0]
         return next(islice(accelerate(dictionary, rule, x), ITERATIONS, None))
 
 

@@ -167,16 +167,20 @@ def _room(dictionary: Dictionary) -> int:
     return (min(dictionary.weight.shape) + 3) // LANES * LANES + LANES
 
 
-def lasso(dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, exact: bool) -> tuple[Tensor, bool]:
-    """Codes after that many sweeps of coordinate descent, made `exact` on request; and if that worked."""
+def lasso(
+    dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, most: int | None = None
+) -> tuple[Tensor, bool]:
+    """Codes by sweeps of coordinate descent, made exact unless over `most` are active; and if that worked."""
     problem, settled = (dictionary.gram.numpy(), rule.threshold, rule.signed), np.ones(len(x), bool)
 
     def chunk(start: int, stop: int, codes: np.ndarray) -> None:
         rows = codes[start:stop]
         drives = rows.copy()
         kernel_lasso.descend(drives, *problem, sweeps, rows)
-        if exact:
-            kernel_lasso.finish(drives, *problem, _room(dictionary), rows, settled[start:stop])
+        few = slice(None) if most is None else np.count_nonzero(rows, axis=1) <= most
+        exact, done = rows[few], settled[start:stop][few]
+        kernel_lasso.finish(drives[few], *problem, _room(dictionary), exact, done)
+        rows[few], settled[start:stop][few] = exact, done
 
     return _with_drives(dictionary, _array(x), chunk), bool(settled.all())
 
