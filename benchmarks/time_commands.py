@@ -22,7 +22,7 @@ from safetensors.numpy import load_file
 import advgeom as ag
 
 HERE = Path(__file__).parent
-RESNET = f"{HERE / 'resnet20.py'}:resnet20"
+RESNET = "resnet20:resnet20"
 ON_CIFAR = f"{RESNET} --weights @resnet --data cifar10"
 BLOCKS = "input,layer1,layer2,layer3.0,layer3.1,layer3.2,linear"
 TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
@@ -30,7 +30,9 @@ TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0
 
 def launch(*arguments, **environment):
     """The wall time of Python with these arguments, and how many kernels it compiled."""
-    environment, start = os.environ | {"NUMBA_DEBUG_CACHE": "1"} | environment, time.perf_counter()
+    path = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"NUMBA_DEBUG_CACHE": "1", "PYTHONPATH": path} | environment
+    start = time.perf_counter()
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -143,7 +145,7 @@ def assembled(name, every):
         every * timed(lambda: peer_trace.measures(peer_trace.hooked(model, queries[rows], names), *search))[0]
     )
     note = ", ".join(f"{key} {spent:.0f} s" for key, spent in parts.items())
-    note += f"; distances {min(near):.2f} to {max(near):.2f}; ours by stage: {audit.seconds}"
+    note += f"; distances {min(near):.2f} to {max(near):.2f}; our trace {audit.seconds['Tracing']:.0f} s"
     yield Row(f"{traced:,} traced", ours.ours, "adv-lib, FAISS, SciPy", sum(parts.values()), note)
 
 

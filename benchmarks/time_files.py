@@ -11,6 +11,7 @@ import torch
 from harness import Row, beside_passes, case, timed
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import advgeom as ag
 from advgeom import report, workflows
@@ -81,6 +82,17 @@ def patches(_, n):
 @cache
 def audited(name):
     """An audit with little effort: its result is as large as any other's."""
+    if name == "224":  # noise, which no image format compresses
+        blocks = [nn.Sequential(nn.Conv2d(8, 8, 1), nn.Tanh()) for _ in range(8)]
+        model = nn.Sequential(nn.Conv2d(3, 8, 32, 32), *blocks, nn.Flatten(), nn.Linear(392, 3)).eval()
+        x = torch.rand(80, 3, 224, 224)
+        with torch.no_grad():
+            for layer in model.modules():
+                if isinstance(layer, nn.Conv2d):
+                    nn.init.orthogonal_(layer.weight)
+            model[-1].bias -= model(x).mean(0)
+            y = model(x).argmax(1)
+        return ag.audit(model, (x[16:], y[16:], x[:16], y[:16]), effort=0.1, rubbish=4, k=3)
     sizes = {"tiny": (4, 200), "fashion": (1000, 2000), "transformer": (32, 1000)}[name]
     options = {
         "samples": sizes[0],
@@ -112,7 +124,7 @@ def network(name):
     yield beside(f"{path.stat().st_size / 1e6:.1f} MB", partial(ag.networks.load, path), "safetensors", plain)
 
 
-@case("report.page", {"tiny": [], "fashion": [], "transformer": []})
+@case("report.page", {"tiny": [], "fashion": [], "transformer": []}, {"224": []})
 def page(name):
     result = audited(name)
     seconds, text = timed(partial(report.page, result))

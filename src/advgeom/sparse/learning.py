@@ -64,7 +64,7 @@ def learn_dictionary(
     both digits and whitened scenes. Atoms that fall silent are redrawn from badly coded inputs.
 
     "paper" is the rule of Paiton et al. (2020, equation 5): from noise, W += rate * mean(a^T (x - a W))
-    over batches of 100 that the layer itself codes. "fast" starts from inputs, codes them roughly, and turns
+    over batches of 100 that the layer itself codes. "fast" starts from inputs, codes them quickly, and turns
     every atom by about the same angle, `rate`, along its smoothed gradient, so that rare atoms learn as
     quickly as common ones. Its threshold starts high, which makes early codes cheap and atoms local.
 
