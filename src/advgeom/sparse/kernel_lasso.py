@@ -128,7 +128,7 @@ def _workspace(room: int) -> tuple[ndarray, ndarray, ndarray]:
 
 @kernel
 def finish(
-    drives: ndarray, gram: ndarray, threshold: float, signed: bool, room: int,
+    drives: ndarray, gram: ndarray, threshold: float, signed: bool, room: int, turns: int,
     codes: ndarray, settled: ndarray,
 ) -> None:  # fmt: skip
     """Turn approximate codes into exact ones. `room` is padded, and exceeds the dictionary's rank."""
@@ -147,7 +147,7 @@ def finish(
                 code[j] *= size - before
         tolerance = noise = 2 * np.finfo(gram.dtype).eps * scale
         settled[row] = False
-        for turn in range(100 + 10 * room):
+        for turn in range(turns):
             for j in range(0, width, LANES):
                 store(slope, j, load(drives, row * width + j))
             for i in range(size):
@@ -162,7 +162,7 @@ def finish(
             if max(inside, outside) <= tolerance:
                 settled[row] = True
                 break
-            if max(inside, outside) < 100 * noise or turn > 50 + 5 * room:
+            if max(inside, outside) < 100 * noise or turn > turns // 2:
                 tolerance = min(2 * tolerance, 1000 * noise)  # rounding may keep it from getting closer
             if outside > max(inside, tolerance):
                 for k in range(count):

@@ -170,17 +170,25 @@ def _room(dictionary: Dictionary) -> int:
 def lasso(
     dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, most: int | None = None
 ) -> tuple[Tensor, bool]:
-    """Codes by sweeps of coordinate descent, made exact unless over `most` are active; and if that worked."""
+    """Codes by sweeps of coordinate descent, made exact; and whether that worked.
+
+    With `most`, only codes of at most that many atoms are made exact, and only if that is quick.
+    """
     problem, settled = (dictionary.gram.numpy(), rule.threshold, rule.signed), np.ones(len(x), bool)
+    room = _room(dictionary)
 
     def chunk(start: int, stop: int, codes: np.ndarray) -> None:
         rows = codes[start:stop]
         drives = rows.copy()
         kernel_lasso.descend(drives, *problem, sweeps, rows)
-        few = slice(None) if most is None else np.count_nonzero(rows, axis=1) <= most
-        exact, done = rows[few], settled[start:stop][few]
-        kernel_lasso.finish(drives[few], *problem, _room(dictionary), exact, done)
-        rows[few], settled[start:stop][few] = exact, done
+        if most is None:
+            kernel_lasso.finish(drives, *problem, room, 100 + 10 * room, rows, settled[start:stop])
+            return
+        # Atoms that nearly coincide can keep a row from settling. It then stays rough.
+        few = np.flatnonzero(np.count_nonzero(rows, axis=1) <= most)
+        exact, done = rows[few], np.empty(len(few), bool)
+        kernel_lasso.finish(drives[few], *problem, room, 24, exact, done)
+        rows[few[done]] = exact[done]
 
     return _with_drives(dictionary, _array(x), chunk), bool(settled.all())
 
