@@ -102,7 +102,7 @@ def test_inputs_outside_the_bounds_are_never_clamped(entry):
 @pytest.mark.parametrize("entry", ["attack", "check", "calibrate"])
 def test_bad_labels_are_named(entry):
     model, x, y = problem(n=40)
-    for labels, message in [(y + 4, "classes 0 to 3"), (y[1:], "40 inputs"), (y + 0.5, "fractional")]:
+    for labels, message in [(y + 4, "classes 0 to 3"), (y[1:], r"needs \(40,\)"), (y + 0.5, "fractional")]:
         with pytest.raises(ag.AdvgeomError, match=message):
             ENTRIES[entry](model, x, labels)
     with pytest.warns(ag.AdvgeomWarning, match="near chance"):

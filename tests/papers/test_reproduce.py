@@ -23,7 +23,7 @@ def test_the_report_shows_every_claim_and_table(run):
     assert "smoke run" in page
     assert all(f'id="{name}"' in page and summary["claims"][name]["cases"] for name in result.claims)
     assert page.count("<table>") == len(result.tables)
-    assert len(result.plot().axes) == 3
+    assert len(result.plot().axes) >= 3
     assert ag.load(out / "results.safetensors").rows() == result.rows()
 
 

@@ -69,8 +69,7 @@ def reproduce(
             seconds=shelf.seconds,
             settings=settings,
         )
-        with progress("Writing the report", None):
-            folder.write(out, result)
+        folder.write(out, result)
     return result
 
 

@@ -133,13 +133,13 @@ def train(
         as_box(bounds, data.x_train)
         pgd = PGD(budget, steps=steps, norm=norm, keep="strongest")
         adversary, training["adversary"] = _adversary(pgd, bounds), {**pgd.describe(), "bounds": repr(bounds)}
-    model = _classifier(network, data, coder, checkpoints, seed, there).to(there)
-    record = networks.describe(model)
     if views is not None:
         require_count("views", views)
         if data.name not in coding.CROPS or adversary is not None:
             raise AdvgeomError("views counts the crops of gray-cifar10 that are coded once. Leave it out.")
         training["views"] = views
+    model = _classifier(network, data, coder, checkpoints, seed, there).to(there)
+    record = networks.describe(model)
     record.update(data=data.name, classes=list(data.classes), training=training)
     checkpoint = checkpoints({"x": data.x_train, "y": data.y_train, **model.state_dict()}, record)
     once = hasattr(model, "lca") and adversary is None  # a frozen LCA gives the same codes in every epoch

@@ -17,7 +17,8 @@ PAPERS: dict[str, Any] = {"proximity": proximity, "selectivity": selectivity}
 
 def plot(result: "Reproduction") -> Figure:
     """A few of the paper's figures."""
-    return canvas.sheet(PAPERS[result.paper].headline(result.measurements))
+    drawings = PAPERS[result.paper].headline(result.measurements)
+    return canvas.sheet(drawings, columns=len(drawings))
 
 
 def page(result: "Reproduction") -> str:

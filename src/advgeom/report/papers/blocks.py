@@ -1,11 +1,11 @@
 """What the page of a reproduction is made of."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from advgeom.report import canvas
+from advgeom.report.canvas import Drawing
 
-Drawing = tuple[Any, ...]  # (title, draw, *data)
 SIZES = {2: (5, 3), 3: (3.7, 2.7), 4: (2.9, 2.7)}
 
 

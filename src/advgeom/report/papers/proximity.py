@@ -5,7 +5,8 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from advgeom.report import attack_figures, canvas, gallery, images, trace_figures, words
-from advgeom.report.papers.blocks import Block, Drawing, Row, figure
+from advgeom.report.canvas import Drawing
+from advgeom.report.papers.blocks import Block, Row, figure
 from advgeom.report.words import NORMS
 
 TITLE = "The proximity of adversarial examples to class manifolds"

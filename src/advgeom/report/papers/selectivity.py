@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from advgeom.report import canvas, compare_page, images, response_figures, trace_figures
-from advgeom.report.papers.blocks import Block, Drawing, Row, figure
+from advgeom.report.canvas import Drawing
+from advgeom.report.papers.blocks import Block, Row, figure
 
 TITLE = "Selectivity and robustness of sparse coding networks"
 AUTHORS = "Paiton, Frye, Lundquist, Bowen, Zarcone and Olshausen (2020)"
@@ -18,7 +19,7 @@ FILTERS = 10
 
 
 def headline(found: dict[str, Any]) -> list[Drawing]:
-    return [_curvatures(found)[2], _variances(found), _boxes(found)[0]]
+    return [_curvatures(found)[2], _variances(found), *_boxes(found)]
 
 
 def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
@@ -152,7 +153,7 @@ def _distances(axes: Axes, pairs: dict[str, Any]) -> None:
         )
         axes.plot([], color=colour, label=name)
     axes.set_xticks(range(len(pairs)), list(pairs))
-    axes.set(ylabel="mean squared distance", ylim=(0, None))
+    axes.set(ylabel="mean squared distance", ylim=(0, 1.2 * axes.get_ylim()[1]))  # room for the legend
 
 
 def _ratios(results: list[Any]) -> list[Drawing]:
