@@ -153,8 +153,8 @@ def assembled(name, every):
     "workers",
     long={
         "resnet": [f"{ON_CIFAR} --samples 100 --references 5000 --layers {BLOCKS}"],
+        "resnet:200": [f"{ON_CIFAR} --samples 200 --layers {BLOCKS}"],
         "mnist": ["@mnist --data mnist"],
-        "mnist:100": ["@mnist --data mnist --samples 100 --references 5000 --rubbish 0"],
     },
 )
 def workers(_, line):
