@@ -2,10 +2,10 @@
 
 import html
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -87,6 +87,15 @@ class Result:
             for name, value in self.summary().items()
         )
         return f"<table><caption>{type(self).__name__}</caption>{cells}</table>"
+
+
+Flat = TypeVar("Flat", bound=Result)
+
+
+def only(result: Flat, rows: Tensor | slice) -> Flat:
+    """Some rows of a result whose tensors all have one row per item."""
+    chosen: dict[str, Any] = {name: v[rows] for name, v in vars(result).items() if isinstance(v, Tensor)}
+    return replace(result, **chosen)
 
 
 def load(path: PathLike) -> Any:

@@ -1,12 +1,10 @@
 """What the recipes run on: the papers' data, or stand-ins made from the bundled digits."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from advgeom.core.adversarial import Adversarial
 from advgeom.core.model import placement
 from advgeom.data import Data, load
 from advgeom.data.natural import PIXEL_NORM, gray
@@ -15,7 +13,7 @@ STAND_IN_ROWS = 1200, 300
 
 
 def stand_ins() -> dict[str, Data]:
-    """Small sets of the real ones' shapes, by the real ones' names."""
+    """Small sets of small images, under the names of the real ones."""
     digits, (train, test) = load("digits"), STAND_IN_ROWS
     rows = [
         torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
@@ -60,8 +58,3 @@ def correct(data: Data, models: list[nn.Module], rows: Tensor, most: int | None 
 def shuffled(data: Data, seed: int) -> Tensor:
     """All test rows, in an order that depends on the seed alone."""
     return torch.randperm(len(data.x_test), generator=torch.Generator().manual_seed(seed))
-
-
-def only(adv: Adversarial, rows: Tensor | slice) -> Adversarial:
-    chosen = {name: value[rows] for name, value in vars(adv).items() if isinstance(value, Tensor)}
-    return replace(adv, **chosen)  # type: ignore[arg-type]

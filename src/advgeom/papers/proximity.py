@@ -21,9 +21,10 @@ from advgeom.attacks import (
 )
 from advgeom.core.adversarial import Adversarial
 from advgeom.core.norms import NORMS
+from advgeom.core.results import only
 from advgeom.data import Data
 from advgeom.manifold import trace
-from advgeom.papers.inputs import correct, only, shuffled
+from advgeom.papers.inputs import correct, shuffled
 from advgeom.papers.shelf import Shelf
 
 DATA = {"fc": "mnist", "conv": "mnist", "vgg": "cifar10"}

@@ -7,8 +7,9 @@ from torch import nn
 
 from advgeom import networks
 from advgeom.attacks import SignDescent, attack, calibrate
+from advgeom.core.results import only
 from advgeom.data import Data
-from advgeom.papers.inputs import correct, only, shuffled
+from advgeom.papers.inputs import correct, shuffled
 from advgeom.papers.shelf import Shelf
 from advgeom.workflows import compare, neurons
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advgeom.core.adversarial import median
-from advgeom.core.results import Result
+from advgeom.core.results import Result, only
 
 FLAT = 1e-4  # coefficients below this, in plane units, are rounding
 
@@ -95,7 +95,7 @@ class Curvature(Result):
 
     def select(self, planes: Tensor) -> Self:
         """Only the planes of this mask or these indices."""
-        return replace(self, **{k: v[planes] for k, v in vars(self).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
+        return only(self, planes)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         names = ("iso", "iso_error", "attenuation", "attenuation_error", "low", "high", "level", "reason")

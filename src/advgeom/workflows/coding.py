@@ -138,11 +138,12 @@ def _stored(file: PathLike, shape: list[int], crop: int | None) -> SparseCoder:
 def split(model: Any, x: Tensor, y: Tensor, views: int, seed: int) -> tuple[nn.Module, Tensor, Tensor]:
     """The layers after the LCA, the codes of `views` random crops of each input, and their labels."""
     cut = list(model).index(model.lca) + 1
+    coder, device = model.train()[:cut], model.lca.weight.device
     codes = torch.empty(views, len(x), len(model.lca.weight), dtype=torch.half if views > 1 else None)
     with torch.no_grad(), reseeded(model, seed), progress("Coding", views * len(x)) as advance:
         for view in codes:
             for part, out in zip(x.split(2000), view.split(2000), strict=True):
-                advance(len(out.copy_(model.train()[:cut](part.to(model.lca.weight.device)))))
+                advance(len(out.copy_(coder(part.to(device)))))
     return model[cut:], codes.flatten(0, 1), y.repeat(views)
 
 
