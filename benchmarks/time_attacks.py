@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import advgeom as ag
-from advgeom.core.norms import NORMS
+from advgeom.threat.norms import NORMS
 
 EFFORTS = 0.03, 0.1, 0.2, 0.4, 1, 3
 TUNED = {"mnist-fc": [128], "mnist": [128], "robust": [128], "resnet": [32]}

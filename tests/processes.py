@@ -13,10 +13,10 @@ from prototypes import prototype_problem
 from torch import distributed, nn
 
 import advgeom as ag
-from advgeom import report
 from advgeom.attacks import run
 from advgeom.response import fits
-from advgeom.workflows import folder
+from advgeom.runtime import folder
+from advgeom.workflows import Audit, Comparison, Neurons
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["advgeom.workflows", "advgeom.report", "pytest"])
@@ -43,7 +43,9 @@ def job(kind, out):
 def child(kind, out, at_write=lambda number: None):
     """Does the job, and adds a byte to OUT.log for each file that it starts to write."""
     torch.set_num_threads(1)
-    run.CHUNK_VALUES, fits.SHARED_PLANES, report.page = 1, 8, lambda result: "a page"
+    run.CHUNK_VALUES, fits.SHARED_PLANES = 1, 8
+    for kind in (Audit, Comparison, Neurons):
+        kind.page = lambda result: "a page"
     numbers, fsync = count(1), os.fsync
 
     def watched(file):

@@ -10,7 +10,7 @@ from torch import nn
 from toys import NORMS, A, Then, problem, trained
 
 import advgeom as ag
-from advgeom.attacks.calibration import reliability
+from advgeom.attacks.diagnostics.calibration import reliability
 
 pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
 

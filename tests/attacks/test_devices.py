@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import METHODS, A, Then, name, problem
 
 import advgeom as ag
-from advgeom.attacks import crossing, linearised, method, penalty, waiting
-from advgeom.core.precision import full_precision
+from advgeom.attacks import crossing, linearised, method, penalty
+from advgeom.core import synchronisation as waiting
+from advgeom.models.precision import full_precision
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "is_nonzero", "masked_select", "_unique2"}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

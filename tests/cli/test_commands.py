@@ -18,7 +18,7 @@ LAYER = "[bold]:smile:\x1b[2J"
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder that holds a user's model, weights and data."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("advgeom.report.page", lambda result: "")  # slow, and tested on its own
+    monkeypatch.setattr("advgeom.workflows.Audit.page", lambda result: "")  # slow, and tested on its own
     model, data = prototype_problem(layer=LAYER)
     save_file(model.state_dict(), "w.safetensors")
     np.savez(

@@ -6,7 +6,7 @@ import torch
 from toys import A, problem
 
 import advgeom as ag
-from advgeom.core.adversarial import median
+from advgeom.attacks.result import median
 from advgeom.core.storage import write_atomically
 
 

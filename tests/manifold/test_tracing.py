@@ -8,11 +8,11 @@ from scipy.optimize import nnls
 from torch import nn
 
 import advgeom as ag
-from advgeom.core.adversarial import Adversarial, Status
-from advgeom.core.norms import NORMS, size
+from advgeom.attacks.result import Adversarial, Status
 from advgeom.manifold.grouping import overlapping_groups
 from advgeom.manifold.result import MEASURES
 from advgeom.manifold.subjects import scramble
+from advgeom.threat.norms import NORMS, size
 
 K = 6
 

@@ -7,7 +7,8 @@ import torch
 
 import advgeom as ag
 from advgeom.cli import main
-from advgeom.papers import proximity_claims, shelf
+from advgeom.papers import shelf
+from advgeom.papers.pocos2022 import claims as proximity_claims
 from advgeom.papers.result import exceeds
 
 

@@ -15,7 +15,7 @@ from prototypes import prototype_problem
 import advgeom as ag
 from advgeom import report
 from advgeom.report import images, words
-from advgeom.report.audit_findings import findings
+from advgeom.workflows.audit.findings import findings
 
 NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
 
@@ -46,7 +46,7 @@ def test_the_page_stands_alone_and_names_stay_text(audit):
 
 def test_layers_that_have_only_a_number_say_their_kind(audit):
     path = replace(audit.traces["l2"], layers=["input", "0.1", "relu", "2"])
-    assert words.layer_names(path) == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]
+    assert path.layer_titles == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]
     assert words.layer_names(replace(path, settings={})) == path.layers
 
 

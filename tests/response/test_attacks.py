@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import advgeom as ag
-from advgeom.core.adversarial import Adversarial
+from advgeom.attacks.result import Adversarial
 from advgeom.response import Reason, boundary_curvature, classifier_attack, neuron_attack, project_paths
 
 X, Y = torch.eye(2)[:, None]

@@ -9,7 +9,7 @@ from prototypes import exact_distance, prototype_problem
 from torch import nn
 
 import advgeom as ag
-from advgeom.workflows.methods import choose_methods, share_examples
+from advgeom.workflows.evaluation.methods import choose_methods, share_examples
 
 QUICK = {"samples": 20, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 

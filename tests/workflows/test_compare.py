@@ -9,7 +9,7 @@ from toys import Then
 
 import advgeom as ag
 from advgeom.cli import main
-from advgeom.workflows.compare_result import _bootstrap
+from advgeom.workflows.compare.result import _bootstrap
 
 QUICK = {"samples": 30, "effort": 0.3, "references": 0}
 

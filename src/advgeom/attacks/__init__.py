@@ -1,8 +1,8 @@
 """Attacks on classifiers, and the checks on what they report."""
 
 from advgeom.attacks.apgd import APGD
-from advgeom.attacks.calibration import Calibration, calibrate
-from advgeom.attacks.checks import Check, check
+from advgeom.attacks.diagnostics.calibration import Calibration, calibrate
+from advgeom.attacks.diagnostics.check import Check, check
 from advgeom.attacks.greedy import GreedyPixel
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.minimal import Minimal

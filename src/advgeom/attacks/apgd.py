@@ -13,7 +13,7 @@ from advgeom.attacks.goal import Goal, rivals
 from advgeom.attacks.method import Method, State, iterate, require_norm
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count, require_positive
+from advgeom.core.validation import require_count, require_positive
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.task import Task
-from advgeom.core.norms import unit_length
+from advgeom.threat.norms import unit_length
 
 
 def ascent(gradient: Tensor, norm: float) -> Tensor:

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from advgeom.attacks.waiting import at_hand, possibly
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import Bounds, as_box, require_count
-from advgeom.core.norms import channels, size
+from advgeom.core.synchronisation import at_hand, possibly
+from advgeom.core.validation import Bounds, as_box, require_count
+from advgeom.threat.norms import channels, size
 
 
 class Domain:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advgeom.core.classifier import decide
+from advgeom.models.classifier import decide
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
-from advgeom.core.inputs import require_count
+from advgeom.core.validation import require_count
 
 
 @dataclass(frozen=True, kw_only=True)

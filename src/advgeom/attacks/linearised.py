@@ -10,7 +10,7 @@ from torch.linalg import vecdot, vector_norm
 from advgeom.attacks.crossing import cross
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
-from advgeom.attacks.waiting import possibly
+from advgeom.core.synchronisation import possibly
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.task import Task
-from advgeom.attacks.waiting import at_hand, next_look
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.synchronisation import at_hand, next_look
 
 
 class State(SimpleNamespace):

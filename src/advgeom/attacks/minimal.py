@@ -14,7 +14,7 @@ from advgeom.attacks.ray import search_ray
 from advgeom.attacks.square import ShrinkingSquare
 from advgeom.attacks.swap import Swap
 from advgeom.attacks.task import Task
-from advgeom.core.inputs import require_positive
+from advgeom.core.validation import require_positive
 
 RIVALS = 9  # the wrong classes that enter the race, however many the model has
 # For each round: how many rivals stay at most, how far behind the leader they may be, and its steps.

@@ -12,8 +12,8 @@ from advgeom.attacks.crossing import cross
 from advgeom.attacks.method import Method, State, iterate
 from advgeom.attacks.ray import search_ray
 from advgeom.attacks.task import Task
-from advgeom.attacks.waiting import possibly
-from advgeom.core.inputs import require_count, require_positive
+from advgeom.core.synchronisation import possibly
+from advgeom.core.validation import require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,14 @@ import torch
 
 from advgeom.attacks.domain import Domain
 from advgeom.attacks.pgd import SignDescent
+from advgeom.attacks.result import Adversarial
 from advgeom.attacks.run import search
-from advgeom.core.adversarial import Adversarial
-from advgeom.core.classifier import classifier
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import Bounds, as_inputs, require_count
-from advgeom.core.model import Model
-from advgeom.core.outputs import Selector
 from advgeom.core.rows import Rows, excerpt
+from advgeom.core.validation import Bounds, as_inputs, require_count
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import open_classifier
+from advgeom.models.outputs import Selector
 
 
 def rubbish(
@@ -47,7 +47,7 @@ def rubbish(
         raise AdvgeomError(f'start is {start!r}, but must be "uniform" or "pixels".')
     if not len(like) or confidence is None:
         raise AdvgeomError("Rubbish needs at least one input in `like`, and a confidence such as 0.95.")
-    with classifier(model, like, output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, like, output=output, batch_size=batch_size, seed=seed) as net:
         domain, flat = Domain(like, bounds, levels, like.device), like.flatten(1)
         lower = domain.lower.where(domain.lower.isfinite(), flat.amin(0))
         upper = domain.upper.where(domain.upper.isfinite(), flat.amax(0))

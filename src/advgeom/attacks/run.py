@@ -14,15 +14,22 @@ from advgeom.attacks.domain import Domain
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.method import Method, iterate
 from advgeom.attacks.pgd import PGD
+from advgeom.attacks.result import Adversarial, Status
 from advgeom.attacks.task import Ledger, Task
-from advgeom.core.accelerate import accelerated
-from advgeom.core.adversarial import Adversarial, Status
-from advgeom.core.classifier import Classifier, classifier, decide, magnitude
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
-from advgeom.core.inputs import Bounds, as_inputs, as_labels, as_tensor, require_positive, warn_near_chance
-from advgeom.core.journal import chunks
-from advgeom.core.model import Model, reseeded
-from advgeom.core.outputs import Selector
+from advgeom.core.validation import (
+    Bounds,
+    as_inputs,
+    as_labels,
+    as_tensor,
+    require_positive,
+    warn_near_chance,
+)
+from advgeom.models.borrowing import Model, reseeded
+from advgeom.models.classifier import OpenClassifier, decide, magnitude, open_classifier
+from advgeom.models.optimised_copy import accelerated
+from advgeom.models.outputs import Selector
+from advgeom.runtime.runner import Job, Runner
 
 CHUNK_VALUES = 1 << 18  # input values attacked together; the model sees them in smaller batches
 
@@ -52,7 +59,7 @@ def attack(
     """
     if y is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    with classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
         return search(
             net, x, as_labels(y, len(x), net.classes), method, target=target, confidence=confidence,
             temperature=temperature, bounds=bounds, levels=levels, seed=seed, warn=True,
@@ -60,7 +67,7 @@ def attack(
 
 
 def search(
-    net: Classifier,
+    net: OpenClassifier,
     x: Tensor,
     labels: Tensor | None,
     method: Method,
@@ -115,8 +122,8 @@ def search(
         return [t.cpu() for t in (won, ledger.best[won], fresh[won], ledger.slope == 0, ledger.queries)]
 
     parts = pending.tensor_split(math.ceil(len(pending) / chunk_rows(net))) if len(pending) else ()
-    job = net.key, method, goal, domain.lower, domain.upper, levels, x, hint, per_row
-    found = chunks(work, parts, net.model, net.sample, job, title=type(method).__name__)
+    key = lambda: (net.fingerprint, method, goal, domain.lower, domain.upper, levels, x, hint, per_row)  # noqa: E731
+    found = Runner.current().map(Job(title=type(method).__name__, parts=parts, compute=work, key=key))
     for rows, outcome in zip(parts, found, strict=True):
         confirmed, best, fresh, flat[rows], spent = (values.to(x.device) for values in outcome)
         status[rows[flat[rows]]] = Status.NO_GRADIENT
@@ -161,7 +168,7 @@ def search(
     )
 
 
-def chunk_rows(net: Classifier) -> int:
+def chunk_rows(net: OpenClassifier) -> int:
     """The most inputs that are attacked together."""
     return max(net.batch_size, CHUNK_VALUES // net.sample[0].numel())
 
@@ -170,7 +177,7 @@ def worst_case(
     model: Model, x: Tensor, y: Tensor, method: PGD, *, bounds: Bounds = (0, 1), seed: int = 0
 ) -> Tensor:
     """Where one run of PGD ends for each input, fooled or not: what adversarial training learns from."""
-    with classifier(model, x := as_inputs(x), seed=seed) as net:
+    with open_classifier(model, x := as_inputs(x), seed=seed) as net:
         logits, domain = net.logits(x), Domain(x, bounds, None, net.device)
         per_row = {"logits": logits, "label": as_labels(y, len(x), net.classes), "rival": None}
         per_row |= {"slack": _slack(logits, net), "key": noise.keys(x, seed)}
@@ -180,7 +187,7 @@ def worst_case(
 
 
 def _task(
-    net: Classifier,
+    net: OpenClassifier,
     goal: Goal,
     domain: Domain,
     method: Method,
@@ -216,7 +223,7 @@ def _storable(bound: Any) -> Tensor | float | None:
     return as_tensor(bound, "bounds").cpu().clone()
 
 
-def _slack(logits: Tensor, net: Classifier) -> Tensor:
+def _slack(logits: Tensor, net: OpenClassifier) -> Tensor:
     """Safely above the error of a margin, which changes with batch size and layout.
 
     The far larger spread of a random model gets less room, which would otherwise count as robustness.
@@ -225,7 +232,7 @@ def _slack(logits: Tensor, net: Classifier) -> Tensor:
     return relative * magnitude(logits) + (8 if net.passes == 1 else 4) * net.noise
 
 
-def _confirm(net: Classifier, task: Task) -> tuple[Tensor, Tensor]:
+def _confirm(net: OpenClassifier, task: Task) -> tuple[Tensor, Tensor]:
     """Which of the ledger's examples meet the goal in a fresh pass through the user's own model."""
     found, logits = task.found, task.logits.clone()
     logits[found] = net.logits(task.ledger.best[found].view(-1, *task.domain.shape))

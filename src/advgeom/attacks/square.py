@@ -10,8 +10,8 @@ from torch import Tensor
 from advgeom.attacks.method import Method, State, iterate, require_norm
 from advgeom.attacks.ray import search_ray
 from advgeom.attacks.task import Task
-from advgeom.attacks.waiting import possibly
-from advgeom.core.inputs import require_count, require_positive
+from advgeom.core.synchronisation import possibly
+from advgeom.core.validation import require_count, require_positive
 
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # of the window's area, by share of the run
 

@@ -9,7 +9,7 @@ from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.ray import search_ray
 from advgeom.attacks.square import Square
 from advgeom.attacks.task import Task
-from advgeom.core.inputs import require_positive
+from advgeom.core.validation import require_positive
 
 
 @dataclass(frozen=True)

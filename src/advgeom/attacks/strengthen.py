@@ -9,15 +9,15 @@ import torch
 from advgeom.attacks.method import Method
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.ray import search_ray
+from advgeom.attacks.result import Adversarial
 from advgeom.attacks.run import search
 from advgeom.attacks.square import ShrinkingSquare, Square
 from advgeom.attacks.task import Task
-from advgeom.core.adversarial import Adversarial
-from advgeom.core.classifier import Classifier, classifier
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count
-from advgeom.core.model import Model
-from advgeom.core.outputs import Selector
+from advgeom.core.validation import require_count
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.outputs import Selector
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Noise(Method):
             task.evaluate(radius * task.normal(task.clean.shape[1], draw).sign())
 
 
-def again(net: Classifier, adv: Adversarial, method: Method, hint: Adversarial | None = None) -> Adversarial:
+def again(
+    net: OpenClassifier, adv: Adversarial, method: Method, hint: Adversarial | None = None
+) -> Adversarial:
     """Run another method on the inputs and goal of `adv`, knowing its examples or those of `hint`."""
     options: dict[str, Any] = {
         k: adv.settings[k] for k in ("confidence", "temperature", "bounds", "levels", "seed")
@@ -55,10 +57,10 @@ def again(net: Classifier, adv: Adversarial, method: Method, hint: Adversarial |
 
 
 def from_twin(
-    net: Classifier, twin: Model, adv: Adversarial, output: Selector, effort: float = 1
+    net: OpenClassifier, twin: Model, adv: Adversarial, output: Selector, effort: float = 1
 ) -> Adversarial:
     """The nearest examples for `net` in the directions that fool `twin`."""
-    with classifier(twin, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
+    with open_classifier(twin, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
         hint = again(other, adv, Minimal(adv.norm, effort=effort))
     return again(net, adv, Transfer(adv.norm, _budget(adv)), hint)
 
@@ -77,7 +79,7 @@ def transfer(
     if not all(torch.equal(other.inputs, adv.inputs) for other in others):
         raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
     seed, method = adv.settings["seed"], Transfer(adv.norm, _budget(adv))
-    with classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
         return _improved(adv, [again(net, adv, method, other) for other in others])
 
 
@@ -99,7 +101,7 @@ def strengthen(
     method = (
         ShrinkingSquare(adv.norm, steps) if budget == math.inf else Square(budget, norm=adv.norm, steps=steps)
     )
-    with classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
         if twin is not None:
             adv = _improved(adv, [from_twin(net, twin, adv, output)])
         adv = _improved(adv, [again(net, adv, method, adv)])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advgeom.attacks.method import Method, State
 from advgeom.attacks.task import Task
-from advgeom.attacks.waiting import at_hand
+from advgeom.core.synchronisation import at_hand
 
 GRACE = 20  # further steps for a row that has no example yet, and is still adding pixels
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from advgeom.attacks import noise
 from advgeom.attacks.domain import Domain
 from advgeom.attacks.goal import Goal, Loss
-from advgeom.attacks.waiting import at_hand, possibly
-from advgeom.core.classifier import Classifier
+from advgeom.core.synchronisation import at_hand, possibly
+from advgeom.models.classifier import OpenClassifier
 
 PER_ROW = ("rows", "clean", "logits", "label", "rival", "slack", "key", "hint", "live")
 
@@ -54,7 +54,7 @@ class Pass(NamedTuple):
 class Task:
     """Some rows of an attack. One input may fill several rows, as when it is aimed at several rivals."""
 
-    model: Classifier
+    model: OpenClassifier
     goal: Goal
     domain: Domain
     ledger: Ledger

@@ -107,7 +107,7 @@ def audit(
 
 def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[str, float]:
     """Checked before the run, which may be long."""
-    from advgeom.workflows.methods import method_names
+    from advgeom.workflows.evaluation.methods import method_names
 
     shares, least = ["accuracy", *["robust_accuracy"] * (budget is not None)], {}
     known = shares + method_names(attacks)
@@ -128,7 +128,7 @@ def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[
 
 def show(result: "Audit") -> None:
     """The verdict, what limits it, and one line per attack."""
-    from advgeom.report.words import layer_names, percent, size, title
+    from advgeom.report.words import percent, size, title
 
     summary = result.summary()
     terminal.say(
@@ -148,7 +148,7 @@ def show(result: "Audit") -> None:
         if found:
             rows.append([title(name), percent(found["success_rate"]), size(found["median_distance"])])
             if path := found["trace"]:
-                layers = dict(zip(result.traces[name].layers, layer_names(result.traces[name]), strict=True))
+                layers = dict(zip(result.traces[name].layers, result.traces[name].layer_titles, strict=True))
                 rows[-1] += percent(path["crossed"]), layers.get(path["typical_layer"], "-")
     header = "attack", "success", "median distance", "leave their class", "typically at"
     terminal.table(header if result.traces else header[:3], rows, right=(1, 2, 3))

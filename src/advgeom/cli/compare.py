@@ -80,8 +80,8 @@ def compare(
 
 
 def _show(result: "Comparison") -> None:
-    from advgeom.report.compare_page import MEASURES, verdicts
     from advgeom.report.words import percent, size
+    from advgeom.workflows.compare.page import MEASURES, verdicts
 
     for verdict in verdicts(result):
         terminal.say(f"{verdict.claim} {verdict.detail}")

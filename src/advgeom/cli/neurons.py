@@ -75,7 +75,7 @@ def neurons(
 
 
 def _show(result: "Neurons") -> None:
-    from advgeom.report.neurons_page import findings
+    from advgeom.workflows.neurons.page import findings
 
     terminal.say(f"{result.model}, layer {result.layer}: {len(result.units):,} of {result.width:,} neurons")
     for note in result.notes:

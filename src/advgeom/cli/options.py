@@ -67,7 +67,7 @@ def index_or_name(text: str | None) -> int | str | None:
 
 def folder(out: Path | None, default: str, overwrite: bool) -> Path:
     """`out`, or else the first of default, default-2, default-3, ... that holds no finished run."""
-    from advgeom.workflows.folder import finished
+    from advgeom.runtime.folder import finished
 
     names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
     return out or next(name for name in names if overwrite or not finished(name))

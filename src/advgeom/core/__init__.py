@@ -1,1 +1,1 @@
-"""What every analysis stands on: running a user's model, checking input, and storing results."""
+"""What every package needs: errors, validation, progress and serialisation."""

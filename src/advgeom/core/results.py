@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from pathlib import Path
+from pkgutil import walk_packages
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,22 +20,7 @@ from advgeom.core.version import __version__
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Stored kind -> the module that defines it. Files hold only the kind, so classes are free to move.
-HOMES = {
-    "Adversarial": "core.adversarial",
-    "Calibration": "attacks",
-    "Check": "attacks",
-    "Trace": "manifold",
-    "AttackPaths": "response",
-    "Boundary": "response",
-    "Curvature": "response",
-    "PrincipalCurvatures": "response",
-    "Selectivity": "response",
-    "Audit": "workflows",
-    "Comparison": "workflows",
-    "Neurons": "workflows",
-    "Reproduction": "papers",
-}
+PACKAGE = Path(__file__).parents[1]
 _kinds: dict[str, type["Result"]] = {}
 
 
@@ -73,9 +59,12 @@ class Result:
         return write_value(path, self, "result")
 
     def plot(self, **options: Any) -> "Figure":
-        """The result's main figure."""
-        # Looked up by name: figures sit above the results that they draw, and matplotlib is slow to import.
-        return import_module("advgeom.report").plot(self, **options)
+        """Draw the result's main figure. Subclasses import their figures here, as matplotlib loads slowly."""
+        raise NotImplementedError
+
+    def page(self) -> str:
+        """Write the result's report as one self-contained HTML page."""
+        raise AdvgeomError(f"There is no page for a {type(self).__name__}. Call its plot() instead.")
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={_brief(value)}" for name, value in self.summary().items())
@@ -128,6 +117,19 @@ def from_bytes(message: bytes) -> Any:
     return _unpack(json.loads(tensors["value"].numpy().tobytes()), tensors)
 
 
+def _result_class(name: str) -> type[Result]:
+    """Find the class of a stored result, importing one package after another until it is defined.
+
+    Files hold only the class's name, so classes are free to move, and a new one needs no registration.
+    """
+    packages = (found.name for found in walk_packages([str(PACKAGE)], "advgeom.") if found.ispkg)
+    while name not in _kinds:
+        if (package := next(packages, None)) is None:
+            raise AdvgeomError(f"This version does not know results of kind {name!r}. Upgrade advgeom.")
+        import_module(package)
+    return _kinds[name]
+
+
 def _brief(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
@@ -158,11 +160,7 @@ def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
         case {"tensor": name}:
             return tensors[name]
         case {"result": kind, "fields": content}:
-            if kind in HOMES:
-                import_module(f"advgeom.{HOMES[kind]}")
-            if kind not in _kinds:
-                raise AdvgeomError(f"This version does not know results of kind {kind!r}. Upgrade advgeom.")
-            return _kinds[kind](**{name: _unpack(item, tensors) for name, item in content.items()})
+            return _result_class(kind)(**{name: _unpack(item, tensors) for name, item in content.items()})
         case {"dict": items}:
             return {_unpack(key, tensors): _unpack(item, tensors) for key, item in items}
         case {"tuple": items}:

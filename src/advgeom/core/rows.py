@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_features, as_inputs, as_labels, as_tensor
 from advgeom.core.progress import progress
 from advgeom.core.storage import fingerprint
+from advgeom.core.validation import as_features, as_inputs, as_labels, as_tensor
 
 BLOCK_BYTES = 32 << 20
 INPUT_KEYS, LABEL_KEYS = ("pixel_values", "image", "img", "input", "x"), ("label", "labels", "target", "y")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_features, as_labels
 from advgeom.core.rows import Inputs, Rows, subset
+from advgeom.core.validation import as_features, as_labels
 
 PARTS = ("x_train", "y_train", "x_test", "y_test")
 TRAIN_NAMES, TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")

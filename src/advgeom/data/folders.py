@@ -15,9 +15,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.prepared import Framing
 from advgeom.core.rows import Inputs, Rows
 from advgeom.data.dataset import TEST_EVERY, TEST_NAMES, TRAIN_NAMES, Data, number, split
+from advgeom.models.preprocessing import Framing
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 HEADERS = 100_000  # of a larger folder, only this many evenly spread images decide the size

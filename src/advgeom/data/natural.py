@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
+from advgeom.core.validation import require_count
 from advgeom.data.dataset import Data, require_memory
 from advgeom.data.folders import SUFFIXES, describe_image, read_image
 from advgeom.data.published import home

@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_features, as_labels
-from advgeom.core.prepared import Framing
 from advgeom.core.progress import progress
 from advgeom.core.rows import Inputs, Rows, blocks, is_pair, labelled
+from advgeom.core.validation import as_features, as_labels
 from advgeom.data import downloads, tables
 from advgeom.data.dataset import PARTS, Data, require_memory, split
 from advgeom.data.folders import read_folder
 from advgeom.data.natural import gray
 from advgeom.data.published import PUBLISHED
+from advgeom.models.preprocessing import Framing
 
 Source = str | PathLike[str] | Data | Dataset | Iterable[Any]
 RESIDENT_VALUES = 1 << 26  # 256 MB: a smaller image folder is decoded once, and not in every pass

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from advgeom.core.accelerate import accelerated, turns
-from advgeom.core.classifier import Classifier
-from advgeom.core.fingerprints import digest, identify, installation
-from advgeom.core.journal import chunks, journal
-from advgeom.core.layers import Layer, visit
-from advgeom.core.model import owner
 from advgeom.manifold.kept import Kept, keep
 from advgeom.manifold.reference import Reference
+from advgeom.models.borrowing import owner
+from advgeom.models.classifier import OpenClassifier
+from advgeom.models.layers import Layer, visit
+from advgeom.models.optimised_copy import accelerated, turns
+from advgeom.runtime.hashing import digest, installation
+from advgeom.runtime.journal import journal
+from advgeom.runtime.runner import Job, Runner
 
 Take = Callable[[Tensor], Tensor]  # indices -> inputs
 # In multiplications: a value that is worth a trip to the disk, a pass that is, and one chunk of a pass.
@@ -31,7 +32,7 @@ class Activations:
     """Fills matrices with activations. Every row of one layer has its features in the same order."""
 
     def __init__(
-        self, net: Classifier, reference: Reference, layers: Sequence[Layer], dtype: torch.dtype
+        self, net: OpenClassifier, reference: Reference, layers: Sequence[Layer], dtype: torch.dtype
     ) -> None:
         self.net, self.reference, self.dtype = net, reference, dtype
         self.fast = accelerated(net, layers)
@@ -44,7 +45,8 @@ class Activations:
         self, work: Callable[[Any], Any], parts: Sequence[Any], *key: Any, title: str
     ) -> Iterator[Any]:
         """`journal.chunks` for this model and these references."""
-        return chunks(work, parts, self.net.model, self.net.sample, self.key, key, title=title)
+        job = Job(title=title, parts=parts, compute=work, key=lambda: (self.net.fingerprint, self.key, key))
+        return Runner.current().map(job)
 
     def keep(self, room: int) -> None:
         """In a resumable run, put the dear layers on disk, in one pass that holds at most `room` values."""
@@ -55,7 +57,7 @@ class Activations:
             return
         dear = [layer for layer, cost in costs.items() if cost >= DEAR_VALUE * width(layer)]
         dear.sort(key=lambda layer: width(layer) / costs[layer])
-        name = digest(installation(), identify(self.net.model, self.net.sample), self.key)
+        name = digest(installation(), self.net.fingerprint, self.key)
         sizes = {layer: n * (width(layer) * self.dtype.itemsize + 4) for layer in dear}
         self.kept = keep(saving, {layer: (digest(name, layer), sizes[layer]) for layer in dear})
         step = min(CHUNK_COST // max(costs.values()), room // max(1, sum(map(width, dear))) // 4)

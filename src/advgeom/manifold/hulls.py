@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs
 from advgeom.core.kernels import over_rows
+from advgeom.core.validation import as_inputs
 from advgeom.manifold.active_set import project_rows
 from advgeom.manifold.search import as_points, as_rows, working_type
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from advgeom.core import cache
-from advgeom.core.journal import Journal
-from advgeom.core.layers import Layer
+from advgeom.models.layers import Layer
+from advgeom.runtime import cache
+from advgeom.runtime.journal import Journal
 
 SHARE = 0.8  # of the cache that one trace may fill
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.layers import Layer
 from advgeom.manifold.activations import CHUNK_COST, Activations, width
 from advgeom.manifold.grouping import overlapping_groups
 from advgeom.manifold.hulls import project_indexed
 from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.search import Search
+from advgeom.models.layers import Layer
 
 BLOCK = 2048  # references per block below which exact distances cost more than a further pass
 STREAMED = 5 / 6  # the share of the arena for streamed activations; the search's codes take the rest

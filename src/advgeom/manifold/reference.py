@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from advgeom.core.fingerprints import digest
-from advgeom.core.journal import recording
 from advgeom.core.rows import labelled
+from advgeom.runtime.hashing import digest
+from advgeom.runtime.journal import recording
 
 HELD_BYTES = 128 << 20  # the inputs that are copied at one time
 

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from scipy.special import stdtrit
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MEASURES = ("ratio", "distance_original", "distance_predicted", "share_predicted", "distance_hull")
 Pair = tuple[int, int]
@@ -46,6 +50,14 @@ class Trace(Result):
     images: Tensor  # (m, layers, *input shape): the projected images of the rows `image_rows`
     image_rows: Tensor  # (m,)
     controls: dict[str, "Trace"] = field(default_factory=dict)  # "clean" and "noise", row for row
+
+    @property
+    def layer_titles(self) -> list[str]:
+        """The layers' names for a reader. One that is only a number also says its kind: "4 (Linear)"."""
+        return [
+            name if any(map(str.isalpha, name)) or not kind else f"{name} ({kind})"
+            for name, kind in zip_longest(self.layers, self.settings.get("kinds", ()))
+        ]
 
     @property
     def crossing(self) -> Tensor:
@@ -92,6 +104,12 @@ class Trace(Result):
         half = stdtrit(n - 1, (1 + level) / 2) * values.std(0) / math.sqrt(n) if n > 1 else math.nan
         top = math.inf if measure.startswith("distance") else 1
         return Curve(mean, (mean - half).clamp(0, top), (mean + half).clamp(0, top), n)
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.manifold.figures import plot
+
+        return plot(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """One record per input and layer."""

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, as_tensor, require_count
 from advgeom.core.kernels import over_rows
-from advgeom.core.precision import full_precision
+from advgeom.core.validation import as_inputs, as_tensor, require_count
 from advgeom.manifold.scan import merge, scan, unheap
 from advgeom.manifold.scratch import Scratch
 from advgeom.manifold.sketch import Sketch, sketches
+from advgeom.models.precision import full_precision
 
 CODE_BYTES = 90 << 20  # the references' codes that exist at one time
 TILE_BYTES = 24 << 20  # the queries' codes and bounds that exist at one time

@@ -21,7 +21,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.kernels import kernel, over_rows
-from advgeom.core.products import linear
+from advgeom.core.matmul import linear
 from advgeom.manifold.integers import COLUMNS, LANES, ROWS, SEGMENT, has_vnni, multiply, quantise
 from advgeom.manifold.scan import bound_rows
 from advgeom.manifold.scratch import Scratch

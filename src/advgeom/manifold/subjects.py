@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advgeom.core.adversarial import Adversarial
-from advgeom.core.classifier import Classifier, decide
+from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, as_labels
-from advgeom.core.norms import channels
+from advgeom.core.validation import as_inputs, as_labels
+from advgeom.models.classifier import OpenClassifier, decide
+from advgeom.threat.norms import channels
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Subjects:
         return by_pair[(turn * (len(pair) + 1) - counts[pair[by_pair]]).argsort(stable=True)][:limit]
 
 
-def gather(net: Classifier, value: Any, labels: Any, clean: Any, rubbish: bool) -> Subjects:
+def gather(net: OpenClassifier, value: Any, labels: Any, clean: Any, rubbish: bool) -> Subjects:
     """Classify a set of examples afresh, and pick the rows to trace."""
     found = None
     if isinstance(value, Adversarial):
@@ -92,7 +92,7 @@ def scramble(clean: Tensor, examples: Tensor, generator: torch.Generator) -> Ten
     return clean + up.where((up > down) | ((up == down) & heads), -down)
 
 
-def _like(net: Classifier, value: Any, name: str) -> Tensor:
+def _like(net: OpenClassifier, value: Any, name: str) -> Tensor:
     x = as_inputs(value, name).cpu()
     if x.shape[1:] != net.sample.shape[1:]:
         raise AdvgeomError(

@@ -8,12 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advgeom.core.classifier import Classifier, classifier, decide
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_labels, require_count, warn_near_chance
-from advgeom.core.layers import Layer, list_layers
-from advgeom.core.model import Model
-from advgeom.core.outputs import Selector
+from advgeom.core.validation import as_labels, require_count, warn_near_chance
 from advgeom.manifold.activations import Activations
 from advgeom.manifold.classes import Classes
 from advgeom.manifold.passes import Passes
@@ -21,6 +17,10 @@ from advgeom.manifold.reference import Reference
 from advgeom.manifold.result import MEASURES, Trace
 from advgeom.manifold.search import working_type
 from advgeom.manifold.subjects import Subjects, gather
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, decide, open_classifier
+from advgeom.models.layers import Layer, list_layers
+from advgeom.models.outputs import Selector
 
 IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
 
@@ -62,7 +62,7 @@ def trace(
         raise AdvgeomError(f"k is {k}, but there are only {len(source.labels)} references. Lower k.")
     spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
     sample = source.take(spread)
-    with classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
         net.plan(batch_size or net.rows_per_pass(16))  # every layer is copied, so keep passes small
         as_labels(source.labels, len(source.labels), net.classes, "reference y")
         chosen = list_layers(model, net.sample, layers)
@@ -96,7 +96,7 @@ class Survey:
 
     def __init__(
         self,
-        net: Classifier,
+        net: OpenClassifier,
         source: Reference,
         layers: list[Layer],
         sets: list[Subjects],

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count, require_positive
+from advgeom.core.validation import require_count, require_positive
 
 # The paper's Table 1. KL_WEIGHT is absent from it, and comes from the authors' code.
 SPARSITY = 1.25  # lambda

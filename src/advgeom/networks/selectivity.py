@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advgeom.networks.augmentation import mirror_half
 from advgeom.sparse import LCA
-from advgeom.training import mirror_half
 
 SLOPE = 0.2
 

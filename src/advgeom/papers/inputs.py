@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from advgeom.core.model import placement
 from advgeom.data import Data, load
 from advgeom.data.natural import PIXEL_NORM, gray
+from advgeom.models.borrowing import placement
 
 STAND_IN_ROWS = 1200, 300
 

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advgeom.core.results import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Table = list[dict[str, Any]]
 
@@ -37,6 +40,18 @@ class Reproduction(Result):
         held = [case["holds"] for case in self.cases[claim]]
         return "holds" if all(held) else "holds in part" if any(held) else "does not hold"
 
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.papers.page import plot
+
+        return plot(self, **options)
+
+    def page(self) -> str:
+        """Write the report as one self-contained HTML page."""
+        from advgeom.papers.page import page
+
+        return page(self)
+
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """One record per claim and case."""
         rows = [{"claim": claim, **case} for claim, cases in self.cases.items() for case in cases]
@@ -63,9 +78,10 @@ class Reproduction(Result):
         return f"Reproduction({self.paper!r}, {self.size!r}, verdicts={verdicts})"
 
     def _repr_html_(self) -> str:
-        from advgeom.report import findings, papers  # imports matplotlib
+        from advgeom.papers.page import verdicts  # imports matplotlib
+        from advgeom.report import findings
 
-        return findings.as_html(self, papers.verdicts(self))
+        return findings.as_html(self, verdicts(self))
 
 
 def mean(values: Tensor) -> float:

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
-from advgeom.core.devices import Device, as_device
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
+from advgeom.core.validation import require_count
 from advgeom.core.version import __version__
 from advgeom.data import home, load, natural_patches
-from advgeom.papers import proximity, proximity_claims, selectivity, selectivity_claims
+from advgeom.models.devices import Device, as_device
 from advgeom.papers.inputs import stand_ins
+from advgeom.papers.paiton2020 import claims as selectivity_claims
+from advgeom.papers.paiton2020 import experiments as selectivity
+from advgeom.papers.pocos2022 import claims as proximity_claims
+from advgeom.papers.pocos2022 import experiments as proximity
 from advgeom.papers.result import Reproduction
 from advgeom.papers.shelf import RECIPE, Shelf
-from advgeom.workflows import folder
+from advgeom.runtime import folder
 
 PAPERS: dict[str, Any] = {
     "proximity": (proximity, proximity_claims, ("mnist", "cifar10")),

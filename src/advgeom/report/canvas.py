@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -55,6 +56,7 @@ STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.8,
     "legend.frameon": False,
 }
+styled = rc_context(STYLE)  # a decorator for each function that draws a whole figure or page
 Drawing = tuple[Any, ...]  # (title, draw, *data), as `panel` takes them
 
 

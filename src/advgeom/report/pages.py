@@ -1,13 +1,14 @@
 """Filling templates. Every page extends templates/base.html."""
 
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from advgeom.report import words
 
+SHARED = Path(__file__).with_name("templates")
 _templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("advgeom.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -23,5 +24,7 @@ _templates.filters |= {
 }
 
 
-def render(template: str, **values: Any) -> str:
-    return _templates.get_template(template).render(**values)
+def render(template: Path, **values: Any) -> str:
+    """Fill a template, which can include those beside it and the shared ones in templates/."""
+    loader = jinja2.FileSystemLoader([template.parent, SHARED])
+    return _templates.overlay(loader=loader).get_template(template.name).render(**values)

@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from scipy.special import betaincinv
 from torch import Tensor
-
-from advgeom.manifold import Trace
 
 NORMS = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "L∞"}
 TITLES = {
@@ -26,14 +23,6 @@ TITLES = {
 def title(name: str) -> str:
     """Of an attack or a kind of rubbish."""
     return TITLES.get(name, name)
-
-
-def layer_names(path: Trace) -> list[str]:
-    """An `nn.Sequential` only numbers its layers, so those also say their kind, as in "4 (Linear)"."""
-    return [
-        name if any(map(str.isalpha, name)) or not kind else f"{name} ({kind})"
-        for name, kind in zip_longest(path.layers, path.settings.get("kinds", ()))
-    ]
 
 
 def shape(batch: Tensor) -> str:

@@ -1,24 +1,27 @@
 """How a classifier's decision boundary bends where attacks cross it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from advgeom.core.adversarial import Adversarial
-from advgeom.core.classifier import Classifier, classifier
+from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count
-from advgeom.core.journal import chunks
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
-from advgeom.core.outputs import Selector
 from advgeom.core.results import Result
+from advgeom.core.validation import require_count
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.outputs import Selector
 from advgeom.response.fits import Fitting
 from advgeom.response.planes import axes, fit_planes
 from advgeom.response.probe import Probe
 from advgeom.response.results import Reason, finite_median, reasons
+from advgeom.runtime.runner import Job, Runner
+from advgeom.threat.norms import unit_length
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 KINDS = ("adversarial", "random")
 REACH = 0.5  # how far a plane extends from its centre, in distances to the boundary
@@ -40,6 +43,12 @@ class Boundary(Result):
     curvature: Tensor  # (m, 2)
     error: Tensor  # (m, 2) the fit's RMS residual, in distances
     status: Tensor  # (m, 2) `Reason` values
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.response.figures import plot_boundary
+
+        return plot_boundary(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         table: dict[str, Tensor | list[Any]] = {"row": self.examples, "distance": self.distance}
@@ -80,7 +89,7 @@ def boundary_curvature(
     if not isinstance(adversarial, Adversarial) or adversarial.labels is None:
         raise AdvgeomError("A boundary needs examples with a true class. Pass the result of `attack`.")
     x, labels = adversarial.inputs, adversarial.labels
-    with classifier(model, x, output=output, batch_size=batch_size, seed=seed) as net:
+    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as net:
         moved = (adversarial.examples != x).flatten(1).any(1)
         rows = (adversarial.success & moved & (adversarial.predicted != labels)).nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows))[:samples]].sort().values
@@ -90,13 +99,14 @@ def boundary_curvature(
             for group in rows.split(max(1, GROUP_VALUES // features))
         ]
         work = lambda group: _measure(net, *group)  # noqa: E731
-        parts = list(chunks(work, groups, model, net.sample, net.key, title="Fitting the boundary"))
+        job = Job(title="Fitting the boundary", parts=groups, compute=work, key=lambda: net.fingerprint)
+        parts = list(Runner.current().map(job))
     fields: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return Boundary(examples=rows.cpu(), **fields, settings={"reach": REACH, "seed": seed})
 
 
 def _measure(
-    net: Classifier, x: Tensor, examples: Tensor, classes: Tensor, noise: Tensor
+    net: OpenClassifier, x: Tensor, examples: Tensor, classes: Tensor, noise: Tensor
 ) -> dict[str, Tensor]:
     """`classes` holds each example's true and wrong class, and `noise` its random direction."""
     shape, working = x.shape[1:], torch.promote_types(x.dtype, torch.float32)

@@ -8,7 +8,7 @@ from contourpy import LineType, contour_generator
 from numpy import ndarray
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count, require_positive
+from advgeom.core.validation import require_count, require_positive
 from advgeom.response.grid import Grids, Measure, axis
 from advgeom.response.results import Reason
 

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from advgeom.core.classifier import classifier
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import (
+from advgeom.core.results import Result
+from advgeom.core.validation import (
     Bounds,
     as_box,
     as_inputs,
@@ -18,13 +18,16 @@ from advgeom.core.inputs import (
     require_count,
     require_positive,
 )
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
-from advgeom.core.outputs import Selector
-from advgeom.core.results import Result
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import open_classifier
+from advgeom.models.outputs import Selector
 from advgeom.response.planes import axes, curvature
 from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Curvature, finite_median
+from advgeom.threat.norms import unit_length
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_PATH_VALUES = 1 << 28
 
@@ -41,6 +44,12 @@ class AttackPaths(Result):
     responses: Tensor  # (p, t): the neuron's response to the iterate itself
     contour_angle: Tensor  # (p, t - 1): from the projected step to the plane's contour at that place
     surface_angle: Tensor  # (p, t - 1): from the whole step to the iso-response surface at the iterate
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.response.figures import plot_paths
+
+        return plot_paths(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """One record per path and step, at the point where the step begins."""
@@ -116,7 +125,7 @@ def classifier_attack(
     require_positive("confidence", confidence)
     x = as_inputs(x)
     lower, upper = as_box(bounds, x)
-    with classifier(model, x, output=output, batch_size=batch_size) as net:
+    with open_classifier(model, x, output=output, batch_size=batch_size) as net:
         targets = as_labels(target, len(x), net.classes, "target").to(x.device)
         probe = Probe(lambda batch: net(batch).log_softmax(1), x, False, net.batch_size)
         path = _path(x.flatten(1), steps, step_size)

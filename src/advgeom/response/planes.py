@@ -11,12 +11,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
+from advgeom.core.validation import require_count
+from advgeom.models.borrowing import Model
 from advgeom.response.fits import Fitting
 from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Curvature
+from advgeom.threat.norms import unit_length
 
 MIN_ANGLE = 15  # degrees between a neuron and those it is compared with
 MAX_MAP_VALUES = 1 << 27

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_tensor, require_count, require_positive
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
+from advgeom.core.validation import as_tensor, require_count, require_positive
+from advgeom.models.borrowing import Model
 from advgeom.response.probe import Probe, probing
+from advgeom.threat.norms import unit_length
 
 NOISE_STARTS = 64
 MAX_STARTS = 1024

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_positive
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
+from advgeom.core.validation import require_positive
+from advgeom.models.borrowing import Model
 from advgeom.response.probe import Probe, probing
 from advgeom.response.results import Reason, finite_median, reasons
+from advgeom.threat.norms import unit_length
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_FEATURES = 4096
 TRIAL_DIRECTIONS = 8
@@ -33,6 +36,12 @@ class PrincipalCurvatures(Result):
     @property
     def reason(self) -> list[str]:
         return reasons(self.status)
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.response.figures import plot_principal
+
+        return plot_principal(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         values = self.curvatures

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advgeom.core.batches import Batches
 from advgeom.core.errors import AdvgeomError, cause
-from advgeom.core.inputs import as_inputs, as_tensor, require_count
-from advgeom.core.journal import chunks
-from advgeom.core.model import Model, borrowed, placement
+from advgeom.core.validation import as_inputs, as_tensor, require_count
+from advgeom.models.batches import Batches
+from advgeom.models.borrowing import Model, borrowed, placement
+from advgeom.models.fingerprint import fingerprint_model
 from advgeom.response.views import behind
+from advgeom.runtime.runner import Job, Runner
 
 BATCH_VALUES = 1 << 19  # of stimuli or of responses, whichever are larger
 MAX_DIFFERENCED = 4096  # features up to which a missing gradient is replaced by differences
@@ -55,7 +56,8 @@ class Probe:
         """`journal.chunks` for this response."""
         sample = self.sample.to(self.device, self.dtype)
         model, key = (self._raw, (self.response, key)) if self.arrays else (self.response, key)
-        return list(chunks(work, parts, model, sample, self.batch_size, key, title=title))
+        whole = lambda: (fingerprint_model(model, sample), self.batch_size, key)  # noqa: E731
+        return list(Runner.current().map(Job(title=title, parts=parts, compute=work, key=whole)))
 
     def flat(self, stimuli: Tensor) -> Tensor:
         """(n, features), where and as precisely as the model works."""

@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from advgeom.core.adversarial import median
+from advgeom.attacks.result import median
 from advgeom.core.results import Result, only
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FLAT = 1e-4  # coefficients below this, in plane units, are rounding
 
@@ -96,6 +99,12 @@ class Curvature(Result):
     def select(self, planes: Tensor) -> Self:
         """Only the planes of this mask or these indices."""
         return only(self, planes)
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.response.figures import plot_curvature
+
+        return plot_curvature(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         names = ("iso", "iso_error", "attenuation", "attenuation_error", "low", "high", "level", "reason")

@@ -1,19 +1,22 @@
 """How selective neurons are, for gratings and among natural stimuli."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count, require_positive
-from advgeom.core.model import Model
-from advgeom.core.norms import unit_length
 from advgeom.core.results import Result
+from advgeom.core.validation import require_count, require_positive
+from advgeom.models.borrowing import Model
 from advgeom.response import gratings, natural
 from advgeom.response.probe import probing
 from advgeom.response.results import finite_median
+from advgeom.threat.norms import unit_length
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 GRATING_MEASURES = ("frequency", "orientation", "circular_variance", "bandwidth")
 NATURAL_MEASURES = ("selected", "linear_selected", "angle", "linear_angle")
@@ -52,6 +55,12 @@ class Selectivity(Result):
     def measures(self) -> dict[str, Tensor]:
         found = {name: getattr(self, name) for name in GRATING_MEASURES + NATURAL_MEASURES}
         return {name: column for name, column in found.items() if column is not None}
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.response.figures import plot_selectivity
+
+        return plot_selectivity(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         return {"unit": self.units, **self.measures()}

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.layers import Layer, capture, list_layers
-from advgeom.core.model import Model, borrowed, owner
-from advgeom.core.outputs import Reader, Selector
+from advgeom.models.borrowing import Model, borrowed, owner
+from advgeom.models.layers import Layer, capture, list_layers
+from advgeom.models.outputs import Reader, Selector
 
 POSITIONS = ("centre", "mean", "all")
 

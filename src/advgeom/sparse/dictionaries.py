@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
-from advgeom.core.products import linear
+from advgeom.core.matmul import linear
 from advgeom.sparse.lanes import LANES
 
 POWER_STEPS = 40

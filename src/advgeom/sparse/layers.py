@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, require_count, require_positive
-from advgeom.core.products import transformed
+from advgeom.core.matmul import transformed
+from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import dynamics
 from advgeom.sparse.dictionaries import Convolution, Dictionary
 from advgeom.sparse.dynamics import Rule, Schedule, holds

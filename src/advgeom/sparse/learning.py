@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import as_inputs, require_count, require_positive
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike, fingerprint, read_tensors, write_tensors
+from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import tuned
 from advgeom.sparse.dictionaries import Convolution, Dictionary, row_sum, rows_of
 from advgeom.sparse.equilibrium import accelerate

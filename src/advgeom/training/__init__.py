@@ -1,5 +1,5 @@
 """One resumable training loop."""
 
-from advgeom.training.loop import Adversary, Loss, Schedule, fit, mirror_half
+from advgeom.training.loop import Adversary, Loss, Schedule, fit
 
-__all__ = ["Adversary", "Loss", "Schedule", "fit", "mirror_half"]
+__all__ = ["Adversary", "Loss", "Schedule", "fit"]

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.inputs import require_count, require_positive
-from advgeom.core.model import has_bfloat16, placement
 from advgeom.core.progress import progress
+from advgeom.core.validation import require_count, require_positive
+from advgeom.models.borrowing import has_bfloat16, placement
+from advgeom.networks.augmentation import mirror_half
 from advgeom.training import checkpoints
 
 SAVE_SECONDS = 10.0
@@ -59,10 +60,6 @@ class Schedule:
 
 def cross_entropy(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(network(x), y)
-
-
-def mirror_half(images: Tensor) -> Tensor:
-    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(-1), images)
 
 
 def fit(

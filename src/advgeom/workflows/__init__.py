@@ -1,15 +1,15 @@
 """Whole jobs, each one call: what the commands of the same names do."""
 
-from advgeom.workflows.audit import audit
-from advgeom.workflows.audit_result import Audit
-from advgeom.workflows.compare import compare
-from advgeom.workflows.compare_result import Comparison
+from advgeom.loading.models import load_model
+from advgeom.training.recipes import train
+from advgeom.workflows.audit.result import Audit
+from advgeom.workflows.audit.run import audit
+from advgeom.workflows.compare.result import Comparison
+from advgeom.workflows.compare.run import compare
 from advgeom.workflows.demo import demo
 from advgeom.workflows.layers import layers
-from advgeom.workflows.models import load_model
-from advgeom.workflows.neurons import neurons
-from advgeom.workflows.neurons_result import Neurons
-from advgeom.workflows.train import train
+from advgeom.workflows.neurons.result import Neurons
+from advgeom.workflows.neurons.run import neurons
 
 __all__ = [
     "Audit",

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from advgeom.core.storage import PathLike
 from advgeom.data import load
-from advgeom.workflows import folder
-from advgeom.workflows.audit import audit
-from advgeom.workflows.audit_result import Audit
-from advgeom.workflows.train import train
+from advgeom.runtime import folder
+from advgeom.training.recipes import train
+from advgeom.workflows.audit.result import Audit
+from advgeom.workflows.audit.run import audit
 
 NETWORK = "network.safetensors"
 

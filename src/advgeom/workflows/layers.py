@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from advgeom.core.blocks import default_layers
 from advgeom.core.errors import AdvgeomError, cause
-from advgeom.core.inputs import require_count
-from advgeom.core.layers import list_layers
-from advgeom.core.model import Model, borrowed, placement
-from advgeom.core.prepared import root
 from advgeom.core.storage import PathLike
+from advgeom.core.validation import require_count
 from advgeom.data import Source
-from advgeom.workflows.models import load_model
-from advgeom.workflows.pairing import known_shape, read_for
+from advgeom.loading.data_matching import known_shape, read_for
+from advgeom.loading.models import load_model
+from advgeom.models.blocks import default_layers
+from advgeom.models.borrowing import Model, borrowed, placement
+from advgeom.models.layers import list_layers
+from advgeom.models.preprocessing import root
 
 
 def layers(

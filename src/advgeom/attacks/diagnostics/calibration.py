@@ -1,0 +1,139 @@
+"""Temperature scaling and the expected calibration error (Guo et al. 2017)."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.results import Result
+from advgeom.core.rows import Inputs, Rows
+from advgeom.core.validation import as_inputs, as_labels, require_count, warn_near_chance
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.outputs import Selector
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+HOTTEST = 1e4  # the temperature stays between this and its inverse
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Calibration(Result):
+    """A temperature to divide the logits by, and the reliability diagram without and with it.
+
+    Tensors are (2, bins): before, then after. Bins are (low, high] of equal width; empty ones hold NaN.
+    """
+
+    temperature: float
+    counts: Tensor
+    confidence: Tensor
+    accuracy: Tensor
+
+    @property
+    def error_before(self) -> float:
+        """The expected calibration error: the mean over inputs of their bin's |accuracy - confidence|."""
+        return self._error(0)
+
+    @property
+    def error_after(self) -> float:
+        return self._error(1)
+
+    def _error(self, stage: int) -> float:
+        return float(
+            ((self.accuracy - self.confidence).abs() * self.counts)[stage].nansum() / self.counts[0].sum()
+        )
+
+    def plot(self, **options: Any) -> "Figure":
+        """Draw the main figure of this result."""
+        from advgeom.attacks.diagnostics.figures import plot_calibration
+
+        return plot_calibration(self, **options)
+
+    def columns(self) -> dict[str, Tensor | list[Any]]:
+        bins = self.counts.shape[1]
+        return {
+            "stage": ["before"] * bins + ["after"] * bins,
+            "high": [(i + 1) / bins for i in range(bins)] * 2,
+            "count": self.counts.flatten(),
+            "confidence": self.confidence.flatten(),
+            "accuracy": self.accuracy.flatten(),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "temperature": self.temperature,
+            "error_before": self.error_before,
+            "error_after": self.error_after,
+        }
+
+
+def calibrate(
+    model: Model,
+    x: Any,
+    y: Any,
+    *,
+    test: tuple[Any, Any] | None = None,
+    bins: int = 15,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output: Selector = None,
+) -> Calibration:
+    """Fit the temperature of least cross-entropy on held-out data, for use in `attack` with a confidence.
+
+    The errors and the diagram are measured on `test`, or else on the same data. With no mistake in
+    the data the best temperature would be 0, so the labels are then trusted to (n + 1) / (n + 2) only.
+    """
+    require_count("bins", bins)
+    x = x if isinstance(x, Rows) else as_inputs(x)
+    with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as net:
+        logits, labels = _scores(net, x, y)
+        warn_near_chance(logits.argmax(1), labels, net.classes)
+        temperature = _fit(logits, labels)
+        if test is not None:
+            logits, labels = _scores(net, as_inputs(test[0]), test[1])
+    right = (logits.argmax(1) == labels).double()
+    confidence = torch.stack([(logits / t).softmax(1).amax(1) for t in (1, temperature)])
+    counts, *means = reliability(confidence, right.expand(2, -1), bins)
+    settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
+    return Calibration(
+        temperature=temperature, counts=counts, confidence=means[0], accuracy=means[1], settings=settings
+    )
+
+
+def reliability(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each bin's count, mean confidence and accuracy, along the last axis."""
+    index = torch.bucketize(confidence, torch.arange(1, bins, dtype=confidence.dtype) / bins)
+    empty = confidence.new_zeros(*confidence.shape[:-1], bins)
+    counts, *sums = (
+        empty.scatter_add(-1, index, v) for v in (torch.ones_like(confidence), confidence, right)
+    )
+    return counts.long(), sums[0] / counts, sums[1] / counts
+
+
+def _scores(net: OpenClassifier, x: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+    logits = net.classify(x).double()
+    if not len(logits):
+        raise AdvgeomError("There are no inputs to calibrate on. Pass some held-out data.")
+    if not bool(logits.amax(1).isfinite().all()):
+        raise AdvgeomError(
+            "The model returns NaN or infinite scores for some inputs. Fix the model or drop them."
+        )
+    return logits, as_labels(y, len(logits), net.classes).cpu()
+
+
+def _fit(logits: Tensor, labels: Tensor) -> float:
+    """The cross-entropy is convex in 1 / temperature, so bisect on the sign of its slope."""
+    finite = logits.nan_to_num(neginf=0)  # a masked class has probability 0 at any temperature
+    wanted = finite.gather(1, labels[:, None]).mean()
+    if bool((logits.argmax(1) == labels).all()):
+        wanted = wanted.lerp(finite.gather(1, logits.topk(2).indices[:, 1:]).mean(), 1 / (len(labels) + 2))
+    low, high = -math.log(HOTTEST), math.log(HOTTEST)
+    for _ in range(30):
+        middle = (low + high) / 2
+        too_sure = ((logits / math.exp(middle)).softmax(1) * finite).sum(1).mean() > wanted
+        low, high = (middle, high) if too_sure else (low, middle)
+    return math.exp((low + high) / 2)

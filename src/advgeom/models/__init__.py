@@ -1,0 +1,1 @@
+"""Running a user's model: borrowing it, reading its output, and finding its layers."""

@@ -1,0 +1,1 @@
+"""Paiton et al. (2020): its experiments, claims and figures."""

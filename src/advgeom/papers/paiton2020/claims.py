@@ -1,0 +1,219 @@
+"""The tables of Paiton et al. (2020), and a test of each of their claims."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks.result import median
+from advgeom.papers.result import Case, Table, exceeds, mean
+from advgeom.report.words import NORMS as TITLES
+from advgeom.response import Curvature, Selectivity
+from advgeom.response.results import FLAT, finite_median
+from advgeom.threat.norms import NORMS
+from advgeom.workflows import Comparison
+
+LCA, TWIN = "with LCA", "without LCA"
+# Accuracy, temperature and calibration error from Tables 3 to 5, and the mean squared distance as read off
+# Figure 7. The text at hand lacks Table 5's last row.
+PAPER: dict[tuple[str, int, int], dict[str, Any]] = {
+    ("mnist", 2, 768): {LCA: (98.45, 0.65, 0.009, 0.0134), TWIN: (98.40, 1.0, 0.007, 0.0069)},
+    ("mnist", 3, 768): {LCA: (98.58, 0.75, 0.008, 0.0122), TWIN: (98.10, 1.0, 0.001, 0.0027)},
+    ("mnist", 2, 1568): {LCA: (98.76, 0.68, 0.006, 0.0150), TWIN: (98.04, 0.5, 0.005, 0.0029)},
+    ("mnist", 3, 1568): {LCA: (98.60, 1.0, 0.008, 0.0113), TWIN: (98.16, 1.0, 0.005, 0.0025)},
+    ("gray-cifar10", 2, 1568): {LCA: (56.0, 0.289, 2.101, 0.0018), TWIN: (61.0, 0.2528, 2.232, 0.00087)},
+    ("gray-cifar10", 3, 1568): {LCA: (68.0, 0.48, 2.128, 0.0012), TWIN: (71.0, 0.45, 2.103, 0.00082)},
+    ("gray-cifar10", 2, 3136): {LCA: (59.0, 0.3, 2.172, 0.0012), TWIN: (62.0, 0.29, 2.167, 0.00096)},
+    ("gray-cifar10", 3, 3136): {LCA: (69.0, 0.54, 2.186, 0.00064), TWIN: (70.0, None, None, 0.0010)},
+}
+CLAIMS = {
+    "bend": "LCA contours bend outward, and pointwise neurons' are straight",
+    "overcomplete": "They bend more as the layer grows more overcomplete",
+    "gratings": "LCA neurons are more selective for orientation",
+    "natural": "LCA neurons are more selective among natural patches",
+    "larger": "An LCA layer makes the paper's attack need larger perturbations",
+    "minimal": "New: that advantage survives minimal attacks in all four norms",
+    "adds": "New: LCA adds to adversarial training",
+    "longer": "New: LCA keeps adversarial examples near their true class for longer",
+}
+
+
+def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
+    models, sizes = found["models"], found["overcomplete"]
+    variances = {
+        name: models[name].selectivity.circular_variance for name in ("lca", "linear-ae", "sigmoid-ae")
+    }
+    return {
+        "bend": [_bend(name, study.curvature) for name, study in models.items()],
+        "overcomplete": [
+            _grows(
+                f"{small}x to {large}x, {kind} planes",
+                *(_by_neuron(_planes(sizes[n].curvature, kind)) for n in (small, large)),
+            )
+            for kind in ("comparison", "random")
+            for small, large in pairwise(sizes)
+        ],
+        "gratings": [_sharper(name, variances["lca"], variances[name]) for name in list(variances)[1:]],
+        "natural": [_selective(f"{n}x", study.selectivity) for n, study in sizes.items()],
+        "larger": [_larger(_name(key), pair) for key, pair in found["pairs"].items()],
+        "minimal": [_wins(result) for result in found["plain"]],
+        "adds": [_wins(result) for result in found["robust"]],
+        "longer": [_longer(result) for result in found["plain"]],
+    }
+
+
+def tables(found: dict[str, Any]) -> dict[str, Table]:
+    sizes = found["overcomplete"]
+    models = [
+        ({"network": _name(key), "first layer": name}, model, PAPER[key][name])
+        for key, pair in found["pairs"].items()
+        for name, model in pair.items()
+    ]
+    return {
+        "curvature": [
+            _curvature(n, kind, sizes[n].curvature) for kind in ("comparison", "random") for n in sizes
+        ],
+        "natural": [_natural(n, study.selectivity) for n, study in sizes.items()],
+        "classifiers": [
+            {
+                **label,
+                "accuracy %": 100 * model["accuracy"],
+                "paper's accuracy %": paper[0],
+                "temperature": model["calibration"].temperature,
+                "paper's temperature": paper[1],
+                "calibration error %": 100 * model["calibration"].error_after,
+                "paper's error": paper[2] and f"{paper[2]}%",
+            }
+            for label, model, paper in models
+        ],
+        "distances": [
+            {
+                **label,
+                "inputs": len(model["squared"]),
+                "success %": 100 * mean(model["squared"].isfinite().double()),
+                "median": median(model["squared"]),
+                "mean": mean(model["squared"]),
+                "paper's mean": paper[3],
+            }
+            for label, model, paper in models
+        ],
+        "minimal": _minimal(found["plain"]),
+        "adds": _minimal(found["robust"]),
+    }
+
+
+def _name(key: tuple[str, int, int]) -> str:
+    return "{}, {} layers, {}".format(*key)
+
+
+def _planes(curvature: Curvature, kind: str) -> Curvature:
+    return curvature.select(curvature.kinds()[kind])
+
+
+def _by_neuron(planes: Curvature) -> Tensor:
+    """One mean curvature each, since a neuron's planes are not independent."""
+    return torch.stack([planes.iso[planes.units == unit].nanmean() for unit in planes.units.unique()])
+
+
+def _bend(name: str, curvature: Curvature) -> Case:
+    iso = curvature.iso[curvature.iso.isfinite()]
+    outward, straight = (iso > FLAT).double(), (iso.abs() <= 10 * FLAT).double()
+    evidence = (
+        f"Of {len(iso):,} planes, {mean(outward):.1%} bend outward and {mean(straight):.1%} are straight."
+    )
+    return Case(name, mean(outward if name == "lca" else straight) > 0.9, evidence)
+
+
+def _grows(name: str, before: Tensor, after: Tensor) -> Case:
+    return Case(
+        name, exceeds(after, before), f"Mean curvature goes from {mean(before):.3f} to {mean(after):.3f}."
+    )
+
+
+def _sharper(name: str, ours: Tensor, theirs: Tensor) -> Case:
+    evidence = f"Median circular variance {finite_median(ours):.2f}, against {finite_median(theirs):.2f}."
+    return Case(f"against {name}", exceeds(theirs, ours), evidence)
+
+
+def _selective(name: str, found: Selectivity) -> Case:
+    of = {key: values.double() for key, values in found.measures().items()}
+    fewer = exceeds((of["linear_selected"] / of["selected"]).log(), 0)
+    row = {key: finite_median(values) for key, values in of.items()}
+    evidence = (
+        f"A median of {row['selected']:.0f} patches at {row['angle']:.0f}° from the weights, against "
+        f"{row['linear_selected']:.0f} at {row['linear_angle']:.0f}° for a linear neuron."
+    )
+    return Case(name, fewer and exceeds(of["linear_angle"] - of["angle"], 0), evidence)
+
+
+def _larger(name: str, pair: dict[str, Any]) -> Case:
+    """As in `compare`, a failure counts as the largest distance that was found in either model."""
+    both = torch.stack([pair[LCA]["squared"], pair[TWIN]["squared"]])
+    ours, theirs = both.clamp(max=float(both.nan_to_num(posinf=0).max()))
+    ratio = float(ours.sum() / theirs.sum())
+    evidence = f"Mean squared distance is {ratio:.2f} times the twin's, on {len(ours):,} inputs."
+    return Case(name, exceeds(ours - theirs, 0), evidence)
+
+
+def _wins(result: Comparison) -> Case:
+    """All four norms must be measurably larger, and both models must pass their checks."""
+    ratios = ", ".join(f"{TITLES[norm]} {result.differences[LCA][norm].value:.2f}" for norm in NORMS)
+    failed = [name for name, check in result.checks.items() if not check.reliable]
+    checks = f"The check fails {' and '.join(failed)}." if failed else "Both checks pass."
+    holds = len(result.norms(LCA)[0]) == len(NORMS) and not failed
+    return Case(f"seed {result.settings['seed']}", holds, f"Distance over the twin's: {ratios}. {checks}")
+
+
+def _longer(result: Comparison) -> Case:
+    name = f"seed {result.settings['seed']}"
+    if len(result.traces) < 2:
+        return Case(name, False, "There were no confident examples to trace.")
+    ours, theirs = (result.traces[model].ratio[:, [0, -2, -1]] for model in (LCA, TWIN))
+    shares = [", ".join(f"{mean(column):.0%}" for column in ratio.T) for ratio in (ours, theirs)]
+    evidence = (
+        "True neighbours at the input, the hidden layer and the logits: {} with LCA; {} without.".format(
+            *shares
+        )
+    )
+    return Case(name, exceeds(ours[:, 1] - theirs[:, 1], 0), evidence)
+
+
+def _curvature(times: int, kind: str, curvature: Curvature) -> dict[str, Any]:
+    found = _planes(curvature, kind).summary()
+    return {
+        "planes": kind,
+        "overcomplete": f"{times}x",
+        "fitted": found["measured"],
+        "outward %": 100 * found["exo_origin"],
+        "median iso-response": found["median_iso"],
+        "in the paper's units": found["median_iso"] / 7.25,
+        "median attenuation": found["median_attenuation"],
+    }
+
+
+def _natural(times: int, found: Selectivity) -> dict[str, Any]:
+    """The paper's counts are read off its Figure 5."""
+    ours, paper = found.summary(), {2: (56, 74), 4: (53, 72), 10: (50, 73)}[times]
+    return {
+        "overcomplete": f"{times}x",
+        "selected": ours["median_selected"],
+        "paper's selected": paper[0],
+        "linear": ours["median_linear_selected"],
+        "paper's linear": paper[1],
+        "angle": ours["median_angle"],
+        "linear angle": ours["median_linear_angle"],
+    }
+
+
+def _minimal(results: list[Comparison]) -> Table:
+    return [
+        {
+            "seed": result.settings["seed"],
+            "first layer": name,
+            **{TITLES[norm]: median(result.attacks[name][norm].distance) for norm in NORMS},
+            "check": "passes" if result.checks[name].reliable else "fails",
+        }
+        for result in results
+        for name in result.models
+    ]

@@ -1,0 +1,135 @@
+"""The tables of Pócoš, Bečková and Farkaš (2022), and a test of each of their claims."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from advgeom.attacks.result import Adversarial
+from advgeom.manifold import Trace
+from advgeom.papers.result import Case, Table, exceeds, mean
+from advgeom.report.words import NORMS as TITLES
+from advgeom.threat.norms import NORMS
+
+ACCURACY = {"fc": 98.0, "conv": 98.9, "vgg": 87.2}
+MAGNET = {"fc": "8", "conv": "8", "vgg": "frog"}  # the class that the paper's untargeted rubbish went to
+LAST_HIDDEN = -2
+CLAIMS = {
+    "early": "Early layers keep adversarial examples in their true class",
+    "nearest": "L1 and L2 examples stay nearest to the true class",
+    "flips": "L∞ examples flip the most",
+    "falls": "The distance to the predicted class falls with depth",
+    "collapse": "Untargeted rubbish collapses onto one class",
+    "equal": "New: L∞ still flips the most when all attacks reach the same confidence",
+}
+
+
+def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
+    studies = found["networks"]
+    traces = {name: {key: study["traces"][key] for key in NORMS} for name, study in studies.items()}
+    return {
+        "early": [_early(name, paths, studies[name]["clean"]) for name, paths in traces.items()],
+        "nearest": [_ahead(name, paths, ["l1", "l2"], ["l0", "linf"]) for name, paths in traces.items()],
+        "flips": [_ahead(name, paths, ["l0", "l1", "l2"], ["linf"]) for name, paths in traces.items()],
+        "falls": [
+            _falls(f"{name}, {TITLES[key]}", path) for name in traces for key, path in traces[name].items()
+        ],
+        "collapse": [
+            _collapse(name, start, studies[name]) for name in studies for start in ("uniform", "pixels")
+        ],
+        "equal": [
+            _ahead(f"{name}, seed {paths['l2'].settings['seed']}", paths, ["l0", "l1", "l2"], ["linf"])
+            for name, runs in found["equal"].items()
+            for paths in runs
+        ],
+    }
+
+
+def tables(found: dict[str, Any]) -> dict[str, Table]:
+    studies = found["networks"]
+    return {
+        "accuracy": [
+            {
+                "network": name,
+                "data": study["data"],
+                "accuracy %": 100 * study["accuracy"],
+                "paper %": ACCURACY[name],
+                "examples": sum(int(adv.success.sum()) for adv in _sets(study)),
+            }
+            for name, study in studies.items()
+        ],
+        "distances": [
+            {"network": name, "attack": TITLES[key], **_sizes(adv)}
+            for name, study in studies.items()
+            for key, adv in study["attacks"].items()
+        ],
+        "budgets": [
+            {
+                "network": name,
+                "budget": budget,
+                "fooled %": 100 * mean(adv.success.double()),
+                "confidence %": 100 * mean(adv.confidence[adv.success]),
+                "true class %": 100 * mean(study["traces"][budget].ratio[:, LAST_HIDDEN]),
+            }
+            for name, study in studies.items()
+            for budget, adv in study["budgets"].items()
+        ],
+        "rubbish": [
+            {"network": name, "start": start, **_sizes(adv)}
+            for name, study in studies.items()
+            for (start, targeted), adv in study["rubbish"].items()
+            if targeted
+        ],
+    }
+
+
+def _sets(study: dict[str, Any]) -> list[Adversarial]:
+    return [*study["attacks"].values(), *study["budgets"].values(), *study["rubbish"].values()]
+
+
+def _sizes(adv: Adversarial) -> dict[str, Any]:
+    """Means over the successes."""
+    return {
+        "inputs": len(adv.success),
+        "success %": 100 * mean(adv.success.double()),
+        "confidence %": 100 * mean(adv.confidence[adv.success]),
+        **{TITLES[norm]: mean(distance) for norm, distance in adv.distances.items()},
+    }
+
+
+def _shares(layer: str, ratios: dict[str, Tensor]) -> str:
+    shares = ", ".join(f"{TITLES[key]} {mean(ratio):.0%}" for key, ratio in ratios.items())
+    return f"Neighbours in the true class at {layer}: {shares}."
+
+
+def _early(name: str, paths: dict[str, Trace], clean: Trace) -> Case:
+    ratios = {key: path.ratio[:, path.layers.index("relu1")] for key, path in paths.items()}
+    evidence = f"{_shares('relu1', ratios)} The clean inputs have {mean(clean.ratio[:, -1]):.0%}."
+    return Case(name, all(exceeds(ratio, 0.5) for ratio in ratios.values()), evidence)
+
+
+def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]) -> Case:
+    """Whether each of some attacks keeps more true neighbours than each of the others, on the same inputs."""
+    ratios = {key: path.ratio[:, LAST_HIDDEN] for key, path in paths.items()}
+    holds = all(exceeds(ratios[high] - ratios[low], 0) for high in more for low in fewer)
+    return Case(name, holds, _shares(paths["l2"].layers[LAST_HIDDEN], ratios))
+
+
+def _falls(name: str, path: Trace) -> Case:
+    """Also from the first hidden layer on, since merely blurring the projected image nears every class."""
+    start, first, last = path.distance_predicted[:, [0, 1, LAST_HIDDEN]].T
+    evidence = (
+        f"{mean(start):.2f} at the input, {mean(first):.2f} at {path.layers[1]} "
+        f"and {mean(last):.2f} at {path.layers[LAST_HIDDEN]}."
+    )
+    return Case(name, exceeds(start - last, 0) and exceeds(first - last, 0), evidence)
+
+
+def _collapse(name: str, start: str, study: dict[str, Any]) -> Case:
+    adv = study["rubbish"][start, False]
+    classes = adv.predicted[adv.success]
+    ((top, _),) = Counter(classes.tolist() or [0]).most_common(1)
+    there = (classes == top).double()
+    evidence = f"{mean(there):.0%} of {len(there):,} go to “{study['classes'][top]}”. "
+    evidence += f"The paper's went to “{MAGNET[name]}”."
+    return Case(f"{name}, {start}", exceeds(there, 0.5), evidence)

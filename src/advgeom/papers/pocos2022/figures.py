@@ -1,0 +1,135 @@
+"""The figures of Pócoš, Bečková and Farkaš (2022)."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from advgeom.attacks import figures as attack_figures
+from advgeom.manifold import figures as trace_figures
+from advgeom.papers.blocks import Block, Row, figure
+from advgeom.report import canvas, images, words
+from advgeom.report.canvas import Drawing
+from advgeom.report.words import NORMS
+from advgeom.workflows.audit import gallery
+
+TITLE = "The proximity of adversarial examples to class manifolds"
+AUTHORS = "Pócoš, Bečková and Farkaš (2022)"
+PICTURED = 10
+
+
+def headline(found: dict[str, Any]) -> list[Drawing]:
+    return [_neighbours(name, study["traces"]) for name, study in found["networks"].items()]
+
+
+def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
+    studies = found["networks"]
+    pairs = [
+        (
+            f"{name}: {study['classes'][a]} → {study['classes'][b]}",
+            {key: study["traces"][a, b, key] for key in NORMS},
+        )
+        for name, study in studies.items()
+        for a, b in study["pairs"]
+    ]
+    equal = [
+        _neighbours(f"{name}, seed {paths['l2'].settings['seed']}", paths)
+        for name, runs in found["equal"].items()
+        for paths in runs
+    ]
+    return {
+        "Networks and examples": [
+            Block("Test accuracy", table="accuracy"),
+            Block(
+                "Figure 1: examples",
+                "The first successes, with the class that each is given.",
+                rows=_gallery(studies),
+            ),
+            Block("Table 1: mean distances", "The paper's own values are not at hand.", table="distances"),
+            Block("Targeted rubbish", "Distances are from the noise that each began as.", table="rubbish"),
+            figure("Figure 4: confusion matrices", _confusions(studies), 4),
+        ],
+        "Neighbours": [
+            figure("All examples", headline(found), text="Bands are 95% intervals of the mean."),
+            figure(
+                "Figure 5: the commonest pairs", [_neighbours(_counted(*pair), pair[1]) for pair in pairs]
+            ),
+            *(Block("", claim=claim) for claim in ("early", "nearest", "flips")),
+            Block(
+                "PGD by budget",
+                "The last column is the share of neighbours at the last hidden layer.",
+                table="budgets",
+            ),
+        ],
+        "Manifolds": [
+            Block(
+                "Figure 6: projections",
+                "Of each attack's first examples, the one that moves most, and its projected image by layer.",
+                rows=_strips(studies),
+            ),
+            figure(
+                "Figure 7: distances to both classes",
+                [(title, _distances, paths) for title, paths in pairs],
+                text="Solid lines go with the predicted class, and dashed lines with the original.",
+            ),
+            Block("", claim="falls"),
+        ],
+        "Rubbish": [
+            Block("", "Untargeted, each input goes to the class that already leads.", claim="collapse")
+        ],
+        "Beyond the paper": [
+            figure("The smallest examples of 95% calibrated confidence", equal),
+            Block("", claim="equal"),
+        ],
+    }
+
+
+def _neighbours(title: str, traces: dict[Any, Any]) -> Drawing:
+    return title, trace_figures.ratio, {key: traces[key] for key in NORMS}, canvas.COLOURS
+
+
+def _counted(title: str, paths: dict[str, Any]) -> str:
+    counts = [int(path.traced.sum()) for path in paths.values()]
+    return f"{title} ({min(counts)} to {max(counts)} each)"
+
+
+def _distances(axes: Axes, paths: dict[str, Any]) -> None:
+    for key, path in paths.items():
+        axes.plot(path.curve("distance_predicted").mean.tolist(), color=canvas.COLOURS[key], label=NORMS[key])
+        axes.plot(
+            path.curve("distance_original").mean.tolist(), "--", color=canvas.COLOURS[key], linewidth=1.1
+        )
+    axes.set_ylabel("distance in input space")
+    canvas.layer_axis(axes, path.layers)
+
+
+def _confusions(studies: dict[str, Any]) -> list[Drawing]:
+    return [
+        (f"{name}, {NORMS[key]}", attack_figures.confusion, adv, study["classes"], canvas.COLOURS[key])
+        for name, study in studies.items()
+        for key, adv in study["attacks"].items()
+    ]
+
+
+def _gallery(studies: dict[str, Any]) -> list[Row]:
+    rows = []
+    for name, study in studies.items():
+        junk = {start: adv for (start, targeted), adv in study["rubbish"].items() if targeted}
+        for key, adv in (study["attacks"] | junk).items():
+            shown = adv.success.nonzero()[:PICTURED, 0]
+            pictures = [
+                (images.picture(adv.examples[i], 0, 1), study["classes"][adv.predicted[i]]) for i in shown
+            ]
+            rows.append(Row(f"{name}, {words.title(key)}", pictures))
+    return rows
+
+
+def _strips(studies: dict[str, Any]) -> list[Row]:
+    rows = []
+    for name, study in studies.items():
+        sets = {key: (adv, study["traces"][key]) for key, adv in study["attacks"].items()}
+        for strip in gallery.strips(sets, study["classes"], (0, 1))[::2]:
+            label = f"{name}, {NORMS[strip.attack]}: {strip.original} → {strip.predicted}"
+            rows.append(
+                Row(label, [(strip.example, "example"), *((f.picture, f.layer) for f in strip.frames)])
+            )
+    return rows

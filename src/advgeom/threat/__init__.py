@@ -1,0 +1,1 @@
+"""The threat model: which perturbations are allowed, and how their size is measured."""

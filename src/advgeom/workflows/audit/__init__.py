@@ -1,0 +1,1 @@
+"""`audit`: its run, its result and its page."""

@@ -1,0 +1,1 @@
+"""`compare`: its run, its result and its page."""

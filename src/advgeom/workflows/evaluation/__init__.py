@@ -1,0 +1,1 @@
+"""The evaluation of one classifier, which `audit` and `compare` share."""

@@ -1,0 +1,1 @@
+"""`neurons`: its run, its result and its page."""
