@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from importlib import import_module, util
 from operator import attrgetter
 from pathlib import Path
@@ -24,18 +25,51 @@ from advgeom.models.preprocessing import Prepared, root
 Statistic = float | Sequence[float] | None
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model, with a record of every choice that was made to load it.
+
+    Attributes
+    ----------
+    model
+        The model, with its normalisation folded in.
+    name
+        A short name for titles.
+    notes
+        Whole sentences for the reader of a report, such as which of several sets of weights was used.
+    weights
+        The file of weights and the set in it that was used, or None if no file was read.
+    mean, std
+        The normalisation that advgeom applies in front of the network, or None if it applies none.
+    """
+
+    model: Model
+    name: str
+    notes: tuple[str, ...] = ()
+    weights: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
 def load_model(
     model: Model | PathLike, *, weights: PathLike | None = None, mean: Statistic = None, std: Statistic = None
 ) -> Model:
-    """A model from its name; any other as it is.
+    """A model from its name; any other as it is."""
+    return load_with_notes(model, weights=weights, mean=mean, std=std).model
 
-    The name is a file that `train` wrote, "file.py:factory", "module:factory", or "hf:", "timm:" or
-    "torchvision:" and a name there. A factory is called without arguments. A hub's model takes [0, 1].
 
-    weights: a safetensors file or a checkpoint from `torch.save`, which is read without running any code.
-    mean, std: the model is given (x - mean) / std, per channel or feature. They replace a hub's own.
-    """
-    built = _build(model, None if weights is None else Path(weights).expanduser())
+def load_with_notes(
+    model: Model | PathLike, *, weights: PathLike | None = None, mean: Statistic = None, std: Statistic = None
+) -> LoadedModel:
+    """Load a model as `load_model` does, and record how it was loaded."""
+    built = _normalised(_build(model, None if weights is None else Path(weights).expanduser()), mean, std)
+    loaded = LoadedModel(built, model_name(model), weights=None if weights is None else Path(weights).name)
+    if isinstance(built, Prepared):
+        return replace(loaded, mean=tuple(built.mean.tolist()), std=tuple(built.std.tolist()))
+    return loaded
+
+
+def _normalised(built: Model, mean: Statistic, std: Statistic) -> Model:
     if mean is None and std is None:
         return built
     if not isinstance(built, nn.Module):
