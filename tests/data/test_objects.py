@@ -14,8 +14,9 @@ from scipy.io import savemat
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from advgeom import AdvgeomError, data
-from advgeom.core.rows import Rows, digest, labelled, subset
+from advgeom.core.rows import Rows, digest, subset
 from advgeom.data import downloads, folders, sources
+from advgeom.data.objects import labelled
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
 X, Y = torch.tensor(PIXELS) / 255, torch.arange(12) % 3

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
-from advgeom.loading.data_matching import pair, settle_bounds
+from advgeom.loading.data_matching import match_data, settle_bounds
 from advgeom.workflows.evaluation import plan
 
 QUICK = {"samples": 12, "attacks": "l2", "rubbish": 0, "effort": 0.5}
@@ -37,7 +37,7 @@ def test_images_outside_the_unit_range_stay_an_error():
     y = torch.zeros(2)
     for x in (torch.randn(2, 3, 4, 4), torch.tensor([[0.0, 255], [3, 4]])):
         with pytest.raises(ag.AdvgeomError, match="outside the bounds"):
-            settle_bounds("auto", ag.data.load((x, y, x, y)), [])
+            settle_bounds("auto", ag.data.load((x, y, x, y)))
 
 
 def test_loaders_give_the_audit_that_tensors_give():
@@ -53,7 +53,7 @@ def test_loaders_give_the_audit_that_tensors_give():
 def test_channels_are_arranged_as_the_model_takes_them(stored):
     x, y = torch.rand(4, 1, 5, 6).repeat(1, 3, 1, 1), torch.arange(4) % 2
     model = nn.Sequential(nn.Conv2d(3, 2, (5, 6)), nn.Flatten())
-    data = pair([model], (stored(x), y, stored(x), y), shape=None, label=None, classes=None, notes=[])
+    data = match_data([model], (stored(x), y, stored(x), y)).data
     assert torch.equal(data.x_test, x) and torch.equal(data.x_train, x)
 
 

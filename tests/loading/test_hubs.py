@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from advgeom import AdvgeomError
-from advgeom.loading.data_matching import pair
+from advgeom.loading.data_matching import match_data
 from advgeom.workflows import layers, load_model
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 70, 3), dtype=np.uint8))
@@ -21,7 +21,7 @@ def seen_by(model, folder, name):
     for split in ("train", "val"):
         (folder / "photos" / split / name).mkdir(parents=True)
         PHOTO.save(folder / "photos" / split / name / "a.png")
-    data = pair([model], folder / "photos", shape=None, label=None, classes=None, notes=[])
+    data = match_data([model], folder / "photos").data
     assert torch.equal(data.x_test, (data.x_test * 255).round() / 255)
     return data.x_test, int(data.y_test)
 

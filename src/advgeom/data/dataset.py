@@ -36,6 +36,7 @@ class Data(Generic[X]):
     classes: tuple[str, ...]  # a name for each class index
     features: tuple[str, ...] = ()  # a table's column names
     numbered: bool = True  # the source gave the indices; otherwise they only follow the sorted names
+    notes: tuple[str, ...] = ()  # every guess that was made in reading and matching
 
     @staticmethod
     def from_arrays(

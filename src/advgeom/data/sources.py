@@ -16,12 +16,13 @@ from torch.utils.data import Dataset
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
-from advgeom.core.rows import Inputs, Rows, blocks, is_pair, labelled
+from advgeom.core.rows import Inputs, Rows, blocks
 from advgeom.core.validation import as_features, as_labels
 from advgeom.data import downloads, tables
 from advgeom.data.dataset import PARTS, Data, require_memory, split
 from advgeom.data.folders import read_folder
 from advgeom.data.natural import gray
+from advgeom.data.objects import is_pair, labelled
 from advgeom.data.published import PUBLISHED
 from advgeom.models.preprocessing import Framing
 

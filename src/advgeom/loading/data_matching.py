@@ -1,7 +1,7 @@
 """Bringing a data set to a model: its shape, its numbering of the classes, and the range of valid inputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from advgeom.data import Data, Source, stream
 from advgeom.data.names import align
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import open_classifier
+from advgeom.models.outputs import Selector
 from advgeom.models.preprocessing import Prepared, root
 
 Names = Sequence[str] | str | PathLike[str] | None
@@ -38,17 +39,28 @@ def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: s
     )
 
 
-def pair(
+@dataclass(frozen=True)
+class Matched:
+    """A data set and the models that run on it, in the order in which they were given."""
+
+    data: Data
+    models: tuple[Model, ...]
+
+
+def match_data(
     models: Iterable[Model],
     source: Source,
     *,
-    shape: Sequence[int] | None,
-    label: str | None,
-    classes: Names,
-    notes: list[str],
-    **running: Any,
-) -> Data:
+    shape: Sequence[int] | None = None,
+    label: str | None = None,
+    classes: Names = None,
+    output: Selector = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Matched:
     """The data as all `models` take it, with their class indices and a name for each of their outputs."""
+    notes: list[str] = []
+    running: dict[str, Any] = {"output": output, "batch_size": batch_size, "seed": seed}
     models, given = list(models), _names(classes)
     data = read_for(next((model for model in models if known_shape(model)), models[0]), source, shape, label)
     data, forms = _arranged(models[0], data, running), []
@@ -62,14 +74,15 @@ def pair(
         )
     if not all(torch.equal(form.y_test, forms[0].y_test) for form in forms):
         raise AdvgeomError("The models number the classes differently. Compare models with the same outputs.")
-    return forms[0]
+    return Matched(replace(forms[0], notes=(*data.notes, *notes)), tuple(models))
 
 
-def settle_bounds(bounds: AutoBounds, data: Data, notes: list[str]) -> Bounds:
+def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
     """Check the data against the bounds. "auto" is (0, 1), or none for features that leave that range.
 
     Images outside [0, 1] are far more often scaled by mistake than unbounded, so they stay an error.
     """
+    note = None
     splits = [excerpt(data.x_test), excerpt(data.x_train)]
     if isinstance(bounds, str) and bounds == "auto":
         low, high = min(float(x.min()) for x in splits), max(float(x.max()) for x in splits)
@@ -77,13 +90,13 @@ def settle_bounds(bounds: AutoBounds, data: Data, notes: list[str]) -> Bounds:
         bounds = (0, 1)
         if len(data.shape) < 3 and not bytes_ and (low < 0 or high > 1):
             bounds = None
-            notes.append(
+            note = (
                 f"The features range from {low:.4g} to {high:.4g} and are taken to be unbounded; --bounds "
                 "limits them. Distances are in the features' own units."
             )
     for x in splits:
         as_box(bounds, x)
-    return bounds
+    return bounds, note
 
 
 def _names(classes: Names) -> list[str] | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from advgeom.core.rows import labelled
+from advgeom.data.objects import labelled
 from advgeom.runtime.hashing import digest
 from advgeom.runtime.journal import recording
 

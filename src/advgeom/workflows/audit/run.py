@@ -16,7 +16,7 @@ from advgeom.core.rows import excerpt, subset
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import near_chance, require_count, require_given_counts
 from advgeom.data import Source
-from advgeom.loading.data_matching import AutoBounds, Names, pair, settle_bounds
+from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_bounds
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import decide, open_classifier
@@ -112,10 +112,12 @@ def audit(
     with stage("Loading"):
         name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         twin = None if twin is None else load_model(twin)
-        data = pair([model], data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        matched = match_data([model], data, shape=shape, label=label, classes=classes, **running)
+        data, model = matched.data, matched.models[0]
         model = placed(model, device, data.x_test[:2])
         twin = None if twin is None else placed(twin, device, data.x_test[:2])
-        bounds = settle_bounds(bounds, data, notes)
+        bounds, bounds_note = settle_bounds(bounds, data)
+        notes += filter(None, [*data.notes, bounds_note])
         levels = png_levels(data.shape, bounds, levels) if png else levels
         methods = choose_methods(attacks, excerpt(data.x_test), effort)
         with open_classifier(model, data.x_test[:4], **running) as net:

@@ -14,7 +14,7 @@ from advgeom.core.rows import subset
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import near_chance, require_given_counts
 from advgeom.data import Source
-from advgeom.loading.data_matching import AutoBounds, Names, pair, settle_bounds
+from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_bounds
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.manifold import Trace
 from advgeom.models.borrowing import Model, borrowed
@@ -74,9 +74,12 @@ def compare(
     stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
     with stage("Loading"):
         named = {name: load_model(one, mean=mean, std=std) for name, one in _load(models, weights).items()}
-        data = pair(named.values(), data, shape=shape, label=label, classes=classes, notes=notes, **running)
+        matched = match_data(named.values(), data, shape=shape, label=label, classes=classes, **running)
+        data, named = matched.data, dict(zip(named, matched.models, strict=True))
         named = {name: placed(one, device, data.x_test[:2]) for name, one in named.items()}
-        bounds, large = settle_bounds(bounds, data, notes), False
+        bounds, bounds_note = settle_bounds(bounds, data)
+        notes += filter(None, [*data.notes, bounds_note])
+        large = False
         for model in named.values():
             with open_classifier(model, data.x_test[:4], seed=seed, **running) as net:
                 large |= is_large(net)
