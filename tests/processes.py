@@ -14,6 +14,7 @@ from torch import distributed, nn
 
 import advgeom as ag
 from advgeom.attacks import run
+from advgeom.manifold import Trace
 from advgeom.response import fits
 from advgeom.runtime import folder
 from advgeom.workflows import Audit, Comparison, Neurons
@@ -44,8 +45,8 @@ def child(kind, out, at_write=lambda number: None):
     """Does the job, and adds a byte to OUT.log for each file that it starts to write."""
     torch.set_num_threads(1)
     run.CHUNK_VALUES, fits.SHARED_PLANES = 1, 8
-    for kind in (Audit, Comparison, Neurons):
-        kind.page = lambda result: "a page"
+    for result_class in (Audit, Comparison, Neurons, Trace):
+        result_class.page = lambda result: "a page"
     numbers, fsync = count(1), os.fsync
 
     def watched(file):

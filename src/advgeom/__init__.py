@@ -17,7 +17,7 @@ _HOMES = {
     "rubbish": "attacks",
     "Status": "attacks.result",
     "load": "core.results",
-    "resumable": "runtime.journal",
+    "resumable": "runtime.resuming",
     "workers": "runtime.workers",
     "trace": "manifold",
     "curvature": "response",

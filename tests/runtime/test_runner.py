@@ -15,8 +15,8 @@ from toys import A, Then, problem
 import advgeom as ag
 from advgeom.models.borrowing import borrowed
 from advgeom.models.fingerprint import fingerprint_model
-from advgeom.runtime import cache
-from advgeom.runtime.journal import Journal, chunks
+from advgeom.runtime.chunks import ChunkStore
+from advgeom.runtime.runner import Job, Runner
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL, SAMPLE = nn.Identity(), torch.ones(2, 3)
@@ -40,7 +40,8 @@ def run(folder, stop=None):
         return torch.rand(100)
 
     with ag.resumable(folder), borrowed(MODEL):
-        return torch.stack([*chunks(work, range(4), tuple, title="Drawing")]), computed
+        job = Job(title="Drawing", parts=range(4), compute=work, key=tuple)
+        return torch.stack([*Runner.current().map(job)]), computed
 
 
 def test_a_stopped_run_resumes_with_the_same_random_numbers(tmp_path):
@@ -96,7 +97,7 @@ def test_the_cache_serves_other_folders_and_keeps_to_its_size(tmp_path, cached, 
     assert len(run(tmp_path / "d")[1]) == 4
     monkeypatch.setenv("ADVGEOM_CACHE_GB", "lots")
     with pytest.raises(ag.AdvgeomError, match="ADVGEOM_CACHE_GB"):
-        cache.room()
+        run(tmp_path / "e")
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, cached):
@@ -106,7 +107,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, cached):
 
 def test_a_stored_chunk_still_opens(tmp_path):
     (tmp_path / "one.chunk").write_bytes((STORED / "chunk-1.safetensors").read_bytes())
-    assert Journal(tmp_path, None).recall("one", pytest.fail)[0].tolist() == [1, 2, 3]
+    assert ChunkStore(tmp_path).find("one")[0].outcome[0].tolist() == [1, 2, 3]
 
 
 class Rare(nn.Module):

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +17,85 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 
 FORMAT = 1
-PARTIAL = ".{}.partial"  # a file that is being written
+# A write starts again if another process ends one to the same path meanwhile, up to this many times.
+WRITE_ATTEMPTS = 100
 PathLike = str | os.PathLike[str]
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
-    """Replace `path` in one step, so that a reader sees the old file or the new one, whole."""
+    """Replace a file in one step, so that a reader sees either the old content or the new, whole.
+
+    The content is first written into a hidden `.partial` folder whose name follows from the file's. The
+    next write to the same path therefore clears away whatever a killed process left there.
+
+    Parameters
+    ----------
+    path
+        The file to write. Its folder is created if need be.
+    content
+        Bytes, or text to store as UTF-8.
+
+    Returns
+    -------
+    Path
+        The file that was written.
+
+    Raises
+    ------
+    OSError
+        If the file cannot be written. The error names `path`.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(PARTIAL.format(uuid.uuid4().hex))
+    data = content.encode() if isinstance(content, str) else content
     try:
+        for _ in range(WRITE_ATTEMPTS - 1):
+            with suppress(FileNotFoundError):
+                return _write_and_rename(path, data)
+        return _write_and_rename(path, data)
+    except OSError as error:  # A full disk names no file, and other errors name the temporary one.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+def _write_and_rename(path: Path, data: bytes) -> Path:
+    staging = _staging_folder(path)
+    partial = staging / uuid.uuid4().hex
+    try:
+        with suppress(FileExistsError):
+            staging.mkdir()
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:  # a full disk names no file, and other errors name the temporary one
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    except (
+        FileNotFoundError
+    ):  # Another writer has finished and cleared the folder, which may be in use again.
+        raise
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+    shutil.rmtree(staging, ignore_errors=True)
     return path
+
+
+def _staging_folder(path: Path) -> Path:
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}.partial")
+
+
+def remove_file(path: Path) -> None:
+    """Delete a file if it exists, and whatever a killed write to it has left."""
+    path.unlink(missing_ok=True)
+    shutil.rmtree(_staging_folder(path), ignore_errors=True)
+
+
+def remove_partial_files(folder: Path, depth: int = 0) -> None:
+    """Delete what killed writes have left in `folder`, and in its subfolders down to `depth` levels."""
+    for level in range(depth + 1):
+        for leftover in list(folder.glob("*/" * level + "." + "[0-9a-f]" * 32 + ".partial")):
+            shutil.rmtree(leftover, ignore_errors=True)
+            with suppress(OSError):
+                leftover.unlink()  # Earlier versions left a plain file.
 
 
 def fingerprint(tensors: Mapping[str, Tensor], text: str = "") -> str:

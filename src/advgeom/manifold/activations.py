@@ -16,7 +16,6 @@ from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import Layer, visit
 from advgeom.models.optimised_copy import accelerated, turns
 from advgeom.runtime.hashing import digest, installation
-from advgeom.runtime.journal import journal
 from advgeom.runtime.runner import Job, Runner
 
 Take = Callable[[Tensor], Tensor]  # indices -> inputs
@@ -44,14 +43,18 @@ class Activations:
     def chunks(
         self, work: Callable[[Any], Any], parts: Sequence[Any], *key: Any, title: str
     ) -> Iterator[Any]:
-        """`journal.chunks` for this model and these references."""
+        """`Runner.map` for this model and these references."""
         job = Job(title=title, parts=parts, compute=work, key=lambda: (self.net.fingerprint, self.key, key))
         return Runner.current().map(job)
 
     def keep(self, room: int) -> None:
         """In a resumable run, put the dear layers on disk, in one pass that holds at most `room` values."""
-        saving, n, costs = journal.get(), len(self.reference.labels), self.costs
-        if not saving or n * max(costs.values()) < DEAR_PASS or self.net.device.type != "cpu":
+        runner, n, costs = Runner.current(), len(self.reference.labels), self.costs
+        if (
+            not runner.activation_folder
+            or n * max(costs.values()) < DEAR_PASS
+            or self.net.device.type != "cpu"
+        ):
             return
         if self.net.varying(self.net.sample).any():  # a random model has no activations to keep
             return
@@ -59,7 +62,7 @@ class Activations:
         dear.sort(key=lambda layer: width(layer) / costs[layer])
         name = digest(installation(), self.net.fingerprint, self.key)
         sizes = {layer: n * (width(layer) * self.dtype.itemsize + 4) for layer in dear}
-        self.kept = keep(saving, {layer: (digest(name, layer), sizes[layer]) for layer in dear})
+        self.kept = keep(runner, {layer: (digest(name, layer), sizes[layer]) for layer in dear})
         step = min(CHUNK_COST // max(costs.values()), room // max(1, sum(map(width, dear))) // 4)
         step = max(1, step // self.net.batch_size) * self.net.batch_size
 

@@ -1,6 +1,5 @@
 """References' activations on disk, for layers that take much longer to compute than to read."""
 
-import shutil
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,10 +9,7 @@ import torch
 from torch import Tensor
 
 from advgeom.models.layers import Layer
-from advgeom.runtime import cache
-from advgeom.runtime.journal import Journal
-
-SHARE = 0.8  # of the cache that one trace may fill
+from advgeom.runtime.runner import Runner
 
 
 class Kept:
@@ -46,21 +42,10 @@ class Kept:
                     file.write(table[slot].tobytes() + _checksum(table[slot].data, row))
 
 
-def keep(journal: Journal, wanted: Mapping[Layer, tuple[str, int]]) -> dict[Layer, Kept]:
+def keep(runner: Runner, wanted: Mapping[Layer, tuple[str, int]]) -> dict[Layer, Kept]:
     """Files for as many of the layers as there is room for. `wanted` gives names and bytes, dearest first."""
-    folder, kept = journal.cache or journal.folder, {}
-    room = SHARE * (cache.room() if journal.cache else cache.GIGABYTES * 1e9)
-    with suppress(OSError):
-        spare, added = shutil.disk_usage(folder).free / 2, 0
-        for layer, (name, size) in wanted.items():
-            path = folder / f"{name}.rows"
-            more = size - (path.stat().st_size if path.exists() else 0)
-            if size <= room and added + more <= spare:
-                path.touch()
-                kept[layer], room, added = Kept(path), room - size, added + more
-        if journal.cache:
-            cache.trim(folder, cache.room() - added)
-    return kept
+    files = runner.activation_files(dict(wanted.values()))
+    return {layer: Kept(files[name]) for layer, (name, _) in wanted.items() if name in files}
 
 
 def _checksum(values: memoryview, row: int) -> bytes:

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag
 
 from advgeom.data.objects import labelled
 from advgeom.runtime.hashing import digest
-from advgeom.runtime.journal import recording
+from advgeom.runtime.runner import Runner
 
 HELD_BYTES = 128 << 20  # the inputs that are copied at one time
 
@@ -25,7 +25,7 @@ class Reference:
     @cached_property
     def key(self) -> str:
         """Names the values. That takes a pass, so it is empty unless the work is saved or shared."""
-        return digest(self.inputs, self.labels) if recording() else ""
+        return digest(self.inputs, self.labels) if Runner.current().records else ""
 
     def take(self, rows: Tensor) -> Tensor:
         if isinstance(self.inputs, Tensor):

@@ -44,6 +44,11 @@ def fingerprint_model(model: Model, sample: Tensor) -> str:
     return digest(kinds, weights, steady, recorder.steps, list(recorder.code), output, gradient, x.device)
 
 
+def weights_hash(model: Model) -> str:
+    """Return the SHA-256 of a model's parameters and buffers."""
+    return digest(owner(model).state_dict())
+
+
 class _Recorder(TorchFunctionMode):
     """Notes each operation, the values of tensors that no operation made, and the code on the stack."""
 

@@ -4,8 +4,9 @@ import csv
 import io
 import json
 import math
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -14,23 +15,44 @@ from typing import Any, ParamSpec, TypeVar
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
-from advgeom.core.storage import PARTIAL, PathLike, read_tensors, write_atomically
-from advgeom.runtime.journal import WORK, WRITING, resumable
+from advgeom.core.storage import PathLike, read_tensors, write_atomically
+from advgeom.runtime.resuming import WORK, WRITING, resumable
 from advgeom.runtime.workers import by_leader
 
-FILES = RESULTS, SUMMARY, ROWS, REPORT = "results.safetensors", "summary.json", "samples.csv", "report.html"
+RESULTS = "results.safetensors"
+SUMMARY = "summary.json"
+ROWS = "samples.csv"
+REPORT = "report.html"
+FILES = (RESULTS, SUMMARY, ROWS, REPORT)
+# A spreadsheet reads a cell that starts like this as a formula, unless the whole cell is a number.
+FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def finished(out: PathLike) -> bool:
-    """Whether the folder holds a run's files, and that run was not stopped while writing them."""
+    """Tell whether the folder holds a run's files, and that run was not stopped while writing them."""
     return any(Path(out, name).exists() for name in FILES) and not Path(out, WORK, WRITING).exists()
 
 
 @contextmanager
 def running(out: PathLike | None, overwrite: bool) -> Iterator[None]:
-    """Around a whole run: holds the folder, and saves the work there until `write` has ended."""
+    """Hold the folder for a whole run, and save the run's work there so that it can resume.
+
+    Parameters
+    ----------
+    out
+        The output folder. With None, the block runs as it is.
+    overwrite
+        Whether the folder may hold a finished run already.
+
+    Raises
+    ------
+    AdvgeomError
+        If the folder is in use, cannot be written, or holds a finished run and `overwrite` is false.
+    """
     if out is None:
         yield
         return
@@ -40,7 +62,7 @@ def running(out: PathLike | None, overwrite: bool) -> Iterator[None]:
 
 
 def resumes(workflow: Callable[P, R]) -> Callable[P, R]:
-    """Run a workflow within `running`, for its keywords `out` and `overwrite`."""
+    """Make a workflow run inside `running`, with the values of its keywords `out` and `overwrite`."""
 
     @wraps(workflow)
     def run(*arguments: P.args, **options: P.kwargs) -> R:
@@ -51,11 +73,27 @@ def resumes(workflow: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def claim(out: PathLike, overwrite: bool, *more: str) -> None:
-    """Before any long work: refuse a folder that holds another run, or that cannot be written."""
-    names = (*FILES, *more) if finished(out) else more
-    if not overwrite and (taken := [name for name in names if Path(out, name).exists()]):
-        if taken[0] == RESULTS:
+def claim(out: PathLike, overwrite: bool, *other_files: str) -> None:
+    """Make sure, before any long work, that the results can be written and replace nothing by accident.
+
+    Parameters
+    ----------
+    out
+        The output folder, which need not exist.
+    overwrite
+        Whether existing files may be replaced.
+    *other_files
+        The names of files that the run writes besides the usual four.
+
+    Raises
+    ------
+    AdvgeomError
+        If the folder cannot be written, or holds one of the files and `overwrite` is false.
+    """
+    names = (*FILES, *other_files) if finished(out) else other_files
+    taken = [name for name in names if Path(out, name).exists()]
+    if taken and not overwrite:
+        if RESULTS in taken:
             try:
                 read_tensors(Path(out, RESULTS))
             except AdvgeomError as error:
@@ -71,31 +109,60 @@ def claim(out: PathLike, overwrite: bool, *more: str) -> None:
 
 
 def write(out: PathLike, result: Result) -> None:
-    """Write each file atomically, and the results first, because the others can be made from them."""
+    """Write a result's four files, each atomically. The results go first, as the others follow from them."""
     with progress("Writing the report", None):
         by_leader(lambda: _write(out, result))
 
 
 def _write(out: PathLike, result: Result) -> None:
-    if (mark := Path(out, WORK, WRITING)).exists():
-        for partial in Path(out).glob(PARTIAL.format("?" * 32)):
-            partial.unlink()
-    elif mark.parent.is_dir():
-        mark.touch()
+    if Path(out, WORK).is_dir():
+        Path(out, WORK, WRITING).touch()
     result.save(Path(out, RESULTS))
-    for name in (SUMMARY, ROWS, REPORT):  # never leave an earlier run's page beside these results
+    for name in (SUMMARY, ROWS, REPORT):  # An earlier run's page must never stand beside these results.
         Path(out, name).unlink(missing_ok=True)
     write_atomically(Path(out, SUMMARY), json.dumps(_strict(result.summary()), indent=2) + "\n")
-    rows, table = result.rows(), io.StringIO()
-    writer = csv.DictWriter(table, list(rows[0]))
-    writer.writeheader()
-    writer.writerows(rows)
-    write_atomically(Path(out, ROWS), table.getvalue())
+    write_atomically(Path(out, ROWS), csv_text(result.rows()))
     write_atomically(Path(out, REPORT), result.page())
 
 
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Format records as CSV that a spreadsheet can open without running any of it.
+
+    Class names come from the user's data. Text that would be read as a formula gets an apostrophe in front.
+
+    Parameters
+    ----------
+    rows
+        One mapping from column names to values for each line. A missing value gives an empty cell.
+
+    Returns
+    -------
+    str
+        A header and the lines, or nothing if there are no rows.
+
+    Examples
+    --------
+    >>> csv_text([{"class": "=1+1", "margin": -2}]).split()
+    ['class,margin', "'=1+1,-2"]
+    """
+    if not rows:
+        return ""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and FORMULA_START.match(value) and not NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
 def _strict(value: Any) -> Any:
-    """Plain JSON has no NaN, infinity or tensors: the first two become null, and tensors lists."""
+    """Convert a value to strict JSON, in which NaN and infinity become null and tensors become lists."""
     match value:
         case dict():
             return {key: _strict(item) for key, item in value.items()}

@@ -8,7 +8,11 @@ from typing import Any
 
 from advgeom.core.errors import AdvgeomWarning
 from advgeom.core.progress import progress
-from advgeom.runtime.journal import overlapped
+
+
+def overlapped(jobs: Mapping[Any, Callable[[], Any]]) -> dict[Any, Any]:
+    """Run each job in turn."""
+    return {name: job() for name, job in jobs.items()}
 
 
 class Stages:

@@ -24,8 +24,7 @@ from advgeom.models.devices import Device, as_device, placed
 from advgeom.models.outputs import Selector
 from advgeom.response import boundary_curvature
 from advgeom.runtime import folder
-from advgeom.runtime.journal import overlapped
-from advgeom.runtime.stages import Stages
+from advgeom.runtime.stages import Stages, overlapped
 from advgeom.runtime.workers import by_leader
 from advgeom.workflows.audit.png import png_levels, write_pngs
 from advgeom.workflows.audit.result import Audit

@@ -22,8 +22,7 @@ from advgeom.models.classifier import decide, open_classifier
 from advgeom.models.devices import Device, as_device, placed
 from advgeom.models.outputs import Selector
 from advgeom.runtime import folder
-from advgeom.runtime.journal import overlapped
-from advgeom.runtime.stages import Stages
+from advgeom.runtime.stages import Stages, overlapped
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.evaluation.methods import choose_methods, share_examples
 from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, Plan, announce, draw_rows, is_large
