@@ -5,7 +5,7 @@ import torch
 
 from advgeom import AdvgeomError
 from advgeom.data import Data
-from advgeom.data.names import align, imagenet
+from advgeom.data.class_names import align, imagenet
 
 LONG = list(imagenet().values())
 SHORT = [name.split(",")[0] for name in LONG]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from advgeom import AdvgeomError, data
 from advgeom.core.rows import Rows, digest, subset
-from advgeom.data import downloads, folders, sources
+from advgeom.data import folders, sources, torchvision_files
 from advgeom.data.objects import labelled
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
@@ -139,14 +139,14 @@ def test_a_large_folder_is_read_only_where_it_is_indexed(tmp_path, monkeypatch):
 def write_mnist(root):
     (folder := root / "FashionMNIST/raw").mkdir(parents=True)
     arrays = PIXELS[:10, 0], Y[:10].byte().numpy(), PIXELS[10:, 0], Y[10:].byte().numpy()
-    for name, array in zip(downloads.IDX_FILES, arrays, strict=True):
+    for name, array in zip(torchvision_files.IDX_FILES, arrays, strict=True):
         head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
         (folder / name.removesuffix(".gz")).write_bytes(head + array.tobytes())
 
 
 def write_cifar10(root):
     (folder := root / "cifar-10-batches-py").mkdir()
-    for name, x, y in zip(downloads.CIFAR_BATCHES, PIXELS.reshape(6, 2, -1), Y.split(2), strict=True):
+    for name, x, y in zip(torchvision_files.CIFAR_BATCHES, PIXELS.reshape(6, 2, -1), Y.split(2), strict=True):
         (folder / name).write_bytes(pickle.dumps({"data": x, "labels": y.tolist()}, 2))
 
 

@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 
 from advgeom import AdvgeomError, data
-from advgeom.data import dataset, downloads, published
+from advgeom.data import dataset, published, torchvision_files
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(6, dtype=np.uint8)
-CIFAR_FILES = [f"{name}.bin" for name in downloads.CIFAR_BATCHES]
+CIFAR_FILES = [f"{name}.bin" for name in torchvision_files.CIFAR_BATCHES]
 
 
 def idx(array):
@@ -31,7 +31,7 @@ def cifar_archive():
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
         for name, label, image in zip(CIFAR_FILES, LABELS, PIXELS, strict=True):
             member = tarfile.TarInfo(f"{published.CIFAR_FOLDERS[0]}/{name}")
-            member.size = downloads.CIFAR_RECORD
+            member.size = torchvision_files.CIFAR_RECORD
             archive.addfile(member, io.BytesIO(bytes([label]) + image.tobytes()))
     return packed.getvalue()
 
@@ -93,7 +93,7 @@ def test_a_damaged_file_is_named(mirror):
 def test_unpacked_cifar_needs_no_download(mirror):
     (folder := data.home() / published.CIFAR_FOLDERS[0]).mkdir(parents=True)
     for name in CIFAR_FILES:
-        (folder / name).write_bytes(bytes([7]) * downloads.CIFAR_RECORD)
+        (folder / name).write_bytes(bytes([7]) * torchvision_files.CIFAR_RECORD)
     assert data.load("cifar10").y_train.tolist() == [7] * 5
 
 

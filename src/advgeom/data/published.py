@@ -14,9 +14,9 @@ import pooch
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
-from advgeom.data import downloads
+from advgeom.data import torchvision_files
 from advgeom.data.dataset import Data
-from advgeom.data.downloads import IDX_FILES
+from advgeom.data.torchvision_files import IDX_FILES
 
 CIFAR_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 
@@ -82,10 +82,10 @@ class _Bar(ExitStack):
 
 
 def _read_idx(source: Published) -> list[np.ndarray]:
-    if not downloads.holds_data(folder := home() / source.folder):
+    if not torchvision_files.holds_data(folder := home() / source.folder):
         for file in IDX_FILES:
             source.fetch(file)
-    return downloads.read(folder)[0]
+    return torchvision_files.read(folder)[0]
 
 
 def _read_cifar(source: Published) -> list[np.ndarray]:
@@ -94,12 +94,12 @@ def _read_cifar(source: Published) -> list[np.ndarray]:
     def unpack(path: Path) -> list[np.ndarray]:
         with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as archive:
             raw = {Path(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
-        return downloads.cifar_parts([raw[f"{name}.bin"] for name in downloads.CIFAR_BATCHES])
+        return torchvision_files.cifar_parts([raw[f"{name}.bin"] for name in torchvision_files.CIFAR_BATCHES])
 
     for name in CIFAR_FOLDERS:
-        if downloads.holds_data(home() / name):
-            return downloads.read(home() / name)[0]
-    return downloads.parsed(source.fetch(*source.checksums), unpack)
+        if torchvision_files.holds_data(home() / name):
+            return torchvision_files.read(home() / name)[0]
+    return torchvision_files.parsed(source.fetch(*source.checksums), unpack)
 
 
 def _md5(*digests: str) -> dict[str, str]:

@@ -18,7 +18,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
 from advgeom.core.rows import Inputs, Rows, blocks
 from advgeom.core.validation import as_features, as_labels
-from advgeom.data import downloads, tables
+from advgeom.data import tables, torchvision_files
 from advgeom.data.dataset import PARTS, Data, require_memory, split
 from advgeom.data.folders import read_folder
 from advgeom.data.natural import gray
@@ -71,7 +71,7 @@ def stream(
         )
     if files := tables.table_files(path):
         return tables.read_tables(files, path.resolve().name, label)
-    if places := downloads.find(path):
+    if places := torchvision_files.find(path):
         return _read_download(places)
     data = read_folder(path, shape, framing)
     return _resident(data) if _values(data) <= RESIDENT_VALUES else data
@@ -132,7 +132,7 @@ def _read_download(places: list[Path]) -> Data:
     place = places[0].resolve()
     name = place.parent.name if place.name == "raw" else place.name
     known = next((key for key, one in PUBLISHED.items() if name in one.folder_names), None)
-    parts, classes = downloads.read(place)
+    parts, classes = torchvision_files.read(place)
     return Data.from_arrays(
         *parts, name=known or name, classes=PUBLISHED[known].classes if known else classes
     )

@@ -14,7 +14,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import excerpt, mapped
 from advgeom.core.validation import Bounds, as_box, as_labels, channels_last
 from advgeom.data import Data, Source, stream
-from advgeom.data.names import align
+from advgeom.data.class_names import align
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import open_classifier
 from advgeom.models.outputs import Selector

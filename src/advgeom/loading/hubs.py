@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.data.names import imagenet
+from advgeom.data.class_names import imagenet
 from advgeom.loading.checkpoints import fill, read_checkpoint, state_for
 from advgeom.models.preprocessing import Prepared
 
