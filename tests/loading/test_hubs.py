@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from advgeom import AdvgeomError
 from advgeom.loading.data_matching import match_data
+from advgeom.loading.models import load_with_notes
 from advgeom.workflows import layers, load_model
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 70, 3), dtype=np.uint8))
@@ -54,6 +56,59 @@ def test_hugging_face(resnet, tmp_path, kind):
         "resnet.pooler",
         "classifier",
     ]
+
+
+TRANSFORMER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+RENAMED = {
+    "ViT": TRANSFORMER,
+    "DeiT": TRANSFORMER,
+    "Dinov2": TRANSFORMER | {"use_swiglu_ffn": True},  # saves two of its matrices as one
+    "Swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2},
+}
+
+
+def transformer(kind, folder, **options):
+    """A tiny transformer, saved in `folder` with a processor for images of 16 by 16 pixels."""
+    transformers = pytest.importorskip("transformers")
+    config = getattr(transformers, f"{kind}Config")(image_size=16, patch_size=4, **RENAMED[kind] | options)
+    network = getattr(transformers, f"{kind}ForImageClassification")(config).eval()
+    network.save_pretrained(folder)
+    transformers.ViTImageProcessor(size=16).save_pretrained(folder)
+    return network
+
+
+@pytest.mark.parametrize("kind", RENAMED)
+def test_fine_tuned_weights_whose_keys_transformers_renames(tmp_path, kind):
+    transformer(kind, tmp_path / "base")
+    tuned = transformer(kind, tmp_path / "tuned", num_labels=5)
+    saved = load_file(tmp_path / "tuned/model.safetensors")
+    for name, state in (("saved", saved), ("live", tuned.state_dict())):
+        lightning = {f"model.{key}": value for key, value in state.items()}
+        torch.save({"state_dict": lightning | {"criterion.weight": torch.ones(5)}}, tmp_path / f"{name}.ckpt")
+    x = torch.rand(2, 3, 16, 16)
+    for weights in ("tuned/model.safetensors", "saved.ckpt", "live.ckpt"):
+        model = load_model(f"hf:{tmp_path / 'base'}", weights=tmp_path / weights)
+        torch.testing.assert_close(model(x).logits, tuned(2 * x - 1).logits)
+
+
+@pytest.mark.parametrize(
+    "other", [{"num_hidden_layers": 3}, {"num_hidden_layers": 1}, {"num_hidden_layers": 2, "hidden_size": 4}]
+)
+def test_the_weights_of_another_transformer_are_refused(tmp_path, other):
+    transformer("ViT", tmp_path / "base", num_hidden_layers=2)
+    transformer("ViT", tmp_path / "other", **other)
+    with pytest.raises(AdvgeomError, match="does not fit the model"):
+        load_model(f"hf:{tmp_path / 'base'}", weights=tmp_path / "other/model.safetensors")
+
+
+def test_a_processor_that_does_not_resize_leaves_images_their_size(resnet, tmp_path):
+    transformers, network = resnet
+    processor = transformers.ConvNextImageProcessor(do_resize=False)
+    processor.save_pretrained(tmp_path)
+    model = load_model(f"hf:{tmp_path}")
+    x, _ = seen_by(model, tmp_path, "owl")
+    assert x.shape == (1, 3, 50, 70)
+    torch.testing.assert_close(model(x).logits, network(**processor(PHOTO, return_tensors="pt")).logits)
 
 
 def test_a_backbone_is_no_classifier_and_remote_code_never_runs(resnet, tmp_path):
@@ -109,3 +164,40 @@ def test_torchvision_from_its_cache_without_unpickling(tmp_path, monkeypatch):
         with pytest.raises(AdvgeomError, match=message):
             load_model(f"torchvision:{name}")
     assert "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
+
+
+@pytest.mark.parametrize("auxiliary", [True, False])
+def test_googlenet_with_and_without_auxiliary_heads(tmp_path, auxiliary):
+    models = pytest.importorskip("torchvision.models")
+    options = {"transform_input": True, "init_weights": False, "aux_logits": auxiliary}
+    network = models.googlenet(num_classes=3, **options).eval()
+    torch.save(network.state_dict(), tmp_path / "w.pt")
+    loaded = load_with_notes("torchvision:googlenet", weights=tmp_path / "w.pt")
+    x = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(loaded.model.network(x), network(x))
+    assert any("aux1" in note for note in loaded.notes) == auxiliary
+
+
+def test_a_swag_vit_is_built_for_its_larger_images(tmp_path, monkeypatch):
+    vit = pytest.importorskip("torchvision.models.vision_transformer")
+    full_size = vit.VisionTransformer
+
+    def tiny(**options):
+        return full_size(**options | {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "mlp_dim": 4})
+
+    monkeypatch.setattr(vit, "VisionTransformer", tiny)
+    network = vit.vit_b_16(image_size=384).eval()
+    torch.nn.init.normal_(network.heads.head.weight)
+    torch.save(network.state_dict(), tmp_path / "w.pt")
+    model = load_model("torchvision:vit_b_16.IMAGENET1K_SWAG_E2E_V1", weights=tmp_path / "w.pt")
+    x, _ = seen_by(model, tmp_path, "n01443537")
+    transform = vit.ViT_B_16_Weights.IMAGENET1K_SWAG_E2E_V1.transforms()
+    torch.testing.assert_close(model(x), network(transform(PHOTO)[None]))
+
+
+def test_a_densenet_takes_the_keys_of_its_published_file(tmp_path):
+    state = pytest.importorskip("torchvision.models").densenet121().state_dict()
+    dotted = {re.sub(r"(layer\d+\.(norm|conv))", r"\1.", key): value for key, value in state.items()}
+    torch.save({key: value for key, value in dotted.items() if "tracked" not in key}, tmp_path / "w.pt")
+    model = load_model("torchvision:densenet121", weights=tmp_path / "w.pt")
+    torch.testing.assert_close(model.network.state_dict(), state)

@@ -1,6 +1,10 @@
 import sys
 from argparse import Namespace
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
@@ -8,6 +12,9 @@ import torch
 from safetensors.torch import save_file
 
 from advgeom import AdvgeomError, networks
+from advgeom.loading.checkpoints import read_checkpoint
+from advgeom.loading.models import load_with_notes
+from advgeom.loading.state_dicts import choose_weights, load_weights
 from advgeom.workflows import layers, load_model
 
 FACTORY = """
@@ -31,8 +38,12 @@ def pair():
 
 
 class Loud:
+    @classmethod
+    def rebuild(cls):
+        pytest.fail("the weights file ran code")
+
     def __reduce__(self):
-        return pytest.fail, ("the weights file ran code",)
+        return self.rebuild, ()
 
 
 @pytest.fixture
@@ -122,11 +133,106 @@ def test_checkpoints_as_people_save_them(project, form, monkeypatch):
     torch.testing.assert_close(load_model("users_model.py:net", weights="saved.ckpt").state_dict(), project)
 
 
+class Mode(Enum):
+    FAST = 1
+
+
+class Options(dict):
+    """A dict with attributes, as Lightning's hyperparameters and EasyDict are."""
+
+
+@dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+class Config:
+    """Pickles as a tree of OmegaConf does: with types, a cache and a parent, and through `__setstate__`."""
+
+    def __init__(self, parent=None):
+        self.metadata = {"types": (Any, dict, list, int), "cache": defaultdict(dict, now={"a": 1})}
+        self.parent = parent
+        self.content = None if parent else {"child": Config(self)}
+
+    def __setstate__(self, state):
+        pytest.fail("an object in the weights file was built")
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
+def test_objects_beside_the_weights_are_never_built(project, zipped):
+    extras = {
+        "torch": torch.__version__,
+        "config": Config(),
+        "hyper_parameters": Options(mode=Mode.FAST, schedule=Slotted(0.1)),
+        "classes": {np.int64(0): "cat", Mode.FAST: "dog"},
+        "losses": deque([0.3, 0.2], maxlen=5),
+        "random": np.random.default_rng(0),
+        "call": Loud(),
+    }
+    torch.save(Options(extras | EXTRAS, model=project), "w.ckpt", _use_new_zipfile_serialization=zipped)
+    before = torch.serialization.get_safe_globals()
+    torch.testing.assert_close(load_model("users_model.py:net", weights="w.ckpt").state_dict(), project)
+    assert set(torch.serialization.get_safe_globals()) == set(before)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "extra"),
+    [
+        ("model.", "criterion.weight"),
+        ("model.", "bce.pos_weight"),
+        ("backbone.", "val_acc.total"),
+        ("module.net.", "module.loss_fn.centres"),
+        ("", "criterion.weight"),
+        ("", "aux_head.weight"),
+        ("module.", "n_averaged"),
+    ],
+)
+def test_entries_that_only_training_needs_are_skipped_and_named(project, prefix, extra):
+    torch.save({"state_dict": prefixed(prefix, project) | {extra: torch.ones(3)}}, "w.ckpt")
+    loaded = load_with_notes("users_model.py:net", weights="w.ckpt")
+    torch.testing.assert_close(loaded.model.state_dict(), project)
+    assert loaded.notes[-1].endswith(f"skipped: {extra}.")
+
+
+def test_the_notes_say_which_weights_were_used(project):
+    average = {key: value + 1 for key, value in project.items()}
+    for content, used, unused in (
+        ({"state_dict_ema": average, "weights": project}, "weights", "state_dict_ema"),
+        ({"ema": {"state_dict": average}, "model": project}, "model", "ema/state_dict"),
+        ({"ema": {"shadow_params": list(average.values())}, "model": project}, "model", "ema"),
+        (prefixed("ema.module.", average) | prefixed("net.", project), "net", "ema/module"),
+        ({"model_ema": project}, "model_ema", None),
+    ):
+        torch.save(content, "w.ckpt")
+        loaded = load_with_notes("users_model.py:net", weights="w.ckpt")
+        torch.testing.assert_close(loaded.model.state_dict(), project)
+        assert loaded.weights == f"w.ckpt, under {used}"
+        assert loaded.notes[0].startswith(f"The weights are those under {used} ")
+        assert f"under {unused or used} (a moving average, EMA)" in " ".join(loaded.notes)
+    plain = load_with_notes("users_model.py:net", weights="w.pt", std=0.5)
+    assert (plain.name, plain.weights, plain.notes) == ("users_model.py:net", "w.pt", ())
+    assert (plain.mean, plain.std) == ((0,), (0.5,))
+
+
+def test_a_saved_normalisation_is_skipped_only_if_one_is_given(project):
+    torch.save(prefixed("model.", project) | {"normalizer.new_mean": torch.ones(4)}, "w.ckpt")
+    with pytest.raises(AdvgeomError, match=r"normalizer\.new_mean.*--mean"):
+        load_model("users_model.py:net", weights="w.ckpt")
+    assert "new_mean" in load_with_notes("users_model.py:net", weights="w.ckpt", mean=1).notes[-1]
+
+
 def test_doubtful_checkpoints(project):
     for content, message in (
         ({"model": prefixed("module.", project | {"more": torch.ones(1)})}, 'Unexpected key.*"more"'),
         ({"student": project, "teacher": project}, "several sets .* student and teacher"),
         ({"epoch": 3}, "no state dict"),
+        (prefixed("body.", project) | {"head.weight": torch.ones(2, 3)}, "further layers: head.weight"),
+        (prefixed("model.", project) | {"norm.bias": torch.ones(3)}, "further layers: norm.bias"),
+        (prefixed("0.", project) | {"1.weight": torch.ones(1)}, "further layers: 1.weight"),
+        (project | {"4.weight": torch.ones(3, 3)}, 'Unexpected key.*"4.weight"'),
+        (project | {"2.loss_scale": torch.ones(1)}, 'Unexpected key.*"2.loss_scale"'),
+        (project | {"2.weight": torch.ones(7, 5)}, "size mismatch for 2.weight"),
+        (project | {"2._extra_state": {"mode": Mode.FAST}}, r"not only tensors.*Mode"),
         (torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
     ):
         torch.save(content, "saved.pt")
@@ -176,8 +282,6 @@ def test_deep_models_show_their_blocks_and_patterns_select_others():
 
 @pytest.mark.parametrize("prefix", ["", "module."])
 def test_a_module_learns_the_version_that_its_weights_were_saved_with(prefix, tmp_path):
-    from advgeom.loading.checkpoints import fill, read_checkpoint, state_for
-
     class Versioned(torch.nn.Linear):
         _version, seen = 7, None
 
@@ -187,5 +291,5 @@ def test_a_module_learns_the_version_that_its_weights_were_saved_with(prefix, tm
 
     model, path = torch.nn.Sequential(Versioned(2, 2)), tmp_path / "w.pt"
     torch.save((torch.nn.ModuleDict({"module": model}) if prefix else model).state_dict(), path)
-    fill(model, state_for(model, read_checkpoint(path), path), path)
+    load_weights(model, choose_weights(model, read_checkpoint(path), path).state, path)
     assert model[0].seen == 7

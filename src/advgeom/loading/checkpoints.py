@@ -1,49 +1,79 @@
-"""Weights as people save them. No code in a checkpoint ever runs."""
+"""Reading a checkpoint file without running any code in it.
 
-import copy
+A `torch.save` file is a pickle, and training scripts put much beside the weights: options, paths, scores
+and version numbers. Torch's restricted unpickler refuses all of those, because building an object can run
+code. Here it is handed an inert placeholder for each such class or function, so that it reads the tensors
+and nothing else is imported, built or called.
+"""
+
 import pickle
-import re
-from collections import OrderedDict
+import pickletools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
 
-State = dict[str, Tensor]
-PREFERRED = ("state_dict", "model", "model_state_dict", "net")  # over an average or a teacher beside them
-WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")  # data parallelism and torch.compile
-# What training scripts save beside their weights: options, paths and scores.
-BYSTANDERS = (
-    "argparse.Namespace",
-    "types.SimpleNamespace",
-    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-)
+# Before version 1.6, torch wrote a magic number, a format version, system details and then the content.
+LEGACY_PICKLES = 4
+# Protocol 2, which torch uses, writes these modules and types under the names that they had in Python 2.
+PYTHON_2_NAMES = {"__builtin__": "builtins", "copy_reg": "copyreg", "long": "int", "unicode": "str"}
 
 
-class _Ignored:
-    """Stands in for a bystander while a checkpoint is read, and does nothing."""
+class _Placeholder:
+    """Takes the place of a class or function that a checkpoint names, and ignores all that it is given.
 
-    def __init__(self, *arguments: Any) -> None: ...
+    Each name gets its own subclass. Torch's unpickler adds items only to plain lists and mappings, so what
+    may be a container becomes one of those. The rest stay hashable, because they may be a dict's keys.
+    """
 
-    def __setstate__(self, state: Any) -> None: ...
+    def __new__(cls, *arguments: Any) -> Any:
+        placeholder = super().__new__(cls)
+        if cls.__name__ == "builtins.getattr":  # fetches a class method, which the pickle calls next
+            return _Placeholder
+        if cls.__name__ == "collections.deque":
+            return []
+        if arguments and cls.__name__ != "collections.defaultdict":
+            return placeholder
+        # A Counter is the one mapping whose `__setstate__` the unpickler looks up, so it accepts any state.
+        mapping: Counter[Any] = Counter()
+        vars(mapping).update(__setstate__=placeholder.__setstate__, placeholder=placeholder)
+        return mapping
+
+    def __setstate__(self, state: Any) -> None:
+        """Discard the saved attributes."""
 
 
 def read_checkpoint(path: Path) -> Any:
-    """The content of a safetensors file or of `torch.save`, on the CPU."""
+    """Read a safetensors file, or a file from `torch.save`, onto the CPU.
+
+    Parameters
+    ----------
+    path
+        The file. It is read as safetensors if its name ends so.
+
+    Returns
+    -------
+    Any
+        What was saved, with a placeholder for every object but tensors, containers, numbers and text.
+
+    Raises
+    ------
+    AdvgeomError
+        If the file is missing or damaged, or cannot be read without running code.
+    """
     if not path.is_file():
         raise AdvgeomError(f"There is no file {path}. Check the path of --weights.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([(_Ignored, name) for name in BYSTANDERS]):
+        placeholders: list[Any] = [(type(name, (_Placeholder,), {}), name) for name in _named_globals(path)]
+        with torch.serialization.safe_globals([_Placeholder, *placeholders]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except (
         safetensors.SafetensorError,
@@ -51,75 +81,40 @@ def read_checkpoint(path: Path) -> Any:
         RuntimeError,
         EOFError,
         LookupError,
+        TypeError,
+        ValueError,
     ) as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise AdvgeomError(
-            f"{path} is damaged, or holds more than tensors{f' ({culprit[1]})' if culprit else ''} and could "
-            "run code when opened. Save model.state_dict() with safetensors or torch.save."
+            f"{path} is damaged, or holds more than tensors and could run code when opened. "
+            "Save model.state_dict() with safetensors or torch.save."
         ) from error
 
 
-def state_for(model: nn.Module, content: Any, path: Path) -> State:
-    """The state dict in a checkpoint that has most of the model's keys, under the model's own names."""
-    own = {WRAPPERS.sub("", key): key for key in model.state_dict()}
-    found = dict(_states(content, ()))
-    options = [(place, form) for place, state in found.items() for form in _forms(state, own)]
-    if not options:
-        raise AdvgeomError(f"{path} holds no state dict. Save model.state_dict(), alone or in a dict.")
-    keys = set(own.values())
-    ranks = [(len(keys & set(state)), not place or place[-1] in PREFERRED) for place, state in options]
-    best = [option for option, rank in zip(options, ranks, strict=True) if rank == max(ranks)]
-    if len(places := dict(best[::-1])) > 1 and max(ranks)[0]:
-        raise AdvgeomError(
-            f"{path} holds several sets of weights for this model, under "
-            f"{' and '.join(sorted('/'.join(place) for place in places))}. Save the one to use on its own."
-        )
-    place, state = best[0]
-    return _with_versions(state, found[place])
+def unbuilt_objects(content: Any) -> Iterator[str]:
+    """Name the class of each object in a checkpoint's `content` that a placeholder has replaced."""
+    waiting, seen = [content], set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:  # a container may hold itself
+            continue
+        seen.add(id(value))
+        placeholder = getattr(value, "placeholder", value)
+        if isinstance(placeholder, _Placeholder):
+            yield type(placeholder).__name__
+        elif isinstance(value, Mapping):
+            waiting.extend(value.values())
+        elif isinstance(value, list | tuple):
+            waiting.extend(value)
 
 
-def fill(model: nn.Module, state: State, path: Path) -> None:
-    """Load a state dict. Missing, unexpected and misshapen keys are an error."""
-    own = model.state_dict(keep_vars=True)
-    tied = {id(own[key]): value for key, value in state.items() if key in own}  # safetensors keeps one name
-    whole = copy.copy(state)
-    whole.update(
-        {key: tied[id(value)] for key, value in own.items() if id(value) in tied and key not in state}
-    )
-    try:
-        model.load_state_dict(whole)
-    except (RuntimeError, TypeError, ValueError) as error:
-        causes = [line.strip().rstrip(". ") for line in str(error).splitlines()]
-        cause = "; ".join(line if len(line) < 160 else f"{line[:160]}..." for line in causes[1:3] or causes)
-        raise AdvgeomError(
-            f"{path} does not fit the model ({cause}). Give that model's state dict."
-        ) from error
+def _named_globals(path: Path) -> set[str]:
+    """List the classes and functions that a pickle names, from its opcodes alone.
 
-
-def _with_versions(state: State, saved: Any) -> State:
-    """Carry over the version that torch records for each module, by which some modules read their weights."""
-    versions, result = getattr(saved, "_metadata", None) or {}, OrderedDict(state)
-    carried = vars(result)["_metadata"] = {}
-    for old, new in zip(map(str, saved), state, strict=True):
-        while new:
-            old, new = old.rpartition(".")[0], new.rpartition(".")[0]
-            carried.setdefault(new, dict(versions.get(old, {})))
-    return result
-
-
-def _states(content: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(content, Mapping) and len(place) <= 2:
-        if any(isinstance(value, Tensor) for value in content.values()):
-            yield place, content
-        for key, value in content.items():
-            yield from _states(value, (*place, str(key)))
-
-
-def _forms(state: State, own: dict[str, str]) -> Iterator[State]:
-    """The state as it is, and then without each prefix that all its keys share, such as Lightning's."""
-    yield (state := {str(key): value for key, value in state.items()})
-    while len(bare := {WRAPPERS.sub("", key): value for key, value in state.items()}) == len(state):
-        yield {own.get(key, key): value for key, value in bare.items()}
-        if len({key.partition(".")[:2] for key in bare}) > 1 or "." not in next(iter(bare)):
-            return
-        state = {key.partition(".")[2]: value for key, value in bare.items()}
+    Those that torch itself allows may be among them: its unpickler prefers them to a placeholder.
+    """
+    if is_zipfile(path):
+        return set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    with path.open("rb") as file:
+        opcodes = [opcode for _ in range(LEGACY_PICKLES) for opcode in pickletools.genops(file)]
+    pairs = (str(argument).split(" ") for opcode, argument, _ in opcodes if opcode.name == "GLOBAL")
+    return {".".join(PYTHON_2_NAMES.get(part, part) for part in pair) for pair in pairs}

@@ -1,4 +1,4 @@
-"""Finding the model that a user names."""
+"""Loading the model that a user names: from a file, a factory in their code, or a hub."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module, util
 from operator import attrgetter
 from pathlib import Path
@@ -17,8 +18,9 @@ from torch import nn
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike
-from advgeom.loading.checkpoints import fill, read_checkpoint, state_for
+from advgeom.loading.checkpoints import read_checkpoint
 from advgeom.loading.hubs import HUBS, from_hub
+from advgeom.loading.state_dicts import ChosenWeights, choose_weights, load_weights
 from advgeom.models.borrowing import Model
 from advgeom.models.preprocessing import Prepared, root
 
@@ -54,69 +56,139 @@ class LoadedModel:
 def load_model(
     model: Model | PathLike, *, weights: PathLike | None = None, mean: Statistic = None, std: Statistic = None
 ) -> Model:
-    """A model from its name; any other as it is."""
+    """Load a model by its name, and fold its normalisation into it.
+
+    Parameters
+    ----------
+    model
+        A file that `train` wrote; "file.py:factory" or "module:factory", where the factory is called without
+        arguments; or "hf:", "timm:" or "torchvision:" and a name there. A hub's model takes pixels in [0, 1].
+        A module, function or `Classifier` is taken as it is.
+    weights
+        A safetensors file or a checkpoint from `torch.save`, for a factory or a hub's architecture. It is
+        read without running any code.
+    mean, std
+        The network is given (x - mean) / std. Each is one number, or one per channel or feature. They
+        replace a hub's own.
+
+    Returns
+    -------
+    Model
+        The model, which takes inputs in the data's own units.
+
+    Raises
+    ------
+    AdvgeomError
+        If the model cannot be found or built, or the weights or the normalisation do not fit it.
+
+    Examples
+    --------
+    >>> import torch
+    >>> model = load_model("torch.nn:Identity", mean=0.5, std=0.25)
+    >>> model(torch.tensor([[0.0, 1.0]]))
+    tensor([[-2.,  2.]])
+    """
     return load_with_notes(model, weights=weights, mean=mean, std=std).model
 
 
 def load_with_notes(
     model: Model | PathLike, *, weights: PathLike | None = None, mean: Statistic = None, std: Statistic = None
 ) -> LoadedModel:
-    """Load a model as `load_model` does, and record how it was loaded."""
-    built = _normalised(_build(model, None if weights is None else Path(weights).expanduser()), mean, std)
-    loaded = LoadedModel(built, model_name(model), weights=None if weights is None else Path(weights).name)
-    if isinstance(built, Prepared):
-        return replace(loaded, mean=tuple(built.mean.tolist()), std=tuple(built.std.tolist()))
-    return loaded
+    """Load a model, and record the choices that a report must name.
 
+    Parameters
+    ----------
+    model, weights, mean, std
+        As for `load_model`.
 
-def _normalised(built: Model, mean: Statistic, std: Statistic) -> Model:
-    if mean is None and std is None:
-        return built
-    if not isinstance(built, nn.Module):
-        raise AdvgeomError("mean and std need an nn.Module. Normalise inside the function instead.")
-    own = built if isinstance(built, Prepared) else Prepared(built, 0, 1)
-    return Prepared(
-        own.network,
-        own.mean.tolist() if mean is None else mean,
-        own.std.tolist() if std is None else std,
-        order=own.order,
-        shape=own.shape,
-        framing=own.framing,
-        classes=own.classes,
-    )
+    Returns
+    -------
+    LoadedModel
+        The model with its name, its weights' origin, its normalisation and notes.
 
-
-def _build(model: Model | PathLike, weights: Path | None) -> Model:
-    if isinstance(model, str | os.PathLike) and not Path(model).is_file():
-        hub, _, name = os.fspath(model).partition(":")
-        if hub in HUBS and name:
-            return from_hub(hub, name, weights)
-        built = _from_factory(os.fspath(model))
-        if weights is not None:
-            if not isinstance(built, nn.Module):
-                raise AdvgeomError(
-                    "The factory returns no nn.Module to load the weights into. Leave out --weights."
-                )
-            fill(built, state_for(built, read_checkpoint(weights), weights), weights)
-        return built
-    if isinstance(model, str | os.PathLike) and (Path(model).suffix == ".py" or is_zipfile(model)):
-        raise AdvgeomError(
-            f"{model} is not a whole model. Name the function that builds the model as file.py:factory, "
-            "and its state dict with --weights."
-        )
-    if weights is not None:
-        raise AdvgeomError("This model has its own weights. Leave out --weights, or name a file.py:factory.")
-    return networks.load(model) if isinstance(model, str | os.PathLike) else model
+    Raises
+    ------
+    AdvgeomError
+        As for `load_model`.
+    """
+    normalise = mean is not None or std is not None
+    loaded = _build(model, None if weights is None else Path(weights).expanduser(), normalise)
+    if normalise:
+        loaded = replace(loaded, model=_normalised(loaded.model, mean, std))
+    if not isinstance(loaded.model, Prepared):
+        return loaded
+    return replace(loaded, mean=tuple(loaded.model.mean.tolist()), std=tuple(loaded.model.std.tolist()))
 
 
 def model_name(model: Model | PathLike) -> str:
-    """A short name for titles."""
+    """Make a short name for titles, from a model's file, function or class."""
     if isinstance(model, str | os.PathLike):
         return Path(model).name.removesuffix(".safetensors")
     return getattr(model, "__name__", type(root(model) if isinstance(model, Prepared) else model).__name__)
 
 
-def _from_factory(name: str) -> Model:
+def _build(model: Model | PathLike, weights: Path | None, normalised: bool) -> LoadedModel:
+    name = model_name(model)
+    if not isinstance(model, str | os.PathLike):
+        _refuse_weights(weights)
+        return LoadedModel(model, name)
+    if Path(model).is_file():
+        return LoadedModel(_from_file(Path(model), weights), name, weights=Path(model).name)
+    hub, _, name_in_hub = os.fspath(model).partition(":")
+    source = (
+        partial(from_hub, hub, name_in_hub) if hub in HUBS and name_in_hub else partial(_from_code, model)
+    )
+    built, chosen = source(weights, normalised=normalised)
+    if chosen is None:
+        return LoadedModel(built, name)
+    return LoadedModel(built, name, chosen.notes, chosen.description)
+
+
+def _refuse_weights(weights: Path | None) -> None:
+    if weights is not None:
+        raise AdvgeomError("This model has its own weights. Leave out --weights, or name a file.py:factory.")
+
+
+def _from_file(path: Path, weights: Path | None) -> nn.Module:
+    if path.suffix == ".py" or is_zipfile(path):
+        raise AdvgeomError(
+            f"{path} is not a whole model. Name the function that builds the model as file.py:factory, "
+            "and its state dict with --weights."
+        )
+    _refuse_weights(weights)
+    return networks.load(path)
+
+
+def _from_code(
+    name: PathLike, weights: Path | None, *, normalised: bool
+) -> tuple[Model, ChosenWeights | None]:
+    model = _call_factory(os.fspath(name))
+    if weights is None:
+        return model, None
+    if not isinstance(model, nn.Module):
+        raise AdvgeomError("The factory returns no nn.Module to load the weights into. Leave out --weights.")
+    chosen = choose_weights(model, read_checkpoint(weights), weights, normalised=normalised)
+    load_weights(model, chosen.state, weights)
+    return model, chosen
+
+
+def _normalised(model: Model, mean: Statistic, std: Statistic) -> Model:
+    """Put a normalisation in front of the model, in place of any that advgeom has put there before."""
+    if not isinstance(model, nn.Module):
+        raise AdvgeomError("mean and std need an nn.Module. Normalise inside the function instead.")
+    before = model if isinstance(model, Prepared) else Prepared(model, 0, 1)
+    return Prepared(
+        before.network,
+        before.mean.tolist() if mean is None else mean,
+        before.std.tolist() if std is None else std,
+        order=before.order,
+        shape=before.shape,
+        framing=before.framing,
+        classes=before.classes,
+    )
+
+
+def _call_factory(name: str) -> Model:
     source, _, factory = name.rpartition(":")
     in_file = source.endswith(".py")
     if not source or not factory or (in_file and not Path(source).is_file()):
@@ -125,7 +197,8 @@ def _from_factory(name: str) -> Model:
             "file.py:factory, module:factory, or hf:, timm: or torchvision: and a name."
         )
     with _users_code(name, Path(source).parent if in_file else Path()):
-        make = attrgetter(factory)(_import_file(Path(source)) if in_file else import_module(source))
+        module = _import_file(Path(source)) if in_file else import_module(source)
+        make = attrgetter(factory)(module)
         model = make if isinstance(make, nn.Module) else make()
     if not callable(model):
         raise AdvgeomError(f"{name} returns a {type(model).__name__}. Make it return the model alone.")
@@ -135,7 +208,8 @@ def _from_factory(name: str) -> Model:
 def _import_file(path: Path) -> ModuleType:
     spec = util.spec_from_file_location(f"advgeom_model_{path.stem}", path)
     assert spec is not None and spec.loader is not None  # always so for a .py file
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    module = util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up there
     spec.loader.exec_module(module)
     return module
 
@@ -143,7 +217,8 @@ def _import_file(path: Path) -> ModuleType:
 @contextmanager
 def _users_code(name: str, folder: Path) -> Iterator[None]:
     """Let the code import its neighbours in `folder`, and say in one line where it fails."""
-    sys.path.insert(0, entry := str(folder.resolve()))
+    entry = str(folder.resolve())
+    sys.path.insert(0, entry)
     try:
         yield
     except Exception as error:
