@@ -5,6 +5,9 @@ import os
 import resource
 import signal
 import threading
+import time
+from contextlib import nullcontext
+from datetime import timedelta
 from itertools import count
 
 import pytest
@@ -14,9 +17,11 @@ from torch import distributed, nn
 
 import advgeom as ag
 from advgeom.attacks import run
+from advgeom.core.storage import write_atomically
 from advgeom.manifold import Trace
 from advgeom.response import fits
 from advgeom.runtime import folder
+from advgeom.runtime.runner import Job, Runner
 from advgeom.workflows import Audit, Comparison, Neurons
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -81,6 +86,33 @@ def worker(kind, out, rank, store):
         model, data = prototype_problem()
         with pytest.raises(ag.AdvgeomError, match="The workers differ"):
             ag.attack(model, data.x_test + rank / 1000, data.y_test, ag.attacks.PGD(0.1, steps=1))
+
+
+def slow_worker(rank, store):
+    """One chunk takes longer than the user's own group would wait, and runs a job of its own."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(store), 2), rank=rank, world_size=2
+    )
+    distributed.group.WORLD.set_timeout(timedelta(seconds=0.1))
+    with ag.workers():
+        runner = Runner.current()
+        inner = Job(title="inner", parts=[1, 2], compute=abs, key=tuple, seed=0)
+
+        def compute(seconds):
+            time.sleep(seconds)
+            return sum(runner.map(inner))
+
+        slow = Job(title="slow", parts=[0.5], compute=compute, key=tuple, seed=0)
+        assert runner.map_together([slow, inner]) == [[3], [1, 2]]
+    assert distributed.is_initialized()
+
+
+def killed_writing(path, held=None):
+    """Dies while it writes `path`, inside `resumable(held)` if that is given."""
+    os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+    with ag.resumable(held) if held else nullcontext():
+        write_atomically(path, "lost")
 
 
 def finish(*calls):

@@ -4,15 +4,29 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 
 import numpy as np
 import pytest
 import torch
-from processes import PROCESSES, QUICK, child, cramped, finish, hold, job, killed, worker
+from processes import (
+    PROCESSES,
+    QUICK,
+    child,
+    cramped,
+    finish,
+    hold,
+    job,
+    killed,
+    killed_writing,
+    slow_worker,
+    worker,
+)
 from prototypes import prototype_problem
 
 import advgeom as ag
+from advgeom.core.storage import write_atomically
 from advgeom.models.devices import placed
 from advgeom.runtime import folder
 
@@ -80,6 +94,31 @@ def test_damaged_results_are_reported(whole, tmp_path):
 
 def test_workers_with_different_data_are_refused(tmp_path):
     assert finish(*((worker, "mismatch", None, rank, tmp_path / "store") for rank in (0, 1))) == [0, 0]
+
+
+def test_workers_outwait_the_timeout_of_the_users_group(tmp_path):
+    assert finish(*((slow_worker, rank, tmp_path / "store") for rank in (0, 1))) == [0, 0]
+
+
+def test_a_killed_write_leaves_nothing_after_the_next(tmp_path):
+    assert finish((killed_writing, tmp_path / "file")) == [-signal.SIGKILL]
+    assert list(tmp_path.glob("*.partial"))
+    write_atomically(tmp_path / "file", "whole")
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
+
+
+def test_a_resumed_run_clears_away_files_that_it_does_not_write_again(tmp_path):
+    assert finish((killed_writing, tmp_path / "png/l2/0.png", tmp_path)) == [-signal.SIGKILL]
+    assert list(tmp_path.rglob("*.partial"))
+    with ag.resumable(tmp_path):
+        assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_writers_of_one_file_do_not_disturb_each_other(tmp_path):
+    contents = [str(number) * 1000 for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda content: write_atomically(tmp_path / "file", content), contents))
+    assert [file.read_text() in contents for file in tmp_path.iterdir()] == [True]
 
 
 def test_a_folder_is_locked_until_its_holder_dies(tmp_path):

@@ -1,12 +1,16 @@
 """Saved chunks: found again when nothing that matters has changed, and never otherwise."""
 
-import copy
+import csv
 import errno
+import io
+import math
 import os
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,12 +18,12 @@ from toys import A, Then, problem
 
 import advgeom as ag
 from advgeom.models.borrowing import borrowed
-from advgeom.models.fingerprint import fingerprint_model
 from advgeom.runtime.chunks import ChunkStore
+from advgeom.runtime.folder import csv_text
 from advgeom.runtime.runner import Job, Runner
 
 STORED = Path(__file__).parents[1] / "stored"
-MODEL, SAMPLE = nn.Identity(), torch.ones(2, 3)
+MODEL = nn.Identity()
 
 
 @pytest.fixture
@@ -85,9 +89,10 @@ def test_a_folder_takes_one_run_at_a_time(tmp_path):
     assert len(run(tmp_path)[1]) == 4
 
 
-def test_the_cache_serves_other_folders_and_keeps_to_its_size(tmp_path, cached, monkeypatch):
+def test_the_cache_serves_other_folders_and_keeps_to_its_size(tmp_path, cached, monkeypatch, capsys):
     first, second = run(tmp_path / "a"), run(tmp_path / "b")
     assert torch.equal(first[0], second[0]) and second[1] == []
+    assert capsys.readouterr().err.count("earlier run") == 1
     cached /= "advgeom-work"
     (cached / "mine.txt").write_text("x" * 9999)
     monkeypatch.setenv("ADVGEOM_CACHE_GB", str(2.5 * next(cached.glob("*.chunk")).stat().st_size / 1e9))
@@ -110,57 +115,6 @@ def test_a_stored_chunk_still_opens(tmp_path):
     assert ChunkStore(tmp_path).find("one")[0].outcome[0].tolist() == [1, 2, 3]
 
 
-class Rare(nn.Module):
-    """Nothing shows on ordinary inputs."""
-
-    def __init__(self, limit=5.0):
-        super().__init__()
-        self.limit, self.calls, self.spare = limit, 0, nn.Linear(3, 3)
-
-    def forward(self, x):
-        self.calls += 1
-        return self.spare(x) if float(x.max()) > self.limit else x
-
-
-class Rarer(Rare):
-    def forward(self, x):
-        return -x if float(x.max()) > self.limit else super().forward(x)
-
-
-def straight_through(factor):
-    class Round(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.round())
-        backward = staticmethod(lambda ctx, gradient: factor * gradient)
-
-    return Then(Round.apply)
-
-
-def test_a_model_is_told_by_all_that_could_change_a_result():
-    rare, weights = Rare(), [torch.ones(3), torch.tensor([1, 1, 1 + 1e-7])]
-    rarer, retrained, looser = Rarer(), copy.deepcopy(rare), copy.deepcopy(rare)
-    rarer.spare, looser.limit = rare.spare, 6.0
-    retrained.spare.bias.data[0] += 1e-6
-    models = [rare, rarer, retrained, looser, *map(straight_through, (1, 2)), nn.ReLU(), nn.ReLU6()]
-    models += [nn.LeakyReLU(0.1), nn.LeakyReLU(0.2), lambda x: rare(x), lambda x: retrained(x)]
-    models += [Then(MODEL, lambda z, w=w: 0 * (z @ w)) for w in weights]
-    models += [lambda x, top=top: torch.from_numpy(np.minimum(x.numpy(), top)) for top in (0.3, 0.4)]
-    names = [fingerprint_model(model, SAMPLE) for model in models]
-    assert len(set(names)) == len(models)
-    assert [fingerprint_model(copy.deepcopy(model), SAMPLE) for model in models] == names
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripted_and_sparse_coding_models_are_told_too():
-    lca = ag.LCA(3, 8, threshold=0.01, steps=5)
-    before = fingerprint_model(lca, SAMPLE), fingerprint_model(torch.jit.script(nn.Linear(3, 2)), SAMPLE)
-    assert fingerprint_model(lca, SAMPLE) == before[0] == fingerprint_model(copy.deepcopy(lca), SAMPLE)
-    lca.weight.data[0, 0] += 1e-3
-    assert (
-        fingerprint_model(lca, SAMPLE) != before[0]
-        and fingerprint_model(torch.jit.script(nn.Linear(3, 2)), SAMPLE) != before[1]
-    )
-
-
 @dataclass(frozen=True)
 class Mine(A.PGD):
     pass
@@ -180,17 +134,6 @@ def test_an_attack_is_reused_only_with_the_same_data_and_settings(tmp_path, cach
         assert adv.rows() == ag.attack(**usual | change).rows()
 
 
-def test_settings_deep_inside_an_attribute_or_outside_a_dataclasss_fields_count():
-    from types import SimpleNamespace as Space
-
-    from advgeom.models.fingerprint import digest
-
-    assert len({digest(Space(defence=Space(strengths=[value]))) for value in (0, 5, 5)}) == 2
-    methods = [ag.attacks.Minimal(norm=2) for _ in range(2)]
-    vars(methods[1])["extra"] = 1
-    assert digest(methods[0]) != digest(methods[1])
-
-
 def test_the_cache_is_private_and_other_files_are_left_alone(tmp_path, cached):
     theirs = [tmp_path / "cache" / f"{'a' * 64}.jpg", tmp_path / "out" / ".work" / ".env"]
     for file in theirs:
@@ -201,20 +144,118 @@ def test_the_cache_is_private_and_other_files_are_left_alone(tmp_path, cached):
     assert [folder.stat().st_mode & 0o077 for folder in (tmp_path / "cache").glob("*/")] == [0]
 
 
-def test_saved_examples_are_confirmed_again(tmp_path, cached):
-    network, x, y = problem()
+def test_by_default_nothing_outlives_a_run(tmp_path, monkeypatch):
+    for name in ("ADVGEOM_CACHE", "ADVGEOM_CACHE_GB"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with ag.resumable(tmp_path / "out"):
+        (file,) = Runner.current().activation_files({"a" * 64: 100, "b" * 64: 10**10}).values()
+        assert file.parent == Runner.current().activation_folder == tmp_path / "out/.work"
+    assert len(run(tmp_path / "out")[1]) == len(run(tmp_path / "out")[1]) == 4
+    assert not list(tmp_path.iterdir())
 
-    def model(inputs):
-        """Once a file exists, it takes each input for the nearest clean one. No fingerprint shows that."""
-        gaps, nearest = (inputs[:, None] - x).flatten(2).norm(dim=2).min(1)
-        return network(x[nearest] if gaps.max() > 1e-3 and (tmp_path / "defend").exists() else inputs)
 
-    def attack():
-        with ag.resumable(tmp_path / "run"):
-            return ag.attack(model, x, y, A.PGD(0.3, steps=5))
+class Study:
+    """Jobs on a model whose outputs can be changed behind the key's back."""
 
-    first = attack()
-    assert first.success.any() and torch.equal(attack().examples, first.examples)
-    (tmp_path / "defend").touch()
-    with pytest.raises(ag.AdvgeomError, match="ADVGEOM_CACHE_GB=0"):
-        attack()
+    def __init__(self):
+        self.outputs = torch.tensor([1.0, math.nan, -1e9, 2.0])
+        self.computed = []
+
+    def job(self, title, **options):
+        def compute(part):
+            self.computed.append((title, part))
+            return part
+
+        return Job(title=title, parts=range(3), compute=compute, key=tuple, seed=0, **options)
+
+    def replay(self, part, outcome):
+        return (self.outputs if part == 2 else torch.ones(4)) + torch.rand(4)
+
+    def run(self, folder, *jobs, finish=False):
+        """Return the chunks that had to be computed."""
+        self.computed = []
+        with suppress(KeyboardInterrupt), ag.resumable(folder):
+            self.outcomes = [list(Runner.current().map(job)) for job in jobs]
+            self.notes = Runner.current().notes
+            if not finish:
+                raise KeyboardInterrupt
+        return self.computed
+
+
+@pytest.mark.parametrize("from_cache", [False, True])
+def test_one_replay_that_disagrees_discards_all_saved_work(tmp_path, cached, from_cache):
+    study = Study()
+    checked, unchecked = study.job("checked", replay=study.replay), study.job("unchecked")
+    assert len(study.run(tmp_path / "out", checked, unchecked, finish=from_cache)) == 6
+    study.outputs *= 1 + 2e-7
+    assert study.run(tmp_path / "out", checked, unchecked) == []
+    study.outputs[3] += 0.001
+    assert len(study.run(tmp_path / "out", checked)) == 3
+    assert study.run(tmp_path / "out", checked, unchecked) == [("unchecked", part) for part in range(3)]
+
+
+def test_a_change_that_shows_after_saved_work_was_used_is_noted(tmp_path):
+    study = Study()
+    jobs = study.job("unchecked"), study.job("checked", replay=study.replay)
+    study.run(tmp_path, *jobs)
+    study.run(tmp_path, *jobs)
+    assert study.notes == []
+    study.outputs[0] = math.nan
+    study.run(tmp_path, *jobs)
+    assert "turned out to have changed" in study.notes[0]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_search_of_another_run_is_only_a_warm_start(tmp_path, cached, nested):
+    study = Study()
+    search = study.job("search", warm_start=lambda part, outcome: outcome + 10)
+    outer = Job(
+        title="outer", parts=[0], compute=lambda _: sum(Runner.current().map(search)), key=tuple, seed=0
+    )
+    job = outer if nested else search
+    for finish in (False, True):  # The run's own chunks are taken as they are.
+        study.run(tmp_path / "a", job, finish=finish)
+        assert sum(study.outcomes[0]) == 3 and study.notes == []
+    assert study.run(tmp_path / "b", job) == []
+    assert sum(study.outcomes[0]) == 33 and "started from examples of an earlier run" in study.notes[0]
+
+
+def test_a_chunk_inside_another_cannot_escape_its_replay(tmp_path):
+    study = Study()
+    inner = study.job("inner", replay=study.replay)
+    outer = Job(
+        title="outer", parts=[0], compute=lambda _: sum(Runner.current().map(inner)), key=tuple, seed=0
+    )
+    study.run(tmp_path, outer)
+    assert study.run(tmp_path, outer) == []
+    study.outputs[0] += 1
+    assert len(study.run(tmp_path, outer)) == 3
+
+
+def test_text_never_becomes_a_formula_and_numbers_stay_numbers():
+    formulas = ["=1+1", "+x", "-x", "@x", "\t=1", " =1", "-1+1"]
+    harmless = [-1, -0.5, -math.inf, "-1", "a=b", "a,b"]
+    header, *cells = csv.reader(io.StringIO(csv_text([{"=name": value} for value in formulas + harmless])))
+    assert header == ["'=name"]
+    assert [cell for (cell,) in cells] == [f"'{text}" for text in formulas] + list(map(str, harmless))
+
+
+WITHOUT_DISTRIBUTED = """
+import os, pytest
+from torch import distributed
+for name in [name for name in vars(distributed) if not name.startswith("__")]:
+    delattr(distributed, name)
+distributed.is_available = lambda: False
+import advgeom as ag
+with ag.workers() as leads, ag.resumable("out"):
+    assert leads
+os.environ.update(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+with pytest.raises(ag.AdvgeomError, match="without torchrun"), ag.workers():
+    pass
+"""
+
+
+def test_torch_distributed_is_needed_only_for_several_workers(tmp_path):
+    subprocess.run([sys.executable, "-c", WITHOUT_DISTRIBUTED], cwd=tmp_path, check=True)

@@ -2,27 +2,41 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
+HAS_MPS = torch.backends.mps.is_available()
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators that a model may draw from, and restore them afterwards.
+    """Seed the global generators that a model may draw from, and restore them after the block.
 
-    These are torch's on the CPU and on the current GPU, Python's and NumPy's.
+    These are Python's, NumPy's, and torch's on the CPU and on the current CUDA or MPS device.
+
+    Examples
+    --------
+    >>> with seeded(1):
+    ...     first = torch.rand(3)
+    >>> with seeded(1):
+    ...     torch.equal(torch.rand(3), first)
+    True
     """
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(gpus):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-                generator.manual_seed(int(seed))
-            random.seed(int(seed))
-            np.random.seed(int(seed) % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    seed = int(seed)
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    with ExitStack() as restore:
+        for generator in generators:
+            restore.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        if HAS_MPS:
+            restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
+        restore.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        restore.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed % 2**32)
+        yield

@@ -99,7 +99,7 @@ def remove_partial_files(folder: Path, depth: int = 0) -> None:
 
 
 def fingerprint(tensors: Mapping[str, Tensor], text: str = "") -> str:
-    """SHA-256 of `text` and of each tensor's name, type, shape and values."""
+    """Return the SHA-256 of `text` and of each tensor's name, type, shape and values."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -110,7 +110,7 @@ def fingerprint(tensors: Mapping[str, Tensor], text: str = "") -> str:
 
 
 def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors takes them: contiguous, on the CPU, and sharing no memory."""
+    """Copy tensors into the form that safetensors takes: contiguous, on the CPU, and sharing no memory."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -118,14 +118,48 @@ def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Path:
-    """Store tensors with a JSON header, whose "kind" says what the file holds."""
-    copies, text = copied(tensors), json.dumps(header)
+    """Store tensors with a JSON header and a checksum, in one safetensors file.
+
+    Parameters
+    ----------
+    path
+        The file to write, atomically.
+    tensors
+        The tensors by name, on any device.
+    header
+        JSON values. The entry "kind" says what the file holds.
+
+    Returns
+    -------
+    Path
+        The file that was written.
+    """
+    copies = copied(tensors)
+    text = json.dumps(header)
     metadata = {"advgeom_format": str(FORMAT), "header": text, "sha256": fingerprint(copies, text)}
     return write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
 def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and header that `write_tensors` stored."""
+    """Read a file that `write_tensors` stored.
+
+    Parameters
+    ----------
+    path
+        The file.
+
+    Returns
+    -------
+    tensors : dict
+        The tensors by name, on the CPU.
+    header : dict
+        The JSON header.
+
+    Raises
+    ------
+    AdvgeomError
+        If the file is missing, damaged, not advgeom's, or in a newer format.
+    """
     if not Path(path).is_file():
         raise AdvgeomError(f"{path} is not a file. Check the path.")
     try:

@@ -1,4 +1,4 @@
-"""One run per folder."""
+"""The lock that lets one run at a time use a folder."""
 
 import os
 from collections.abc import Iterator
@@ -13,20 +13,25 @@ from advgeom.core.errors import AdvgeomError
 
 @contextmanager
 def locked(path: Path, folder: Path) -> Iterator[None]:
-    """Hold the lock file `path` of `folder`, which the system releases if the process dies.
+    """Hold a lock for the length of the block. The system releases it if the process dies.
 
-    The file goes away afterwards, and so do the folders made for it if they are empty.
+    Afterwards the lock file is deleted, and so are the folders that were made for it if they are empty.
+
+    Parameters
+    ----------
+    path
+        The lock file.
+    folder
+        The folder that it protects, which messages name.
+
+    Raises
+    ------
+    AdvgeomError
+        If another run holds the lock, or the file cannot be written.
     """
-    made = [path.parent, *takewhile(lambda parent: not parent.exists(), path.parent.parents)]
-    lock = FileLock(path, timeout=0)
+    new_folders = [path.parent, *takewhile(lambda parent: not parent.exists(), path.parent.parents)]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        before = path.stat()
-        lock.acquire()
-        if not (path.exists() and os.path.samestat(before, path.stat())):  # its holder just removed it
-            lock.release()
-            raise Timeout(str(path))
+        lock = _acquire(path)
     except Timeout:
         raise AdvgeomError(f"Another run is using {folder}. Wait for it, or choose another --out.") from None
     except OSError as error:
@@ -34,9 +39,22 @@ def locked(path: Path, folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # Windows removes the file on release
+        with suppress(OSError):  # Windows refuses this, and removes the file on release.
             path.unlink()
         lock.release()
         with suppress(OSError):
-            for parent in made:
+            for parent in new_folders:
                 parent.rmdir()
+
+
+def _acquire(path: Path) -> FileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    before = path.stat()
+    lock = FileLock(path, timeout=0)
+    lock.acquire()
+    # The last holder may have deleted the file meanwhile, and a lock on a deleted file keeps nobody out.
+    if not (path.exists() and os.path.samestat(before, path.stat())):
+        lock.release()
+        raise Timeout(str(path))
+    return lock
