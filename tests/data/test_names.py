@@ -1,20 +1,27 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from advgeom import AdvgeomError
 from advgeom.data import Data
-from advgeom.data.class_names import align, imagenet
+from advgeom.data.class_names import imagenet
+from advgeom.data.dataset import Doubts
+from advgeom.loading.class_matching import match_classes
 
 LONG = list(imagenet().values())
 SHORT = [name.split(",")[0] for name in LONG]
 
 
-def aligned(classes, count, names, numbered=False, notes=None):
+def aligned(classes, count, names, numbered=False):
     x, y = torch.zeros(len(classes), 1), torch.arange(len(classes))
-    data = replace(Data.from_arrays(x, y, x, y, classes=classes), numbered=numbered)
-    return align(data, count, names, [] if notes is None else notes)
+    data = replace(
+        Data.from_arrays(x, y, x, y, classes=classes),
+        numbered=numbered,
+        doubts=Doubts(class_order=not numbered),
+    )
+    return match_classes(data, SimpleNamespace(classes=count), names)
 
 
 @pytest.mark.parametrize("names", [None, LONG, SHORT])
@@ -36,9 +43,9 @@ def test_a_models_own_names_decide():
 
 
 def test_without_names_the_sorted_order_stands_and_a_doubt_is_noted():
-    assert aligned(["cat", "dog"], 2, None, notes=(notes := [])).y_test.tolist() == [0, 1] and not notes
-    assert aligned(["cat", "dog"], 3, None, notes=notes).classes == ("cat", "dog", "2")
-    assert "--classes" in notes[0]
+    whole, part = (aligned(["cat", "dog"], outputs, None) for outputs in (2, 3))
+    assert whole.y_test.tolist() == [0, 1] and "in text order: cat, dog" in whole.notes[0]
+    assert part.classes == ("cat", "dog", "2") and "2 classes and the model 3" in part.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -64,5 +71,5 @@ def test_names_that_all_differ_are_not_taken_in_sorted_order():
 def test_a_sources_own_indices_stand_only_where_no_name_contradicts_them():
     with pytest.raises(AdvgeomError, match="'horses' is not among"):
         aligned(["cat", "dog", "horses"], 4, ["dog", "cat", "horse", "bird"], numbered=True)
-    found = aligned(["top", "boot"], 2, ["shirt", "boot"], numbered=True, notes=(notes := []))
-    assert found.y_test.tolist() == [0, 1] and "differently" in notes[0]
+    found = aligned(["top", "boot"], 2, ["shirt", "boot"], numbered=True)
+    assert found.y_test.tolist() == [0, 1] and "differently" in found.notes[0]

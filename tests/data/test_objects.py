@@ -13,7 +13,7 @@ from PIL import Image
 from scipy.io import savemat
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from advgeom import AdvgeomError, data
+from advgeom import AdvgeomError, AdvgeomWarning, data
 from advgeom.core.rows import Rows, digest, subset
 from advgeom.data import folders, sources, torchvision_files
 from advgeom.data.objects import labelled
@@ -203,3 +203,40 @@ def test_one_hot_labels_are_not_taken_for_a_batch():
     one_hot = torch.utils.data.TensorDataset(torch.rand(15, 3, 4, 4), torch.eye(3).repeat(5, 1))
     with pytest.raises(AdvgeomError, match="one class index"):
         data.load(one_hot)
+
+
+def test_a_third_value_is_never_mistaken_for_the_label():
+    with pytest.raises(AdvgeomError, match="ambiguous which is the label"):
+        data.load(TensorDataset(X, Y.flip(0), Y))
+    with_paths = data.load([DataLoader(Items(lambda i: (X[i], Y[i], f"{i}.png")), 5)] * 2)
+    assert torch.equal(with_paths.y_test, Y) and "ignored" in with_paths.notes[0]
+
+
+@pytest.mark.parametrize("form", [lambda x: (x, Y), lambda x: TensorDataset(x, Y)])
+def test_bytes_are_pixels_only_if_shaped_like_images(form):
+    flags = torch.eye(3, dtype=torch.uint8)[Y]
+    for x in (flags, flags[:, None]):
+        table = data.load((form(x), form(x)))
+        assert torch.equal(table.x_test, x.float()) and "not divided" in table.notes[0]
+    with pytest.raises(AdvgeomError, match="uint8"):
+        labelled(form(flags), "reference")
+    images = data.load([form(torch.tensor(PIXELS).permute(0, 2, 3, 1))] * 2)
+    assert torch.equal(images.x_test, X) and "255. They are rearranged from (32, 32, 3)" in images.notes[0]
+
+
+def test_arrays_past_the_memory_limit_are_refused_before_they_are_copied():
+    x, y = np.broadcast_to(np.uint8(0), (10**6, 3, 224, 224)), np.zeros(10**6)
+    for attempt in (
+        lambda: data.stream((x, y)),
+        lambda: data.load((x, y, x, y)),
+        lambda: data.Data.from_arrays(x, y, x, y),
+    ):
+        with pytest.raises(AdvgeomError, match="limit is 8 GB"):
+            attempt()
+
+
+def test_training_takes_flat_bytes_for_pixels_if_they_reach_255():
+    flat, flags = PIXELS.reshape(12, -1), PIXELS.reshape(12, -1) // 128
+    with pytest.warns(AdvgeomWarning, match="divided by 255"):
+        assert torch.equal(sources.load_for_training((flat, Y, flat, Y)).x_train, X.flatten(1))
+    assert sources.load_for_training((flags, Y, flags, Y)).x_train.max() == 1

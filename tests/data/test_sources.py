@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from advgeom import AdvgeomError, data
-from advgeom.data import dataset, published, torchvision_files
+from advgeom.data import arrays, published, torchvision_files
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(6, dtype=np.uint8)
@@ -184,7 +184,7 @@ def test_folder_without_splits_and_its_refusals(tmp_path, monkeypatch):
         save(tmp_path, f"{i // 5}/{i}.png", Image.new("L", (4, 4), i))
     loaded = data.load(tmp_path)
     assert (loaded.shape, len(loaded.y_train), loaded.y_test.tolist()) == ((1, 4, 4), 8, [0, 1])
-    monkeypatch.setattr(dataset, "MAX_VALUES", 100)
+    monkeypatch.setattr(arrays, "MAX_VALUES", 100)
     with pytest.raises(AdvgeomError, match="Use fewer images"):
         data.load(tmp_path)
     (tmp_path / "1/broken.jpg").write_text("oops")
@@ -213,3 +213,15 @@ def test_split_folders_are_never_taken_for_classes(tmp_path):
         data.load(tmp_path / "pets")
     (tmp_path / "pets/seg_test").rename(tmp_path / "elsewhere")
     assert data.load(tmp_path / "pets").classes == ("cat", "dog")
+
+
+def test_every_image_type_is_read_and_every_change_is_named(tmp_path):
+    save(tmp_path, "train/cat/a.jfif", Image.new("RGB", (4, 4)), format="JPEG")
+    save(tmp_path, "train/cat/b.png", Image.new("L", (8, 8)))
+    save(tmp_path, "test/Cat/c.png", Image.new("RGBA", (4, 4)))
+    save(tmp_path, "val/cat/d.png", Image.new("RGB", (4, 4)))
+    (tmp_path / "train/cat/e.heic").touch()
+    loaded = data.load(tmp_path)
+    assert (len(loaded.y_train), len(loaded.y_test), loaded.classes) == (2, 1, ("cat",))
+    for said in ("1 .heic", "Not used: val", "1 of 3 images are scaled", "gray to colour", "transparency"):
+        assert said in " ".join(loaded.notes)

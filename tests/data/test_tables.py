@@ -1,8 +1,10 @@
+import string
+
 import pytest
 import torch
 
 from advgeom import AdvgeomError, data
-from advgeom.data import tables
+from advgeom.data import sheets
 
 VALUES = [[1234.5, -0.25], [2, 0.5], [3, 1e-3], [4, 7]]
 PLAIN = "größe,b,class,split\n1234.5,-0.25,é,train\n2,0.5,z,train\n3,1e-3,é,test\n4,7,z,test\n"
@@ -82,7 +84,7 @@ def test_doubtful_tables_are_refused_by_line(read, content, message):
 
 
 def test_the_size_limit(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    monkeypatch.setattr(sheets, "MAX_BYTES", 10)
     with pytest.raises(AdvgeomError, match="limit is"):
         read(PLAIN)
 
@@ -106,15 +108,15 @@ def test_labels_from_numpy_and_negative_ones_keep_their_order(read):
     assert table.classes == ("-2", "-1", "0", "2", "10")
 
 
-LONG = "id,kind,a,b\n" + "".join(f"r{i},{'pq'[i % 2]},{i},0.5\n" for i in range(tables.HEAD + 50))
+LONG = "id,kind,a,b\n" + "".join(f"r{i},{'pq'[i % 2]},{i},0.5\n" for i in range(sheets.HEAD_LINES + 50))
 
 
 def test_a_plain_table_is_not_read_cell_by_cell(read, monkeypatch):
-    monkeypatch.delattr(tables, "_numbers")
+    monkeypatch.delattr(sheets, "parse_numbers")
     table = read(LONG.replace(",q,", ',"q, r",').replace("\n", "\r\n"), label="kind")
     assert table.classes == ("p", "q, r")
     x, y = torch.cat([table.x_train, table.x_test]), torch.cat([table.y_train, table.y_test])
-    assert sorted(x[:, 0].tolist()) == list(range(tables.HEAD + 50))
+    assert sorted(x[:, 0].tolist()) == list(range(sheets.HEAD_LINES + 50))
     assert torch.equal(x[:, 0] % 2, y.float())
 
 
@@ -127,10 +129,68 @@ def test_unusual_cells_far_down_are_read(read, row):
 
 @pytest.mark.parametrize("row", ["r,q,7,nan", "r,q,7,", "r,,7,1", "r,q,7,1,2", "r,q,7"])
 def test_faults_far_down_are_refused_by_line(read, row):
-    with pytest.raises(AdvgeomError, match=f"line {tables.HEAD + 52},"):
+    with pytest.raises(AdvgeomError, match=f"line {sheets.HEAD_LINES + 52},"):
         read(LONG + row, label="kind")
 
 
 def test_a_rare_class_in_the_first_row_is_no_header(read):
-    table = read("1,y\n" + "2,n\n" * tables.HEAD + "3,y\n")
-    assert len(table.y_train) + len(table.y_test) == tables.HEAD + 2
+    table = read("1,y\n" + "2,n\n" * sheets.HEAD_LINES + "3,y\n")
+    assert len(table.y_train) + len(table.y_test) == sheets.HEAD_LINES + 2
+
+
+def rows(header, row, count=20):
+    return "\n".join([header, *map(row, range(count))])
+
+
+@pytest.mark.parametrize("name", ["Δt", "é", "µ²", "温度", "°C±", "ÄÖÜßàéîõ", "€"])
+def test_valid_utf8_is_read_as_utf8(read, name):
+    assert read(f"{name},b,label\n1,2,{name}\n3,4,z\n").features == (name, "b")
+
+
+def test_labels_that_differ_in_case_are_one_class(read):
+    table = read(rows("a,label", lambda i: f"{i},{'Fraud' if i == 0 else ['fraud', 'genuine'][i % 2]}"))
+    assert table.classes == ("fraud", "genuine") and "'Fraud' is 'fraud'" in " ".join(table.notes)
+    assert torch.equal(table.y_train, table.x_train[:, 0].long() % 2)
+    assert len(read(rows("a,label", lambda i: f"{i},{string.ascii_letters[i]}", 52)).classes) == 52
+
+
+@pytest.mark.parametrize("name", ["id", "ID", "PassengerId", "row_id", "index", "Unnamed: 3"])
+@pytest.mark.parametrize("label", ["label", "sold"])
+def test_an_identifier_is_dropped_wherever_it_stands(read, name, label):
+    table = read(rows(f"a,b,{label},{name}", lambda i: f"{i / 7},{i % 3},{i % 2},{i}"))
+    notes = " ".join(table.notes)
+    assert table.features == ("a", "b") and repr(name) in notes and repr(label) in notes and "fifth" in notes
+
+
+def test_features_that_only_sound_like_identifiers_stay(read):
+    table = read(rows("paid,store_id,index,label", lambda i: f"{i},{i % 3},{1 + i / 70},{i % 2}"))
+    assert table.features == ("paid", "store_id", "index")
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        (rows("Survived,Age,Fare,Male", lambda i: f"{i % 2},{20 + i},{i / 4},{i // 10}"), "Survived"),
+        (rows("kind,size,legs", lambda i: f"{'pq'[i % 2]},{i / 4},{i % 3}"), "kind"),
+        (rows("1,255,0", lambda i: f"{i % 2},{i},0"), "column 1"),
+    ],
+)
+def test_a_first_column_that_may_hold_the_labels_is_asked_about(read, content, first):
+    with pytest.raises(AdvgeomError, match=f"ambiguous .* '{first}'"):
+        read(content)
+    assert len(read(content, label=first).classes) == 2
+
+
+def test_a_last_column_that_is_named_like_an_outcome_needs_no_question(read):
+    assert read(rows("male,age,Outcome", lambda i: f"{i % 2},{20 + i},{i // 10}")).features == ("male", "age")
+
+
+def test_a_very_wide_table(read):
+    table = read("".join(f"{'0.123456,' * 15_000}{i}\n" for i in range(2)))
+    assert table.shape == (15_000,) and table.classes == ("0", "1")
+
+
+@pytest.mark.parametrize(("label", "message"), [("NA", "Give each row a class"), ("total", "are numbers")])
+def test_a_stray_word_among_the_labels_is_no_class(read, label, message):
+    with pytest.raises(AdvgeomError, match=f"line 5, .*{message}"):
+        read(f"a,label\n1,0\n2,1\n3,0\n6,{label}\n")

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
-from advgeom.loading.data_matching import match_data, settle_bounds
+from advgeom.loading.data_matching import match_data, read_for, settle_bounds
+from advgeom.models.preprocessing import Prepared
 from advgeom.workflows.evaluation import plan
 
 QUICK = {"samples": 12, "attacks": "l2", "rubbish": 0, "effort": 0.5}
@@ -49,12 +50,140 @@ def test_loaders_give_the_audit_that_tensors_give():
     torch.testing.assert_close(ours.traces["l2"].distance_original, theirs.traces["l2"].distance_original)
 
 
-@pytest.mark.parametrize("stored", [lambda x: x.permute(0, 2, 3, 1), lambda x: x[:, :1]])
-def test_channels_are_arranged_as_the_model_takes_them(stored):
-    x, y = torch.rand(4, 1, 5, 6).repeat(1, 3, 1, 1), torch.arange(4) % 2
+def matched(model, source, **options):
+    found = match_data([model], source, **options)
+    return found.data, found.models[0], " ".join(found.data.notes)
+
+
+def test_channels_are_moved_to_the_front_with_a_note():
+    x, y = torch.rand(4, 3, 5, 6), torch.arange(4) % 2
     model = nn.Sequential(nn.Conv2d(3, 2, (5, 6)), nn.Flatten())
-    data = match_data([model], (stored(x), y, stored(x), y)).data
-    assert torch.equal(data.x_test, x) and torch.equal(data.x_train, x)
+    data, _, notes = matched(model, (x.permute(0, 2, 3, 1), y) * 2)
+    assert torch.equal(data.x_test, x) and torch.equal(data.x_train, x) and "moved to the front" in notes
+
+
+def colour_model():
+    """Its boundary is where the first pixel's channels sum to 1.5."""
+    model = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten())
+    model[0].weight.data.zero_()[1, :, 0, 0] = 10
+    model[0].bias.data = torch.tensor([0.0, -15])
+    return model
+
+
+def gray_images():
+    y = torch.arange(10) % 2
+    return (0.2 + 0.6 * y).view(-1, 1, 1, 1).repeat(1, 1, 4, 4), y
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: net.forward, lambda net: lambda x: net(x)])
+@pytest.mark.parametrize("shape", [(1, 4, 4), (4, 4), (4, 4, 1)])
+def test_gray_is_repeated_inside_the_model(wrap, shape):
+    net = colour_model()
+    x, y = gray_images()
+    data, model, notes = matched(wrap(net), (x.view(-1, *shape), y) * 2)
+    assert torch.equal(data.x_test, x) and "inside the model" in notes
+    assert torch.equal(model(x), net(x.repeat(1, 3, 1, 1)))
+
+
+def test_a_gray_folder_is_attacked_as_gray_whatever_shape_is_given(tmp_path):
+    for i, (x, y) in enumerate(zip(*gray_images(), strict=True)):
+        save(tmp_path / f"{y}/{i}.png", x[0])
+    result = ag.audit(colour_model(), tmp_path, shape=(3, 4, 4), layers=["0"], **QUICK)
+    distance = result.attacks["l2"].distance  # With three separate channels it would be 0.52.
+    torch.testing.assert_close(distance, torch.full_like(distance, 0.3), rtol=0.01, atol=0)
+
+
+def test_changes_inside_a_prepared_model_are_named():
+    model = Prepared(colour_model(), 0, 1, order=(2, 1, 0), shape=(3, 4, 4))
+    _, _, notes = matched(model, (torch.rand(4, 1, 8, 8), torch.arange(4) % 2) * 2)
+    assert "three channels" in notes and "from (8, 8) to (4, 4)" in notes
+
+
+def save(file, pixels):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray((pixels * 255).round().byte().numpy()).save(file)
+
+
+def class_folders(root, names):
+    """Pixel i is lit in the images of `names[i]`, so that `lit_pixel` numbers the classes in that order."""
+    for index, name in enumerate(names):
+        for copy in range(3):
+            save(root / name / f"{copy}.png", torch.eye(16)[index].view(4, 4))
+    return root
+
+
+def lit_pixel(outputs):
+    return lambda x: x.flatten(1)[:, :outputs]
+
+
+TWELVE = [str(number) for number in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("names", "order"),
+    [
+        (TWELVE, "by their own numbers"),
+        (sorted(TWELVE), "in text order"),
+        ([str(number) for number in range(1, 13)], "in numeric order"),
+        (["1", "2", "3"], "in text order"),
+        (["c1", "c2", "c10"], "in numeric order"),
+        (["c1", "c10", "c2"], "in text order"),
+        (["Zebra", "ant"], "in text order"),
+        (["ant", "Zebra"], "in text order, ignoring case"),
+    ],
+)
+def test_classes_take_the_order_that_fits_the_model(tmp_path, names, order):
+    data, model, notes = matched(lit_pixel(len(names)), class_folders(tmp_path, names))
+    assert data.classes == tuple(names) and f"numbered {order}:" in notes
+    assert all(
+        torch.equal(model(x).argmax(1), y)
+        for x, y in [(data.x_test, data.y_test), (data.x_train, data.y_train)]
+    )
+
+
+def test_an_order_that_no_model_shows_is_refused_until_it_is_given(tmp_path):
+    def constant(x):
+        return 0 * lit_pixel(12)(x)
+
+    folder = class_folders(tmp_path, sorted(TWELVE))
+    with pytest.raises(ag.AdvgeomError, match=r"order of the classes .* is ambiguous"):
+        matched(constant, folder)
+    assert matched(constant, folder, classes=TWELVE)[0].classes == tuple(TWELVE)
+    assert match_data([constant, lit_pixel(12)], folder).data.classes == tuple(sorted(TWELVE))
+
+
+def test_letter_case_divides_classes_only_for_a_model_with_an_output_for_each(tmp_path):
+    rows = [f"{i % 3 == 0:d},{i % 3 == 1:d},{i % 3 == 2:d},{['A', 'a', 'b'][i % 3]}" for i in range(12)]
+    (tmp_path / "t.csv").write_text("\n".join(["p,q,r,label", *rows]))
+    assert matched(lit_pixel(2), tmp_path / "t.csv")[0].classes == ("A", "b")
+    data, _, notes = matched(lit_pixel(3), tmp_path / "t.csv")
+    assert torch.equal(data.x_train.argmax(1), data.y_train) and "stay apart" in notes
+
+
+def flat_bytes():
+    """Values around 128, of which a tenth have the wrong label."""
+    x = torch.tensor([[30, 255], [220, 255]], dtype=torch.uint8).repeat(50, 1)
+    y = (torch.arange(100) + (torch.arange(100) < 10)) % 2
+    return x, y, x, y
+
+
+@pytest.mark.parametrize(
+    ("logit", "largest", "said"),
+    [
+        (lambda x: 8 * (x[:, :1] - 0.5), 1, "right on 90% against 50%"),
+        (lambda x: (x[:, :1] - 128) / 30, 255, "not divided"),
+        (lambda x: 6 * x[:, :1] - 3 * x[:, 1:], 1, "cross-entropy"),
+        (lambda x: (6 * x[:, :1] - 3 * x[:, 1:]) / 255, 255, "not divided"),
+    ],
+)
+def test_flat_bytes_are_pixels_only_if_the_model_scores_better(logit, largest, said):
+    def model(x):
+        return torch.cat([0 * x[:, :1], logit(x)], 1)
+
+    data, _, notes = matched(model, flat_bytes())
+    assert float(data.x_test.max()) == float(read_for(model, flat_bytes(), None).x_test.max()) == largest
+    assert said in notes and len(data.notes) == 1
+    assert settle_bounds("auto", data)[0] == ((0, 1) if largest == 1 else None)
 
 
 def test_a_subset_of_the_classes_is_traced_among_its_own():

@@ -50,20 +50,6 @@ def as_inputs(value: Any, name: str = "x") -> Tensor:
     return x
 
 
-def as_features(value: Any, name: str) -> Tensor:
-    """A stored batch as a model takes it. uint8 means pixels: scaled to [0, 1], with channels put first."""
-    x = as_tensor(value, name)
-    if x.dtype == torch.uint8 and x.ndim == 3:
-        x = x[:, None]
-    elif x.dtype == torch.uint8 and channels_last(x.shape[1:]):
-        x = x.permute(0, 3, 1, 2)
-    if x.dtype == torch.uint8:
-        x = x.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-    elif not (x.is_floating_point() or x.is_complex()):
-        x = x.float()
-    return as_inputs(x, name)
-
-
 def channels_last(shape: tuple[int, ...]) -> bool:
     """Whether one input looks like a (height, width, channels) image."""
     return len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3)

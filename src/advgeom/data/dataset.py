@@ -1,31 +1,56 @@
 """A labelled data set, split for training and testing."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.rows import Inputs, Rows, subset
-from advgeom.core.validation import as_features, as_labels
+from advgeom.core.rows import Inputs, excerpt, mapped
+from advgeom.data.arrays import BYTES_NOTE, LabelledSet, count_values, require_memory
 
 PARTS = ("x_train", "y_train", "x_test", "y_test")
-TRAIN_NAMES, TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
-TEST_EVERY = 5
-MAX_CLASSES = 100_000
-MAX_VALUES = 1 << 31  # in memory at once: 8 GB as float32
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # In order of preference.
+MAX_CLASSES = 100_000  # Larger labels are far more often identifiers than class indices.
 
 X = TypeVar("X", bound=Inputs, covariant=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Data(Generic[X]):
-    """Floating-point inputs (images as (n, channels, height, width) in [0, 1]) and their class indices.
+class Doubts:
+    """What the source of a data set leaves open, and only a model can settle."""
 
-    The inputs are tensors. Only `stream` may leave them on disk, as `Rows`.
+    class_order: bool = False  # The labels were text, which other programs may number differently.
+    pixel_scale: bool = False  # The inputs were flat uint8 arrays, which may or may not be pixels.
+    gray_as_colour: bool = False  # Gray image files were repeated as three channels.
+    case_sensitive: "Data[Any] | None" = None  # The same data if `A` and `a` are two classes.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Data(Generic[X]):
+    """Floating-point inputs and their class indices, split for training and testing.
+
+    Attributes
+    ----------
+    name
+        A name for titles.
+    x_train, x_test
+        The inputs, of shape (n, ...). Images are (n, channels, height, width) in [0, 1]. They are
+        tensors, except that `stream` may leave them on disk, as `Rows`.
+    y_train, y_test
+        The class indices, of shape (n,).
+    classes
+        A name for each class index.
+    features
+        A table's column names, if it has a header.
+    numbered
+        Whether the source gave the class indices. Otherwise they follow the sorted names.
+    notes
+        One sentence for each guess that was made in reading the data or in matching it to a model.
+    doubts
+        What `audit` and `compare` go on to settle by running the model.
     """
 
     name: str
@@ -33,10 +58,11 @@ class Data(Generic[X]):
     y_train: Tensor
     x_test: X
     y_test: Tensor
-    classes: tuple[str, ...]  # a name for each class index
-    features: tuple[str, ...] = ()  # a table's column names
-    numbered: bool = True  # the source gave the indices; otherwise they only follow the sorted names
-    notes: tuple[str, ...] = ()  # every guess that was made in reading and matching
+    classes: tuple[str, ...]
+    features: tuple[str, ...] = ()
+    numbered: bool = True
+    notes: tuple[str, ...] = ()
+    doubts: Doubts = Doubts()
 
     @staticmethod
     def from_arrays(
@@ -48,25 +74,41 @@ class Data(Generic[X]):
         name: str = "arrays",
         classes: Sequence[str] | None = None,
     ) -> "Data[Any]":
-        """Check four arrays. Those of type uint8 are pixels: scaled to [0, 1], with channels put first."""
-        train, test = _inputs(x_train, "x_train"), _inputs(x_test, "x_test")
-        if train.shape[1:] != test.shape[1:]:
-            raise AdvgeomError(
-                f"x_train has shape {tuple(train.shape)} and x_test {tuple(test.shape)}. "
-                "Give both splits the same shape per input."
-            )
-        y_train, y_test = (
-            as_labels(y_train, len(train), name="y_train"),
-            as_labels(y_test, len(test), name="y_test"),
-        )
-        count = int(max(y_train.max(), y_test.max())) + 1
-        if count > (limit := MAX_CLASSES if classes is None else len(classes)):
-            raise AdvgeomError(
-                f"The labels reach {count - 1}, but there is room for {limit} classes. "
-                "Number the classes from 0, and name either all of them or none."
-            )
-        names = tuple(map(str, range(count) if classes is None else classes))
-        return Data(name=name, x_train=train, y_train=y_train, x_test=test, y_test=y_test, classes=names)
+        """Check four arrays and make a data set of them.
+
+        Parameters
+        ----------
+        x_train, x_test
+            Tensors or arrays of shape (n, ...). Those of type uint8 that are shaped like images are
+            divided by 255, and get their channel axis first. All others keep their values.
+        y_train, y_test
+            The class indices, of shape (n,).
+        name
+            A name for titles.
+        classes
+            A name for each class index. The default is the index itself.
+
+        Returns
+        -------
+        Data
+            The data set, with a note on each change to the inputs.
+
+        Raises
+        ------
+        AdvgeomError
+            If a split is empty, the shapes disagree, a value is not finite, a label is no class
+            index, or the inputs have more than 2³¹ values.
+
+        Examples
+        --------
+        >>> x, y = [[0.1, 0.2], [0.9, 0.8]], [0, 1]
+        >>> Data.from_arrays(x, y, x, y, classes=["low", "high"])
+        Data('arrays', train=2, test=2, shape=(2,), classes=2)
+        """
+        require_memory(count_values(x_train) + count_values(x_test), "The inputs")
+        train = LabelledSet.from_arrays(x_train, y_train, "train")
+        test = LabelledSet.from_arrays(x_test, y_test, "test")
+        return from_splits(train, test, name=name, classes=classes)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,35 +122,74 @@ class Data(Generic[X]):
         )
 
 
-def split(x: Inputs, y: Tensor, testing: Tensor | None = None) -> tuple[Inputs, Tensor, Inputs, Tensor]:
-    """The four parts. Without the mask `testing`, every fifth input in order of class is for testing."""
-    if testing is None:
-        held = y.cpu().argsort(stable=True)[::TEST_EVERY]
-        testing = torch.zeros(len(y), dtype=torch.bool).index_fill_(0, held, True)
-    return subset(x, ~testing), y[~testing], subset(x, testing), y[testing]
-
-
-def number(labels: Sequence[str]) -> tuple[Tensor, dict[str, Any]]:
-    """Each label's index, and the `classes` and `numbered` of their data. Plain numbers keep their value."""
-    classes = sorted(set(labels))
-    if any(label.startswith("-") for label in classes) and all(re.fullmatch(r"-?[0-9]+", c) for c in classes):
-        classes.sort(key=int)
-    if numbered := all(re.fullmatch(r"0|[1-9][0-9]{0,3}", label) for label in classes):
-        classes = [str(i) for i in range(max(map(int, classes)) + 1)]
-    index = {label: i for i, label in enumerate(classes)}
-    return torch.tensor([index[label] for label in labels]), {"classes": tuple(classes), "numbered": numbered}
-
-
-def require_memory(values: int, subject: str, cure: str) -> None:
-    if values > MAX_VALUES:
+def from_splits(
+    train: LabelledSet, test: LabelledSet, *, name: str = "arrays", classes: Sequence[str] | None = None
+) -> Data[Any]:
+    """Join a training set and a test set, after checking that they fit each other and `classes`."""
+    for split, part in (("x_train", train), ("x_test", test)):
+        if not len(part.x):
+            raise AdvgeomError(f"{split} is empty. Give each split at least one input.")
+    if train.x.shape[1:] != test.x.shape[1:]:
         raise AdvgeomError(
-            f"{subject} would take {values / (1 << 28):,.1f} GB of memory, and the limit is "
-            f"{MAX_VALUES >> 28} GB. {cure}"
+            f"x_train has shape {tuple(train.x.shape)} and x_test {tuple(test.x.shape)}. "
+            "Give both splits the same shape per input."
         )
+    if train.unscaled_bytes != test.unscaled_bytes:
+        raise AdvgeomError("Only one split is uint8, so their scales may differ. Give both the same type.")
+    count = max(int(train.y.max()), int(test.y.max())) + 1
+    room = MAX_CLASSES if classes is None else len(classes)
+    if count > room:
+        raise AdvgeomError(
+            f"The labels reach {count - 1}, but there is room for {room} classes. "
+            "Number the classes from 0, and name either all of them or none."
+        )
+    return Data(
+        name=name,
+        x_train=train.x,
+        y_train=train.y,
+        x_test=test.x,
+        y_test=test.y,
+        classes=tuple(map(str, range(count) if classes is None else classes)),
+        notes=tuple(dict.fromkeys(train.notes + test.notes)),
+        doubts=Doubts(pixel_scale=train.unscaled_bytes),
+    )
 
 
-def _inputs(value: Any, name: str) -> Inputs:
-    x = value if isinstance(value, Rows) else as_features(value, name)
-    if not len(x):
-        raise AdvgeomError(f"{name} is empty. Give each split at least one input.")
-    return x
+def with_notes(data: Data, *notes: str) -> Data:
+    """Add notes to a data set."""
+    return replace(data, notes=data.notes + notes)
+
+
+def with_inputs(data: Data, convert: Callable[[Tensor], Tensor]) -> Data:
+    """Apply `convert` to the batches of both splits. Inputs on disk are converted as they are read."""
+    return replace(data, x_train=mapped(data.x_train, convert), x_test=mapped(data.x_test, convert))
+
+
+def used_classes(data: Data) -> list[int]:
+    """List the class indices that occur in either split."""
+    return sorted({*data.y_train.unique().tolist(), *data.y_test.unique().tolist()})
+
+
+def renumbered(data: Data, table: Tensor, classes: Sequence[str]) -> Data:
+    """Replace each class index i by `table[i]`, which is an index into the new `classes`."""
+    y_train, y_test = (table.to(y.device)[y] for y in (data.y_train, data.y_test))
+    return replace(data, y_train=y_train, y_test=y_test, classes=tuple(classes))
+
+
+def as_pixels(data: Data, reason: str) -> Data:
+    """Divide flat uint8 inputs by 255 after all, and give `reason` in the notes."""
+    notes = [note for note in data.notes if note != BYTES_NOTE]
+    notes.append(f"The uint8 inputs are taken for pixels and divided by 255, because {reason}.")
+    scaled = with_inputs(data, lambda x: x / 255)
+    return replace(scaled, notes=tuple(notes), doubts=replace(data.doubts, pixel_scale=False))
+
+
+def guess_pixel_scale(data: Data) -> Data:
+    """Settle the scale of flat uint8 inputs where there is no classifier to ask.
+
+    They are taken for pixels if they reach 255, as a set of images nearly always does and a table of
+    counts or flags seldom does.
+    """
+    if data.doubts.pixel_scale and float(excerpt(data.x_train).max()) == 255:
+        return as_pixels(data, "they reach 255")
+    return data

@@ -1,140 +1,168 @@
-"""A folder of images with one subfolder per class."""
+"""Reading a folder of images with one subfolder per class."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs, Rows
-from advgeom.data.dataset import TEST_EVERY, TEST_NAMES, TRAIN_NAMES, Data, number, split
+from advgeom.data.arrays import SPLIT_NOTE, TEST_EVERY
+from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data
+from advgeom.data.images import SUFFIXES, ImageHeader, describe_image, read_image
+from advgeom.data.labels import from_text_labels, listing
 from advgeom.models.preprocessing import Framing
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-HEADERS = 100_000  # of a larger folder, only this many evenly spread images decide the size
-MAX_IMAGE_VALUES = 1 << 24
+HEADERS_FOR_SIZE = 100_000  # At most so many evenly spread images decide the default size.
+HEADERS_FOR_NOTES = 1_000  # With a given size, fewer will do to say what happens to the images.
+MAX_IMAGE_VALUES = 1 << 24  # Larger inputs are nearly always photographs that were meant to be scaled.
+SPLIT_LIKE = re.compile(r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])")
+GRAY_NOTE = "The images are gray, and are repeated as three channels."
 
-Labelled = list[tuple[Path, str]]
+
+@dataclass(frozen=True)
+class _Listing:
+    """The image files of a data set, each with its class folder's name and its split."""
+
+    files: list[Path]
+    labels: list[str]
+    testing: list[bool]
+    notes: list[str]
 
 
 def read_folder(
     folder: Path, shape: Sequence[int] | None = None, framing: Framing | None = None
 ) -> Data[Inputs]:
-    """List `train/CLASS/` and `test/CLASS/`, or `CLASS/` with every fifth image held out for testing.
+    """Open `train/CLASS/` beside `test/CLASS/`, or `CLASS/` with every fifth image for testing.
 
-    Classes are numbered in the order of their sorted names, unless all names are plain numbers, which they
-    then keep. Images are read when they are indexed, and brought to `shape` by `framing`, or else by scaling
-    and cropping. The default shape has the commonest size, and is gray only if all images are.
+    Images are decoded when they are indexed, and brought to `shape` by `framing`, or else by scaling and
+    cropping. The default shape has the commonest size, and is gray only if all images are.
     """
-    train, test = _split(folder)
-    files = [file for file, _ in train + test]
+    found = _find_images(folder)
+    files = found.files
+    most = HEADERS_FOR_SIZE if shape is None else HEADERS_FOR_NOTES
+    headers = [describe_image(file) for file in files[:: math.ceil(len(files) / most)]]
+    colour = any(header.colour for header in headers)
+    if len(headers) < len(files) and not colour and (shape is None or shape[0] == 3):
+        colour = any(describe_image(file).colour for file in files)
     if shape is None:
-        sizes, colours = zip(*map(describe_image, files[:: math.ceil(len(files) / HEADERS)]), strict=True)
-        shape = 3 if any(colours) else 1, *Counter(sizes).most_common(1)[0][0][::-1]
+        width, height = Counter(header.size for header in headers).most_common(1)[0][0]
+        shape = (3 if colour else 1, height, width)
+    _require_image_shape(shape)
+
+    notes = found.notes + _conversion_notes(headers, len(files), shape, colour, framed=framing is not None)
+    x = _decoded_on_demand(files, shape, framing)
+    testing = torch.tensor(found.testing)
+    data = from_text_labels(x, found.labels, testing, name=folder.resolve().name, notes=notes)
+    return replace(data, doubts=replace(data.doubts, gray_as_colour=shape[0] == 3 and not colour))
+
+
+def _require_image_shape(shape: Sequence[int]) -> None:
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise AdvgeomError(
             f"Images cannot have shape {tuple(shape)}. Give 1 or 3 channels, height and width."
         )
-    channels, height, width = shape
-    if channels * height * width > MAX_IMAGE_VALUES:
+    if math.prod(shape) > MAX_IMAGE_VALUES:
         raise AdvgeomError(
-            f"Images of {width}x{height} pixels are over the limit of {MAX_IMAGE_VALUES:,} values each. "
+            f"Images of {shape[2]}x{shape[1]} pixels are over the limit of {MAX_IMAGE_VALUES:,} values each. "
             "Give the size that the model takes, such as --shape 3,224,224."
         )
 
+
+def _conversion_notes(
+    headers: list[ImageHeader], total: int, shape: Sequence[int], colour: bool, *, framed: bool
+) -> list[str]:
+    """Say how many images each conversion changes."""
+    channels, height, width = shape
+    how = "as the model's own preprocessing does" if framed else "about their centre"
+    counts = {
+        f"scaled and cropped to {width}x{height} pixels, {how}": sum(
+            header.size != (width, height) for header in headers
+        ),
+        "converted from colour to gray": sum(header.colour and channels == 1 for header in headers),
+        "converted from gray to colour": sum(not header.colour and channels == 3 for header in headers),
+        "turned upright by their EXIF tag": sum(header.turned for header in headers),
+        "read without their transparency": sum(header.transparent for header in headers),
+    }
+    if channels == 3 and not colour:
+        del counts["converted from gray to colour"]
+    examined = f"{total:,} images" if len(headers) == total else f"a sample of {len(headers):,} images"
+    notes = [f"{count:,} of {examined} are {what}." for what, count in counts.items() if count]
+    return [*notes, GRAY_NOTE] if channels == 3 and not colour else notes
+
+
+def _decoded_on_demand(files: list[Path], shape: Sequence[int], framing: Framing | None) -> Rows:
+    channels, height, width = shape
+
     def read(rows: list[int]) -> Tensor:
         x = np.empty((len(rows), channels, height, width), np.float32)
+        threads = torch.get_num_threads()
 
-        def fill(places: range) -> None:
-            for i in places:
-                x[i] = read_image(files[rows[i]], (width, height), gray=channels == 1, framing=framing)
+        def fill(start: int) -> None:
+            for place in range(start, len(rows), threads):
+                x[place] = read_image(
+                    files[rows[place]], (width, height), gray=channels == 1, framing=framing
+                )
 
-        with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
-            list(pool.map(fill, [range(start, len(rows), threads) for start in range(threads)]))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, range(threads)))
         return torch.from_numpy(x)
 
-    x = Rows(read, torch.arange(len(files)), torch.empty(0, *shape, dtype=torch.float32))
-    y, naming = number([label for _, label in train + test])
-    parts = split(x, y, torch.arange(len(y)) >= len(train))
-    return replace(Data.from_arrays(*parts, name=folder.resolve().name), **naming)
+    return Rows(read, torch.arange(len(files)), torch.empty(0, *shape, dtype=torch.float32))
 
 
-def _split(folder: Path) -> tuple[Labelled, Labelled]:
+def _find_images(folder: Path) -> _Listing:
+    """List the images of both splits. A folder that only wraps another one is looked through."""
     inside = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_dir()}
-    train, test = (
-        next((inside[n] for n in names if n in inside), None) for names in (TRAIN_NAMES, TEST_NAMES)
-    )
-    if train and test:
-        return _list(train), _list(test)
-    files = _list(folder)
-    nested = {label for file, label in files if file.parent != folder / label}
-    if len(nested) == len({label for _, label in files}) == 1:
-        return _split(folder / nested.pop())
-    if splits := sorted(
-        name
-        for name in nested
-        if re.search(r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])", name)
-    ):
+    trains = [inside[name] for name in TRAIN_NAMES if name in inside]
+    tests = [inside[name] for name in TEST_NAMES if name in inside]
+    if trains and tests:
+        train, test = _list_classes(trains[0]), _list_classes(tests[0])
+        notes = train.notes + test.notes
+        if unused := [path.name for path in trains[1:] + tests[1:]]:
+            notes.append(f"The test images are those in {tests[0].name}. Not used: {listing(unused)}.")
+        testing = [False] * len(train.files) + [True] * len(test.files)
+        return _Listing(train.files + test.files, train.labels + test.labels, testing, notes)
+
+    found = _list_classes(folder)
+    nested = {
+        label for file, label in zip(found.files, found.labels, strict=True) if file.parent != folder / label
+    }
+    if len(nested) == len(set(found.labels)) == 1:
+        return _find_images(folder / nested.pop())
+    if splits := sorted(filter(SPLIT_LIKE.search, nested)):
         raise AdvgeomError(
             f"{folder / splits[0]} looks like a split with classes inside, not like a class. "
             "Name the splits train and test, or give the folder that holds the classes."
         )
-    return [entry for i, entry in enumerate(files) if i % TEST_EVERY], files[::TEST_EVERY]
+    return replace(found, notes=[*found.notes, SPLIT_NOTE])
 
 
-def _list(folder: Path) -> Labelled:
-    found = ((file, file.parts[len(folder.parts) :]) for file in sorted(folder.glob("*/**/*")))
-    files = [
-        (file, parts[0])
-        for file, parts in found
-        if file.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in parts)
-    ]
+def _list_classes(folder: Path) -> _Listing:
+    """List the images in each subfolder, at any depth, and mark every fifth for testing."""
+    files, labels, skipped = [], [], []
+    for file in sorted(folder.glob("*/**/*")):
+        parts = file.parts[len(folder.parts) :]
+        if any(part.startswith(".") or part == "__MACOSX" for part in parts):
+            continue
+        if file.suffix.lower() in SUFFIXES:
+            files.append(file)
+            labels.append(parts[0])
+        elif file.is_file():
+            skipped.append(file.suffix.lower() or file.name)
     if not files:
         raise AdvgeomError(f"{folder} has no images in subfolders. Put each class's images in a subfolder.")
-    return files
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise AdvgeomError(
-            f"{file} cannot be read as an image ({error}). Replace it or remove it."
-        ) from error
-
-
-def describe_image(file: Path) -> tuple[tuple[int, int], bool]:
-    """The upright size, and whether there is colour, from the header alone."""
-    with _opened(file) as image:
-        sideways = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-        return image.size[::-1] if sideways else image.size, Image.getmodebase(image.mode) != "L"
-
-
-def read_image(
-    file: Path, size: tuple[int, int], *, gray: bool = False, framing: Framing | None = None
-) -> np.ndarray:
-    """(1 or 3, height, width) in [0, 1]. An image that has the size already is left as it is."""
-    with _opened(file) as stored:
-        image = ImageOps.exif_transpose(stored)
-        white = {"I": 65535, "F": 1}.get(image.mode[0], 255)  # a conversion to RGB would clip the first two
-        image = image.convert("F" if white != 255 else "L" if gray else "RGB")
-    if image.mode == "F" and not np.array_equal(np.clip(values := np.asarray(image), 0, white), values):
-        raise AdvgeomError(f"{file} has values outside 0 to {white}. Scale them, or save the data as .npz.")
-    if image.size != size and framing is not None:
-        if image.mode == "F":
-            image, white = Image.fromarray((np.asarray(image) * (255 / white)).round().astype(np.uint8)), 255
-        image = framing(image)
-    if image.size != size:
-        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / white
+    notes = []
+    if skipped:
+        kinds = listing(f"{count:,} {suffix}" for suffix, count in Counter(skipped).most_common())
+        notes.append(
+            f"Files in {folder.resolve().name} that are of no known image type are skipped: {kinds}."
+        )
+    return _Listing(files, labels, [place % TEST_EVERY == 0 for place in range(len(files))], notes)

@@ -12,8 +12,9 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
-from advgeom.data.dataset import Data, require_memory
-from advgeom.data.folders import SUFFIXES, describe_image, read_image
+from advgeom.data.arrays import require_memory
+from advgeom.data.dataset import Data
+from advgeom.data.images import SUFFIXES, describe_image, read_image
 from advgeom.data.published import home
 
 RAW_SUFFIXES, RAW_SHAPE = {".iml", ".imc"}, (1024, 1536)
@@ -75,7 +76,7 @@ def log_luminance(file: PathLike) -> Tensor:
             raise AdvgeomError(f"{file} has {found} bytes, but a van Hateren image has {whole}. Replace it.")
         gray = np.fromfile(file, ">u2").reshape(RAW_SHAPE)[:, 2:-2]  # two columns a side are padding
     else:
-        pixels = read_image(file, describe_image(file)[0])
+        pixels = read_image(file, describe_image(file).size)
         gray = np.tensordot(LUMA, pixels, 1) if len(pixels) == 3 else pixels[0]
     image = torch.from_numpy(gray.astype(np.float32))
     return (image / image.mean().clamp_min(1e-12) + 0.01).log()

@@ -1,47 +1,43 @@
-"""Bringing a data set to a model: its shape, its numbering of the classes, and the range of valid inputs."""
+"""Bringing a data set to a model: its layout, its scale, its classes and the range of valid inputs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from os import PathLike
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
-from torch import Tensor
 
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.rows import excerpt, mapped
-from advgeom.core.validation import Bounds, as_box, as_labels, channels_last
+from advgeom.core.rows import excerpt
+from advgeom.core.validation import Bounds, as_box, as_labels
 from advgeom.data import Data, Source, stream
-from advgeom.data.class_names import align
+from advgeom.data.dataset import guess_pixel_scale
+from advgeom.loading.class_matching import ClassOrderError, Names, match_classes, own_names, read_names
+from advgeom.loading.input_matching import Opener, match_layout, match_pixel_scale
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import open_classifier
 from advgeom.models.outputs import Selector
-from advgeom.models.preprocessing import Prepared, root
+from advgeom.models.preprocessing import preparation, root
 
-Names = Sequence[str] | str | PathLike[str] | None
+__all__ = ["AutoBounds", "Matched", "Names", "known_shape", "match_data", "read_for", "settle_bounds"]
+
 AutoBounds = Bounds | Literal["auto"]
-
-
-def known_shape(model: Model) -> Sequence[int] | None:
-    """The shape of one input, if the model comes from a hub or from `train`."""
-    shape = model.shape if isinstance(model, Prepared) else None
-    return shape or networks.describe(root(model)).get("options", {}).get("shape")
-
-
-def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: str | None = None) -> Data:
-    """The data, with a folder's images framed as `model` expects them."""
-    framing = model.framing if isinstance(model, Prepared) else None
-    own = known_shape(model)
-    return stream(
-        source, shape=shape or (own if own and len(own) == 3 else None), label=label, framing=framing
-    )
 
 
 @dataclass(frozen=True)
 class Matched:
-    """A data set and the models that run on it, in the order in which they were given."""
+    """A data set and the models that run on it.
+
+    Attributes
+    ----------
+    data
+        The data as the models take it, with their class indices and a name for each of their outputs.
+        Its `notes` name every guess that was made in reading and matching it.
+    models
+        The models in the order given. One that takes colour is wrapped if the images are gray.
+    """
 
     data: Data
     models: tuple[Model, ...]
@@ -58,37 +54,146 @@ def match_data(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Matched:
-    """The data as all `models` take it, with their class indices and a name for each of their outputs."""
-    notes: list[str] = []
-    running: dict[str, Any] = {"output": output, "batch_size": batch_size, "seed": seed}
-    models, given = list(models), _names(classes)
-    data = read_for(next((model for model in models if known_shape(model)), models[0]), source, shape, label)
-    data, forms = _arranged(models[0], data, running), []
+    """Read a data set, and bring it to the form that all of the models take.
+
+    Parameters
+    ----------
+    models
+        One or more classifiers for the same task.
+    source, shape, label
+        As for `advgeom.data.load`. The default shape is a model's own, if it knows one.
+    classes
+        The names of the models' outputs, in order: a list, a text with commas, or a file with one name
+        per line. The default is a model's own names, if it has any.
+    output, batch_size, seed
+        How the models are run, as for `attack`.
+
+    Returns
+    -------
+    Matched
+        The data, and the models to run on it.
+
+    Raises
+    ------
+    AdvgeomError
+        If a model does not run on the inputs, the order of the classes is ambiguous, a class is not
+        among a model's, or the models disagree about the classes or the scale of the inputs.
+    """
+    models = list(models)
+    names = read_names(classes)
+    opened = partial(open_classifier, output=output, batch_size=batch_size, seed=seed)
+    shaped = next((model for model in models if known_shape(model)), models[0])
+    data, models = match_layout(_read(shaped, source, shape, label), models, opened)
+
+    readings, undecided = [], []
     for model in models:
-        with open_classifier(model, data.x_test[:2], **running) as net:
-            forms.append(align(data, net.classes, given or _own_names(model, net.classes), notes))
-            as_labels(forms[-1].y_test, len(data.y_test), net.classes, "y_test")
-    if len(set(counts := [len(form.classes) for form in forms])) > 1:
+        try:
+            readings.append(_match_one(data, model, names, opened))
+        except ClassOrderError as error:  # A broken model follows the order that another one shows.
+            undecided.append(error)
+    if not readings:
+        raise undecided[0]
+    if undecided:  # The undecided models must still have as many outputs.
+        readings += [_match_one(data, model, readings[0].classes, opened) for model in models]
+    return Matched(_agreed(readings), tuple(models))
+
+
+def _match_one(data: Data, model: Model, names: Sequence[str] | None, opened: Opener) -> Data:
+    """Settle the classes and the scale for one model."""
+    with opened(model, data.x_test[:2]) as classifier:
+        names = names or own_names(model, classifier.classes)
+        matched = match_classes(data, classifier, names)
+        as_labels(matched.y_test, len(matched.y_test), classifier.classes, "y_test")
+        return match_pixel_scale(matched, classifier) if data.doubts.pixel_scale else matched
+
+
+def _agreed(readings: list[Data]) -> Data:
+    """Return the first model's reading of the data, after checking that the others read it alike."""
+    first = readings[0]
+    counts = [len(reading.classes) for reading in readings]
+    if len(set(counts)) > 1:
         raise AdvgeomError(
             f"The models have different numbers of classes ({counts}). Compare models of one task."
         )
-    if not all(torch.equal(form.y_test, forms[0].y_test) for form in forms):
+    if not all(torch.equal(reading.y_test, first.y_test) for reading in readings):
         raise AdvgeomError("The models number the classes differently. Compare models with the same outputs.")
-    return Matched(replace(forms[0], notes=(*data.notes, *notes)), tuple(models))
+    if len({reading.doubts.pixel_scale for reading in readings}) > 1:
+        raise AdvgeomError(
+            "Only some of the models do better when the uint8 inputs are divided by 255. "
+            "Convert the inputs to floating point, on the scale that all models take."
+        )
+    return first
+
+
+def known_shape(model: Model) -> Sequence[int] | None:
+    """Give the shape of one input, if the model comes from a hub or from `train`."""
+    prepared = preparation(model)
+    return (prepared and prepared.shape) or networks.describe(root(model)).get("options", {}).get("shape")
+
+
+def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: str | None = None) -> Data:
+    """Read data for a model that need not be a classifier, leaving the labels as they are.
+
+    Parameters
+    ----------
+    model
+        Its own shape and framing, if it knows any, are applied to a folder's images.
+    source, shape, label
+        As for `advgeom.data.load`.
+
+    Returns
+    -------
+    Data
+        The data, with its notes. Flat uint8 inputs are divided by 255 if the model classifies them
+        clearly better that way, or, if it does not classify them at all, if they reach 255.
+    """
+    data = _read(model, source, shape, label)
+    if data.doubts.pixel_scale:
+        with suppress(AdvgeomError), open_classifier(model, data.x_test[:2]) as classifier:
+            if classifier.classes == len(data.classes):
+                return match_pixel_scale(data, classifier)
+    return guess_pixel_scale(data)
+
+
+def _read(model: Model, source: Source, shape: Sequence[int] | None, label: str | None) -> Data:
+    prepared = preparation(model)
+    own = known_shape(model)
+    if shape is None and own is not None and len(own) == 3:
+        shape = own
+    return stream(source, shape=shape, label=label, framing=prepared.framing if prepared else None)
 
 
 def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
-    """Check the data against the bounds. "auto" is (0, 1), or none for features that leave that range.
+    """Choose the range of valid inputs, and check the data against it.
 
-    Images outside [0, 1] are far more often scaled by mistake than unbounded, so they stay an error.
+    Parameters
+    ----------
+    bounds
+        A pair (lower, upper), None for no bounds, or "auto". That is (0, 1), or None for tables and
+        signals that leave this range. Images outside it are far more often scaled by mistake than
+        unbounded, so they remain an error.
+    data
+        The data. Of inputs that stay on disk, a sample is checked.
+
+    Returns
+    -------
+    tuple
+        The bounds, and a note if the features were taken to be unbounded, or else None.
+
+    Raises
+    ------
+    AdvgeomError
+        If an input lies outside the bounds.
     """
-    note = None
     splits = [excerpt(data.x_test), excerpt(data.x_train)]
+    note = None
     if isinstance(bounds, str) and bounds == "auto":
-        low, high = min(float(x.min()) for x in splits), max(float(x.max()) for x in splits)
-        bytes_ = (low, high) == (0, 255) and not data.features and not splits[0].frac().any()
+        low = min(float(x.min()) for x in splits)
+        high = max(float(x.max()) for x in splits)
+        flat_images = (low, high) == (0, 255) and not data.features and not splits[0].frac().any()
+        is_image = len(data.shape) >= 3 or (flat_images and not data.doubts.pixel_scale)
         bounds = (0, 1)
-        if len(data.shape) < 3 and not bytes_ and (low < 0 or high > 1):
+        if not is_image and (low < 0 or high > 1):
             bounds = None
             note = (
                 f"The features range from {low:.4g} to {high:.4g} and are taken to be unbounded; --bounds "
@@ -97,48 +202,3 @@ def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
     for x in splits:
         as_box(bounds, x)
     return bounds, note
-
-
-def _names(classes: Names) -> list[str] | None:
-    """From a list, a file with one name per line, or a text with commas."""
-    if isinstance(classes, str) and "," in classes:
-        return [name.strip() for name in classes.split(",")]
-    if isinstance(classes, str | PathLike):
-        try:
-            lines = Path(classes).read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            raise AdvgeomError(
-                f"The class names cannot be read ({error}). List them with commas, or by line in UTF-8."
-            ) from error
-        return [line.strip() for line in lines if line.strip()]
-    return None if classes is None else list(map(str, classes))
-
-
-def _own_names(model: Model, count: int) -> Sequence[str] | None:
-    names = model.classes if isinstance(model, Prepared) else None
-    names = names or networks.describe(root(model)).get("classes")
-    return names if names and len(names) == count and list(names) != list(map(str, range(count))) else None
-
-
-def _arranged(model: Model, data: Data, running: dict[str, Any]) -> Data:
-    """The data as it is if the model runs on it, and otherwise in the first image layout on which it does."""
-    sample, failures = data.x_test[:2], []
-    for change in _layouts(data.shape):
-        try:
-            with open_classifier(model, change(sample), **running):
-                return replace(data, x_train=mapped(data.x_train, change), x_test=mapped(data.x_test, change))
-        except AdvgeomError as error:
-            failures.append(error)
-    if len(data.shape) == 3 and "fails on inputs" in str(failures[0]):
-        raise AdvgeomError(f"{failures[0]} --shape sets that for an image folder.") from failures[0]
-    raise failures[0]
-
-
-def _layouts(shape: tuple[int, ...]) -> Iterator[Callable[[Tensor], Tensor]]:
-    yield lambda x: x
-    if channels_last(shape):
-        yield lambda x: x.permute(0, 3, 1, 2).contiguous()
-    if len(shape) == 2:
-        yield lambda x: x[:, None]
-    if len(shape) == 3 and shape[0] == 1:
-        yield lambda x: x.repeat(1, 3, 1, 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,31 @@ from torch.nn.functional import interpolate
 from advgeom.core.errors import AdvgeomError
 from advgeom.models.borrowing import Model, owner
 
-Framing = Callable[[Image], Image]  # scales and crops a photograph as in the model's training
+Framing = Callable[[Image], Image]  # Scales and crops a photograph as in the model's training.
 
 
 class Prepared(nn.Module):
-    """network((x[:, order] - mean) / std), along the first axis of one input. Layers keep their names.
+    """A network behind its normalisation: network((x[:, order] - mean) / std). Layers keep their names.
 
-    Images of another size than that of `shape` are first scaled to it, whole.
+    Parameters
+    ----------
+    network
+        The module that takes normalised inputs.
+    mean, std
+        One number, or one for each channel or feature along the first axis of an input.
+    order
+        The order in which the network takes the channels, such as (2, 1, 0) for BGR.
+    shape
+        The (channels, height, width) that the network takes. Images of another size are scaled to it whole.
+    framing
+        How the files of an image folder are scaled and cropped for this network.
+    classes
+        The names of the network's outputs.
+
+    Raises
+    ------
+    AdvgeomError
+        If `mean` or `std` is not finite, `std` is not above 0, or their lengths disagree.
     """
 
     mean: Tensor
@@ -36,8 +55,12 @@ class Prepared(nn.Module):
         classes: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.training = network, network.training
-        self.order, self.shape, self.framing, self.classes = order, shape, framing, classes
+        self.network = network
+        self.training = network.training
+        self.order = order
+        self.shape = shape
+        self.framing = framing
+        self.classes = classes
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, torch.as_tensor(values, dtype=torch.float32).flatten().clone())
         valid = self.mean.isfinite().all() and ((self.std > 0) & (self.std < math.inf)).all()
@@ -47,13 +70,18 @@ class Prepared(nn.Module):
                 "or one per channel."
             )
 
+    @property
+    def channels(self) -> int:
+        """How many channels or features the normalisation is made for. With 1, it suits any number."""
+        return max(len(self.mean), len(self.std), len(self.order or ()))
+
     def forward(self, x: Tensor) -> Any:
-        channels = max(len(self.mean), len(self.std))
-        if channels != 1 and x.shape[1] not in (1, channels):
-            raise ValueError(f"it is normalised for {channels} channels or features")
+        if self.channels != 1 and x.shape[1] not in (1, self.channels):
+            raise ValueError(f"it is normalised for {self.channels} channels or features")
         if self.shape is not None and x.shape[2:] != tuple(self.shape[1:]):
             x = interpolate(x, tuple(self.shape[1:]), mode="bilinear", antialias=True)
-        x = x if self.order is None else x[:, list(self.order)]
+        if self.order is not None:
+            x = x.expand(-1, self.channels, *x.shape[2:])[:, list(self.order)]
         mean, std = (values.to(x).view(-1, *[1] * (x.ndim - 2)) for values in (self.mean, self.std))
         return self.network((x - mean) / std)
 
@@ -61,7 +89,39 @@ class Prepared(nn.Module):
         return f"shape={self.shape}, order={self.order}"
 
 
+class GrayToColour(nn.Module):
+    """A module, or one of its methods, that is given gray images as three equal channels."""
+
+    def __init__(self, network: nn.Module, method: str = "__call__") -> None:
+        super().__init__()
+        self.network = network
+        self.training = network.training
+        self.method = method
+
+    def forward(self, x: Tensor) -> Any:
+        return _call_in_colour(getattr(self.network, self.method), x)
+
+
+def gray_to_colour(model: Model) -> Model:
+    """Make a model that takes colour images take gray ones. A module's layers keep their names."""
+    if isinstance(model, nn.Module):
+        return GrayToColour(model)
+    if isinstance(getattr(model, "__self__", None), nn.Module):
+        return GrayToColour(owner(model), model.__name__)
+    return partial(_call_in_colour, model)
+
+
+def _call_in_colour(model: Model, gray: Tensor) -> Any:
+    return model(gray.repeat(1, 3, 1, 1))
+
+
+def preparation(model: Model) -> Prepared | None:
+    """Give the `Prepared` wrapper of a model, if it has one."""
+    module = model.network if isinstance(model, GrayToColour) else model
+    return module if isinstance(module, Prepared) else None
+
+
 def root(model: Model) -> nn.Module:
-    """The module whose `named_modules()` name the layers."""
+    """Give the module whose `named_modules()` name the layers, which is the one inside any wrappers."""
     module = owner(model)
-    return root(module.network) if isinstance(module, Prepared) else module
+    return root(module.network) if isinstance(module, Prepared | GrayToColour) else module

@@ -13,7 +13,8 @@ from advgeom.attacks import PGD, worst_case
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike, fingerprint
 from advgeom.core.validation import Bounds, as_box, require_count, require_positive
-from advgeom.data import Data, Source, load
+from advgeom.data import Data, Source
+from advgeom.data.sources import load_for_training
 from advgeom.models.classifier import decide, open_classifier
 from advgeom.models.devices import Device, as_device
 from advgeom.training import autoencoders as autoencoding
@@ -128,7 +129,7 @@ def train(
         inputs = coding.unlabelled(data, patch_size, seed)
         model = autoencoding.learn(network, inputs, neurons, epochs, schedule, checkpoints, seed, there)
         return checkpoints.finish(model)
-    data, training, adversary = load(data), {**asdict(schedule), "seed": seed}, None
+    data, training, adversary = load_for_training(data), {**asdict(schedule), "seed": seed}, None
     if budget is not None:
         require_positive("budget", budget)
         as_box(bounds, data.x_train)

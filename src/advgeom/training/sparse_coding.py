@@ -15,7 +15,8 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
-from advgeom.data import Source, load, natural_patches
+from advgeom.data import Source, natural_patches
+from advgeom.data.sources import load_for_training
 from advgeom.models.borrowing import reseeded
 from advgeom.networks.selectivity import front
 from advgeom.sparse import LCA, SparseCoder, learn_dictionary
@@ -44,7 +45,7 @@ def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Un
     """A data set's inputs; or whitened patches of "vanhateren" or, with `patch_size`, of a folder."""
     scenes = isinstance(data, str) and data == SCENES
     if not scenes and patch_size is None:
-        data = load(data)
+        data = load_for_training(data)
         return Unlabelled(data.name, data.name, data.x_train, data.x_test)
     if not isinstance(data, str | os.PathLike):
         raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
