@@ -24,6 +24,8 @@ from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
 RealGenerator = torch.Generator
+# The storages on each device. They outlast one simulation, as do tensors that the code under test caches.
+STORAGES = {"cuda": WeakSet(), "mps": WeakSet()}
 
 # These copy between devices, or read no more than the shape of their other argument.
 MAY_MIX = {"copy_", "expand_as", "view_as", "reshape_as", "is_same_size", "_has_compatible_shallow_copy_type"}
@@ -76,7 +78,7 @@ class SimulatedDevice(TorchFunctionMode):
         super().__init__()
         self.device = torch.device(kind, 0)
         self.generator = Generator(self.device)
-        self.storages = WeakSet()
+        self.storages = STORAGES[kind]
         self.operations = 0  # that ran on the device
 
     def holds(self, tensor):
