@@ -14,7 +14,7 @@ from scipy.io import savemat
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from advgeom import AdvgeomError, AdvgeomWarning, data
-from advgeom.core.rows import Rows, digest, subset
+from advgeom.core.rows import Rows, subset
 from advgeom.data import folders, sources, torchvision_files
 from advgeom.data.objects import labelled
 
@@ -56,7 +56,7 @@ def test_every_form_gives_the_same_rows(form):
     before = torch.get_rng_state()
     x, y = labelled(FORMS[form](), "reference")
     rows = torch.tensor([11, 0, 3, 3])
-    assert torch.equal(x[rows], X[rows]) and torch.equal(y, Y) and digest(x) == digest(X)
+    assert torch.equal(x[rows], X[rows]) and torch.equal(y, Y) and torch.equal(x[:], X)
     assert torch.equal(subset(x, rows)[1:], X[rows[1:]]) and torch.equal(x[2], X[2]) and not len(x[:0])
     both = data.load((FORMS[form](), FORMS[form]()))
     assert torch.equal(both.x_train, X) and torch.equal(both.y_test, Y)
@@ -76,7 +76,7 @@ def test_one_set_is_split_and_keeps_its_names():
 
 def test_random_augmentation_is_drawn_once_and_the_same_in_every_run():
     first, second = (labelled(Items(lambda i: (torch.rand(4), 0)), "x")[0] for _ in range(2))
-    assert torch.equal(first[:], first[:]) and digest(first) == digest(second) != digest(first[:].flip(0))
+    assert torch.equal(first[:], first[:]) and torch.equal(first[:], second[:])
 
 
 def test_a_memory_map_stays_in_its_file(tmp_path):
@@ -122,9 +122,9 @@ def test_a_large_folder_is_read_only_where_it_is_indexed(tmp_path, monkeypatch):
     whole = data.stream(tmp_path)
     monkeypatch.setattr(sources, "RESIDENT_VALUES", 0)
     lazy = data.stream(tmp_path)
-    assert isinstance(lazy.x_train, Rows) and digest(lazy.x_train) == digest(whole.x_train)
+    assert isinstance(lazy.x_train, Rows) and torch.equal(lazy.x_train[:], whole.x_train)
     Image.new("P", (32, 32)).save(tmp_path / "c0/01.png")
-    assert digest(lazy.x_train) != digest(whole.x_train)
+    assert not torch.equal(lazy.x_train[:], whole.x_train)
     (tmp_path / "c0/01.png").write_bytes((tmp_path / "c0/02.png").read_bytes()[:500])
     assert torch.equal(lazy.x_train[1:], whole.x_train[1:])
     with pytest.raises(AdvgeomError, match=r"01\.png cannot be read"):

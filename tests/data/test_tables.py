@@ -194,3 +194,14 @@ def test_a_very_wide_table(read):
 def test_a_stray_word_among_the_labels_is_no_class(read, label, message):
     with pytest.raises(AdvgeomError, match=f"line 5, .*{message}"):
         read(f"a,label\n1,0\n2,1\n3,0\n6,{label}\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_symbol_at_the_start_does_not_change_the_encoding(read, encoding):
+    for name in ("€é", "$é", "°é"):
+        assert read(f"{name},label\n1,0\n2,1\n".encode(encoding)).features == (name,)
+
+
+def test_a_slip_of_typing_makes_no_new_class(read):
+    labels = ["no", "no", "no.", "\N{FULLWIDTH LATIN SMALL LETTER N}o", "yes"]
+    assert read(rows("a,label", lambda i: f"{i},{labels[i]}", 5)).classes == ("no", "yes")

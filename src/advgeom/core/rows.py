@@ -1,24 +1,31 @@
-"""Inputs that need not fit in memory, and labelled inputs in every form that PyTorch has for them."""
+"""Batches of inputs that need not fit in memory."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from advgeom.core.storage import fingerprint
-
-BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 32 << 20  # A pass over inputs on disk holds this much at a time.
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A batch that is read when it is indexed. `rows[index]` is a new tensor on the CPU."""
+    """A batch that stays on disk, and is read when it is indexed. `rows[index]` is a new CPU tensor.
 
-    read: Callable[[list[int]], Tensor]  # some of the source's rows, stacked
-    indices: Tensor  # (n,) this batch's rows in the source
-    like: Tensor  # (0, ...) with the inputs' shape and type
+    Attributes
+    ----------
+    read
+        Reads the rows with the given numbers from the source, and stacks them.
+    indices
+        The numbers of this batch's rows in the source, of shape (n,).
+    like
+        An empty batch, of shape (0, ...), with the shape and the type of the inputs.
+    """
+
+    read: Callable[[list[int]], Tensor]
+    indices: Tensor
+    like: Tensor
 
     @property
     def shape(self) -> torch.Size:
@@ -41,30 +48,25 @@ Inputs = Tensor | Rows
 
 
 def subset(x: Inputs, rows: Tensor) -> Inputs:
-    """Some rows, without reading any."""
+    """Select rows by index or by mask, without reading any from disk."""
     return replace(x, indices=x.indices[rows]) if isinstance(x, Rows) else x[rows]
 
 
-def mapped(x: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
-    """`change` applied to each batch, when it is read."""
+def mapped(x: Inputs, convert: Callable[[Tensor], Tensor]) -> Inputs:
+    """Apply `convert` to a tensor at once, or to inputs on disk whenever a batch of them is read."""
     if isinstance(x, Tensor):
-        return change(x)
-    return Rows(lambda rows: change(x.read(rows)), x.indices, change(x.like))
+        return convert(x)
+    return Rows(lambda rows: convert(x.read(rows)), x.indices, convert(x.like))
 
 
 def blocks(x: Inputs) -> Iterator[Tensor]:
-    """All rows in order, a few megabytes at a time."""
+    """Yield all rows in order, in batches of about `BLOCK_BYTES`."""
     step = max(1, BLOCK_BYTES // (x.shape[1:].numel() * x.dtype.itemsize))
     return (x[start : start + step] for start in range(0, len(x), step))
 
 
 def excerpt(x: Inputs) -> Tensor:
-    """What can be had cheaply: a whole tensor, or else a block of evenly spread rows."""
+    """Give a whole tensor, or one block of evenly spread rows of inputs on disk, for a quick check."""
     if isinstance(x, Tensor):
         return x
     return x[:: max(1, x.shape.numel() * x.dtype.itemsize // BLOCK_BYTES)]
-
-
-def digest(x: Inputs) -> str:
-    """SHA-256 of the values, in one pass. It is the same wherever they are kept."""
-    return hashlib.sha256("".join(fingerprint({"x": block}) for block in blocks(x)).encode()).hexdigest()

@@ -13,9 +13,12 @@ from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 
 Bounds = tuple[Any, Any] | None
 
+FEWEST_TO_JUDGE = 20  # On fewer inputs, a good model's accuracy is too often near chance by luck.
+LEAST_LEAD = 0.05  # An accuracy within this of chance is suspect on any number of inputs.
+
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """`value` as a tensor outside any autograd graph. It may share memory: never write to it."""
+    """Convert `value` to a tensor outside any autograd graph. It may share memory, so never write to it."""
     if isinstance(value, Tensor):
         return value.detach()
     try:
@@ -27,7 +30,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def as_inputs(value: Any, name: str = "x") -> Tensor:
-    """A finite floating-point batch of shape (n, ...)."""
+    """Check that `value` is a finite floating-point batch of shape (n, ...), and return it as a tensor."""
     x = as_tensor(value, name)
     if x.ndim < 2 or 0 in x.shape[1:]:
         raise AdvgeomError(
@@ -51,17 +54,17 @@ def as_inputs(value: Any, name: str = "x") -> Tensor:
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """Whether one input looks like a (height, width, channels) image."""
+    """Tell whether an input of this shape looks like a (height, width, channels) image."""
     return len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3)
 
 
 def as_labels(value: Any, n: int, classes: int | None = None, name: str = "y") -> Tensor:
-    """Class indices of shape (n,), as int64, each below `classes` if that is given."""
+    """Check that `value` holds n class indices, each below `classes` if given, and return them as int64."""
     y = as_tensor(value, name)
     if y.shape not in ((n,), (n, 1)):
-        hint = f"for one-hot labels, {name}.argmax(1)" if y.ndim else "one input is a batch of one, x[None]"
+        cure = f"for one-hot labels, {name}.argmax(1)" if y.ndim else "one input is a batch of one, x[None]"
         raise AdvgeomError(
-            f"{name} has shape {tuple(y.shape)}, but needs ({n},). Pass one class index per input; {hint}."
+            f"{name} has shape {tuple(y.shape)}, but needs ({n},). Pass one class index per input; {cure}."
         )
     if y.is_floating_point() and not bool((y == y.round()).all()):
         raise AdvgeomError(f"{name} has fractional or NaN values. Pass whole class indices.")
@@ -76,7 +79,7 @@ def as_labels(value: Any, n: int, classes: int | None = None, name: str = "y") -
 
 
 def as_box(bounds: Bounds, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Lower and upper bounds, each shaped like one input, after checking that `x` lies between them."""
+    """Check that `x` lies within `bounds`, and return the lower and upper bound, shaped like one input."""
     try:
         low, high = (None, None) if bounds is None else bounds
         lower, upper = (
@@ -108,24 +111,26 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 
 
 def require_given_counts(least: int, **counts: Any) -> None:
-    """`require_count` for options whose default is None."""
+    """Apply `require_count` to each option that is not None."""
     for name, value in counts.items():
         require_count(name, least if value is None else value, least)
 
 
 def require_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
-    """Refuse anything but a finite number above zero."""
+    """Refuse anything but a finite number above zero, or with `or_zero` from zero on."""
     if not isinstance(value, numbers.Real) or not (0 < float(value) < math.inf or (or_zero and value == 0)):
         least = "0 or more" if or_zero else "above 0"
         raise AdvgeomError(f"{name} is {value!r}, but must be a finite number, {least}.")
 
 
 def near_chance(predicted: Tensor, labels: Tensor, classes: int) -> str | None:
-    """A sentence to show if the accuracy is so low that the model and the data probably do not match."""
-    if len(labels) < 20:
+    """Give a sentence to show if the accuracy is so low that the model and the data probably do not match."""
+    if len(labels) < FEWEST_TO_JUDGE:
         return None
-    accuracy, chance = float((predicted == labels).float().mean()), 1 / classes
-    if accuracy > chance + max(0.05, 2 * math.sqrt(chance * (1 - chance) / len(labels))):
+    accuracy = float((predicted == labels).float().mean())
+    chance = 1 / classes
+    standard_error = math.sqrt(chance * (1 - chance) / len(labels))
+    if accuracy > chance + max(LEAST_LEAD, 2 * standard_error):
         return None
     return (
         f"Accuracy is {accuracy:.1%}, near chance ({chance:.1%}). Check that the weights are loaded, that "
@@ -134,5 +139,6 @@ def near_chance(predicted: Tensor, labels: Tensor, classes: int) -> str | None:
 
 
 def warn_near_chance(predicted: Tensor, labels: Tensor, classes: int) -> None:
+    """Warn the caller of a public function if `near_chance` has something to say."""
     if message := near_chance(predicted, labels, classes):
         warnings.warn(message, AdvgeomWarning, stacklevel=3)

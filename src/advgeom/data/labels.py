@@ -1,6 +1,7 @@
 """Numbering labels that come as text: the names of class folders, and a table's column of classes."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from advgeom.data.dataset import Data, Doubts, from_splits, renumbered, with_not
 
 CLASS_INDEX = re.compile(r"0|[1-9][0-9]{0,3}")  # Longer numbers are codes, and are treated as names.
 WHOLE_NUMBER = re.compile(r"-?[0-9]+")
-CASE_NOTE = "Labels that differ only in letter case are one class"
+CASE_NOTE = "Labels that differ only in letter case or a like slip of typing are one class"
 ALPHABET = 10  # So many single letters in both cases are a set of characters, and not typing slips.
 
 
@@ -93,10 +94,10 @@ def _natural_key(name: str) -> list[Any]:
 
 
 def _usual_spellings(labels: Sequence[str]) -> dict[str, str]:
-    """Map each label that differs from a commoner one only in letter case to that one."""
+    """Map each label that differs from a commoner one only in case, width or a final period to that one."""
     spellings = defaultdict(list)
     for label, _ in Counter(labels).most_common():
-        spellings[label.casefold()].append(label)
+        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")].append(label)
     usual = {rare: common for common, *others in spellings.values() for rare in others}
     return {} if sum(len(label) == 1 for label in usual) >= ALPHABET else usual
 

@@ -17,22 +17,47 @@ from advgeom.data.dataset import Data
 from advgeom.data.images import SUFFIXES, describe_image, read_image
 from advgeom.data.published import home
 
-RAW_SUFFIXES, RAW_SHAPE = {".iml", ".imc"}, (1024, 1536)
-PIXEL_NORM = 31.773287 / 16  # the mean norm of the authors' 16x16 patches, over the root of their size
-LUMA = (0.2989, 0.5870, 0.1140)
-HELD_OUT_EVERY = 5
-MARGIN = 4  # whitening treats the image as periodic, which draws a false edge along its border
+RAW_SUFFIXES = {".iml", ".imc"}  # Van Hateren's images: big-endian 16-bit values without a header.
+RAW_SHAPE = (1024, 1536)
+PIXEL_NORM = 31.773287 / 16  # The mean norm of the authors' 16x16 patches, over the root of their size.
+LUMA = (0.2989, 0.5870, 0.1140)  # The weights of red, green and blue in gray.
+HELD_OUT_EVERY = 5  # A fifth of the images, or of each image, gives the held-out patches.
+MARGIN = 4  # Whitening treats the image as periodic, which draws a false edge along its border.
+BLACK_LEVEL = 0.01  # This share of the mean luminance is added, so that black has a logarithm.
+CUTOFF = 0.7  # Whitening fades out above this share of the Nyquist frequency, where noise dominates.
 
 
 def natural_patches(
     folder: PathLike | None = None, *, n: int = 100_000, size: int = 16, held_out: bool = False, seed: int = 0
 ) -> Tensor:
-    """Random (n, 1, size, size) patches of the whitened log luminance of a folder's images.
+    """Cut random patches from the whitened log luminance of a folder's images.
 
-    The folder (default: `vanhateren` in the data folder) holds van Hateren `.iml` or `.imc` files, or
-    photographs of any size. Every fifth image gives the `held_out` patches and the others give the
-    rest; with fewer than five, the bottom fifth of each is held out. Patches are scaled together to a
-    mean norm of 1.986 * size, at which the paper's thresholds mean what they did there.
+    Parameters
+    ----------
+    folder
+        A folder of van Hateren `.iml` or `.imc` files, or of photographs of any size. The default is
+        `vanhateren` in the data folder.
+    n
+        The number of patches.
+    size
+        The side of a patch, in pixels.
+    held_out
+        Whether to cut from the held-out images, which are every fifth one, or from the others. With
+        fewer than five images, the bottom fifth of each is held out.
+    seed
+        The seed for the patches' places.
+
+    Returns
+    -------
+    Tensor
+        The patches, of shape (n, 1, size, size). They are scaled together to a mean norm of
+        1.986 * size, at which the thresholds of Paiton et al. (2020) mean what they did there.
+
+    Raises
+    ------
+    AdvgeomError
+        If the folder has no images, an image is damaged or too small, all are blank, or the patches
+        would have more than 2³¹ values.
     """
     require_count("n", n)
     require_count("size", size)
@@ -49,14 +74,13 @@ def natural_patches(
         for file, rows in zip(files, shares, strict=True):
             image = whiten(log_luminance(file))[MARGIN:-MARGIN, MARGIN:-MARGIN]
             if few:
-                image = image.tensor_split([len(image) - len(image) // HELD_OUT_EVERY])[held_out]
+                boundary = len(image) - len(image) // HELD_OUT_EVERY
+                image = image[boundary:] if held_out else image[:boundary]
             if min(image.shape) < size:
                 raise AdvgeomError(
                     f"{file} is too small for {size}x{size} patches. Remove it, or lower size."
                 )
-            windows = image.unfold(0, size, 1).unfold(1, size, 1)
-            top, left = (torch.randint(side, rows.shape, generator=random) for side in windows.shape[:2])
-            patches[rows, 0] = windows[top, left]
+            patches[rows, 0] = _random_windows(image, len(rows), size, random)
             advance(1)
     norm = float(patches.flatten(1).norm(dim=1).mean())
     if norm < 1e-6:
@@ -64,35 +88,43 @@ def natural_patches(
     return patches.mul_(PIXEL_NORM * size / norm)
 
 
-def log_luminance(file: PathLike) -> Tensor:
-    """The (height, width) logarithm of a van Hateren image or a photograph.
+def _random_windows(image: Tensor, count: int, size: int, random: torch.Generator) -> Tensor:
+    windows = image.unfold(0, size, 1).unfold(1, size, 1)
+    top, left = (torch.randint(side, (count,), generator=random) for side in windows.shape[:2])
+    return windows[top, left]
 
-    A floor of 1% of the mean is added first, since black pixels occur. A photograph's gamma only
-    scales the logarithm, so it is left in.
+
+def log_luminance(file: PathLike) -> Tensor:
+    """Read the logarithm of a van Hateren image's or a photograph's luminance, as (height, width).
+
+    A photograph's gamma only scales the logarithm, so it is left in.
     """
     file = Path(file)
     if file.suffix.lower() in RAW_SUFFIXES:
-        if (found := file.stat().st_size) != (whole := 2 * math.prod(RAW_SHAPE)):
+        found = file.stat().st_size
+        whole = 2 * math.prod(RAW_SHAPE)
+        if found != whole:
             raise AdvgeomError(f"{file} has {found} bytes, but a van Hateren image has {whole}. Replace it.")
-        gray = np.fromfile(file, ">u2").reshape(RAW_SHAPE)[:, 2:-2]  # two columns a side are padding
+        gray = np.fromfile(file, ">u2").reshape(RAW_SHAPE)[:, 2:-2]  # Two columns a side are padding.
     else:
         pixels = read_image(file, describe_image(file).size)
         gray = np.tensordot(LUMA, pixels, 1) if len(pixels) == 3 else pixels[0]
     image = torch.from_numpy(gray.astype(np.float32))
-    return (image / image.mean().clamp_min(1e-12) + 0.01).log()
+    return (image / image.mean().clamp_min(1e-12) + BLACK_LEVEL).log()
 
 
 def whiten(images: Tensor) -> Tensor:
     """Filter the last two axes by |f| exp(-(|f| / 0.7)^2 / 2), with f in units of the Nyquist frequency."""
     height, width = images.shape[-2:]
-    down, across = torch.fft.fftfreq(height, 0.5), torch.fft.rfftfreq(width, 0.5)
+    down = torch.fft.fftfreq(height, 0.5)
+    across = torch.fft.rfftfreq(width, 0.5)
     frequency = torch.hypot(down[:, None], across).to(images)
-    gain = frequency * torch.exp(-0.5 * (frequency / 0.7) ** 2)
+    gain = frequency * torch.exp(-0.5 * (frequency / CUTOFF) ** 2)
     return torch.fft.irfft2(torch.fft.rfft2(images) * gain, s=(height, width))
 
 
 def gray(data: Data) -> Data:
-    """Colour images as their luma, rounded down to 8 bits as in the authors' code."""
+    """Convert colour images to their luma, rounded down to 8 bits as in the code of Paiton et al."""
     train, test = (
         (torch.einsum("nchw,c->nhw", x, x.new_tensor(LUMA))[:, None] * 255).floor_().div_(255)
         for x in (data.x_train, data.x_test)

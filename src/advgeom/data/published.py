@@ -1,4 +1,4 @@
-"""MNIST, Fashion-MNIST and CIFAR-10, kept in the data folder in their publishers' formats."""
+"""Downloading MNIST, Fashion-MNIST and CIFAR-10 to the data folder, in their publishers' formats."""
 
 import gzip
 import io
@@ -22,7 +22,13 @@ CIFAR_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 
 
 def home() -> Path:
-    """The data folder: `ADVGEOM_DATA`, or else the user's cache folder."""
+    """Give the folder in which downloaded data sets are stored.
+
+    Returns
+    -------
+    Path
+        The environment variable `ADVGEOM_DATA`, or else `advgeom` in the user's cache folder.
+    """
     return Path(os.environ.get("ADVGEOM_DATA") or pooch.os_cache("advgeom")).expanduser()
 
 
@@ -31,29 +37,32 @@ class Published:
     """Where a data set's files come from, and how they are read."""
 
     address: str
-    folder: str  # within the data folder, as torchvision lays it out
+    folder: str  # Within the data folder, as torchvision lays it out.
     checksums: dict[str, str]
     classes: tuple[str, ...]
     read: Callable[["Published"], list[np.ndarray]]
 
     @property
     def folder_names(self) -> tuple[str, ...]:
-        """What torchvision and the publishers call this data set's folder."""
+        """The names that torchvision and the publishers give this data set's folder."""
         return Path(self.folder).parts[:1] or CIFAR_FOLDERS
 
     def load(self, name: str) -> Data:
+        """Read the data set, after downloading any file that is missing."""
         return Data.from_arrays(*self.read(self), name=name, classes=self.classes)
 
     def fetch(self, file: str) -> Path:
-        """The file, downloaded and checked if it is missing.
+        """Give the path of one file, after downloading it and checking its checksum if it is missing.
 
-        One that is there may have been compressed again (Debian's are), so gzip's own check vouches for it.
+        A file that is there already may have been compressed again, as Debian's are, and so have another
+        checksum. It is checked only by gzip, as it is read.
         """
-        folder, url = home() / self.folder, self.address + file
+        folder = home() / self.folder
+        url = self.address + file
         if (folder / file).is_file():
             return folder / file
         try:
-            with _Bar(f"Downloading {file}") as bar:
+            with _ProgressBar(f"Downloading {file}") as bar:
                 download = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)
                 return Path(pooch.retrieve(url, self.checksums[file], file, folder, downloader=download))
         except (OSError, ValueError) as error:
@@ -64,12 +73,13 @@ class Published:
             ) from error
 
 
-class _Bar(ExitStack):
+class _ProgressBar(ExitStack):
     """A progress bar with the part of tqdm's interface that pooch calls."""
 
     def __init__(self, description: str) -> None:
         super().__init__()
-        self.description, self.total = description, 0
+        self.description = description
+        self.total = 0
         self.advance: Callable[[float], None] | None = None
 
     def update(self, amount: int) -> None:
@@ -78,18 +88,19 @@ class _Bar(ExitStack):
         self.advance(amount)
 
     def reset(self) -> None:
-        """pooch refills the bar when it ends; ours vanishes instead."""
+        """Do nothing. pooch calls this to refill the bar at the end, when ours vanishes instead."""
 
 
 def _read_idx(source: Published) -> list[np.ndarray]:
-    if not torchvision_files.holds_data(folder := home() / source.folder):
+    folder = home() / source.folder
+    if not torchvision_files.holds_data(folder):
         for file in IDX_FILES:
             source.fetch(file)
     return torchvision_files.read(folder)[0]
 
 
 def _read_cifar(source: Published) -> list[np.ndarray]:
-    """From the unpacked batches if they are there, and otherwise straight from the archive."""
+    """Read the unpacked batches if they are there, and otherwise the archive, without unpacking it."""
 
     def unpack(path: Path) -> list[np.ndarray]:
         with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as archive:
@@ -99,7 +110,7 @@ def _read_cifar(source: Published) -> list[np.ndarray]:
     for name in CIFAR_FOLDERS:
         if torchvision_files.holds_data(home() / name):
             return torchvision_files.read(home() / name)[0]
-    return torchvision_files.parsed(source.fetch(*source.checksums), unpack)
+    return torchvision_files.parse_file(source.fetch(*source.checksums), unpack)
 
 
 def _md5(*digests: str) -> dict[str, str]:

@@ -152,10 +152,8 @@ def _read_lines(path: Path) -> Lines:
             f"{path} has {size / 1e6:,.0f} MB, and a table's limit is {MAX_BYTES / 1e6:.0f} MB. "
             "Use fewer rows, or save the arrays as .npz."
         )
-    # With a sample of one character no encoding looks likelier than another, so valid UTF-8 always wins.
-    matches = from_bytes(
-        path.read_bytes(), steps=1, chunk_size=1, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]
-    )
+    # With an empty sample no encoding can look likelier than another, so valid UTF-8 always wins.
+    matches = from_bytes(path.read_bytes(), steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"])
     text = unicodedata.normalize("NFC", str(matches.best() or ""))
     lines = enumerate(io.StringIO(text, newline=None), 1)
     return {number: line.rstrip("\n") for number, line in lines if not EMPTY_LINE.fullmatch(line.rstrip())}
