@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import METHODS, A, Then, name, problem
 
 import advgeom as ag
-from advgeom.attacks import crossing, linearised, method, penalty
-from advgeom.core import synchronisation as waiting
+from advgeom.attacks import crossing, method, penalty
+from advgeom.attacks.minimal import linearised
+from advgeom.core import synchronisation
 from advgeom.models.precision import full_precision
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "is_nonzero", "masked_select", "_unique2"}
@@ -47,7 +48,7 @@ def far(monkeypatch):
     """Makes the CPU take the paths of a GPU."""
 
     def switch():
-        monkeypatch.setattr(waiting, "AT_HAND", set())
+        monkeypatch.setattr(synchronisation, "FREE_TO_READ", set())
         for module in (linearised, penalty):
             monkeypatch.setattr(module, "cross", crossing.cross_by_bisection)
 
@@ -58,7 +59,7 @@ def far(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"levels": 256, "confidence": 0.6}], ids=["plain", "levels"])
 def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
     model, x, y = problem(n=3)
-    waits, unseen = Waits(), method._unseen
+    waits, unseen = Waits(), method._step_without_reading
 
     def watched(*arguments):
         waits.counts["looks"] += 1
@@ -66,7 +67,7 @@ def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
             return unseen(*arguments)
 
     far()
-    monkeypatch.setattr(method, "_unseen", watched)
+    monkeypatch.setattr(method, "_step_without_reading", watched)
     monkeypatch.setattr(linearised, "cross", lambda base, direction, *rest: base + 0.1 * direction)  # quicker
     quick = A.Minimal(attack.norm, effort=0.1) if isinstance(attack, A.Minimal) else attack
     ag.attack(Then(model, lambda z: z.softmax(1)) if options else model, x, y, quick, **options)
@@ -88,7 +89,7 @@ def test_a_long_run_looks_rarely(far):
 def test_looking_rarely_changes_no_result(attack, monkeypatch):
     model, x, y = problem(dtype=torch.float64)
     usual = ag.attack(model, x, y, attack)
-    monkeypatch.setattr(waiting, "AT_HAND", set())
+    monkeypatch.setattr(synchronisation, "FREE_TO_READ", set())
     rare = ag.attack(model, x, y, attack)
     torch.testing.assert_close(rare.examples, usual.examples)
     assert torch.equal(rare.queries, usual.queries) and torch.equal(rare.status, usual.status)
@@ -168,7 +169,7 @@ def test_memory_that_holds_no_input_is_reported():
 @pytest.mark.parametrize("attack", METHODS, ids=name)
 def test_on_a_gpu_no_step_waits_and_success_is_real(attack, tf32, monkeypatch):
     model, x, y = problem()
-    unseen = method._unseen
+    unseen = method._step_without_reading
 
     def watched(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -179,7 +180,7 @@ def test_on_a_gpu_no_step_waits_and_success_is_real(attack, tf32, monkeypatch):
 
     model.cuda()
     ag.attack(model, x, y, attack)  # copies the tables of random numbers
-    monkeypatch.setattr(method, "_unseen", watched)
+    monkeypatch.setattr(method, "_step_without_reading", watched)
     with torch.autocast("cuda"):
         adv = ag.attack(model, x, y, attack)
     assert adv.success.any() and (model.cpu()(adv.examples).argmax(1) != y)[adv.success].all()

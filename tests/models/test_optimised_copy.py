@@ -8,7 +8,7 @@ from torch import nn
 from advgeom.core import matmul as products
 from advgeom.models.classifier import open_classifier
 from advgeom.models.layers import capture, list_layers
-from advgeom.models.optimised_copy import accelerated
+from advgeom.models.optimised_copy import optimised_copy
 
 
 class Net(nn.Module):
@@ -44,7 +44,7 @@ def test_the_stand_in_has_the_same_logits_and_gradients(join, shape, options):
     model, x = Net(join, shape[0], **options), torch.rand(9, *shape)
     model(x)
     with open_classifier(model, x) as original:
-        fast = accelerated(original)
+        fast = optimised_copy(original)
         assert fast is not original
         results = [net.gradient(x, lambda z: z[:, 0]) for net in (fast, original)]
     torch.testing.assert_close(*results)
@@ -58,9 +58,12 @@ def test_a_stand_in_for_layers_keeps_each_of_them_and_is_built_once(side):
     model(x := torch.rand(9, 3, side, side))
     with open_classifier(model, x) as original:
         layers = list_layers(model, x)
-        fast = accelerated(original, layers)
+        fast = optimised_copy(original, layers)
         assert (
-            model is not fast.model is accelerated(original, layers).model is not accelerated(original).model
+            model
+            is not fast.model
+            is optimised_copy(original, layers).model
+            is not optimised_copy(original).model
         )
         torch.testing.assert_close(capture(fast.model, x, layers), capture(model, x, layers))
 
@@ -86,7 +89,7 @@ def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monk
     layers = nn.Sequential(nn.Linear(100, 90), nn.ReLU(inplace=True), nn.Linear(90, 100, bias=False))
     model, x = nn.Sequential(wrap(layers), nn.Flatten()), torch.rand(9, *shape)
     with open_classifier(model, x) as original, torch.profiler.profile() as run:
-        results = [net.gradient(x, lambda z: z[:, 0]) for net in (accelerated(original), original)]
+        results = [net.gradient(x, lambda z: z[:, 0]) for net in (optimised_copy(original), original)]
     assert any("_linear_pointwise" in event.name for event in run.events())
     torch.testing.assert_close(*results)
 
@@ -96,7 +99,7 @@ def test_a_stand_in_is_freed_without_the_collector():
     gc.disable()
     try:
         with open_classifier(model, torch.rand(4, 3, 8, 8)) as net:
-            parts = [weakref.ref(part) for part in accelerated(net).model.modules()]
+            parts = [weakref.ref(part) for part in optimised_copy(net).model.modules()]
         del net
         assert not any(part() for part in parts)
     finally:

@@ -47,7 +47,7 @@ def test_the_page_stands_alone_and_names_stay_text(audit):
 def test_layers_that_have_only_a_number_say_their_kind(audit):
     path = replace(audit.traces["l2"], layers=["input", "0.1", "relu", "2"])
     assert path.layer_titles == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]
-    assert words.layer_names(replace(path, settings={})) == path.layers
+    assert replace(path, settings={}).layer_titles == path.layers
 
 
 def test_many_classes_without_images():

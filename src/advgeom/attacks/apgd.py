@@ -8,20 +8,41 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from advgeom.attacks.ball import ascent, project, random_start
-from advgeom.attacks.goal import Goal, rivals
+from advgeom.attacks.goal import Goal, strongest_wrong_classes
 from advgeom.attacks.method import Method, State, iterate, require_norm
+from advgeom.attacks.steps import random_start, steepest_ascent
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count, require_positive
 
+# All of these are the paper's.
+FIRST_PERIOD = 0.22  # the share of the steps before the first checkpoint
+PERIOD_DECREASE = 0.03
+SHORTEST_PERIOD = 0.06
+RISING_SHARE = 0.75  # of a period's steps that must raise the loss, or the step size halves
+MOMENTUM = 0.25
+
 
 @dataclass(frozen=True)
 class APGD(Method):
-    """PGD with momentum, whose step halves when the loss stops rising (Croce and Hein 2020).
+    """PGD with momentum, whose step size halves when the loss stops rising (Croce and Hein 2020).
 
-    loss="ce" is one run on the cross-entropy. loss="dlr" is one run on the targeted ratio of logits
-    for each of the `targets` strongest wrong classes. Each input stops at its first success.
+    With z = P(d + step_size * s(grad L)) as in `PGD`, each step is d <- P(d + 0.75 (z - d) + 0.25 (d - d_old)).
+    Each input stops at its first success.
+
+    Parameters
+    ----------
+    budget
+        The largest distance, which papers call epsilon.
+    steps
+        The steps of each run.
+    norm
+        2 or `math.inf`.
+    loss
+        "ce" is one run on the cross-entropy. "dlr" is one run on the targeted difference-of-logits ratio for
+        each of the strongest wrong classes.
+    targets
+        How many classes those are.
     """
 
     budget: float
@@ -40,53 +61,68 @@ class APGD(Method):
             raise AdvgeomError(f'loss is {self.loss!r}, but must be "ce" or "dlr".')
 
     @cached_property
-    def checkpoints(self) -> dict[int, int]:
+    def _checkpoints(self) -> dict[int, int]:
         """The steps at which progress is judged, each with the number of steps since the one before."""
-        points, at, share = {}, 0, 0.22
-        while at < self.steps:
-            at += (gap := max(1, round(share * self.steps)))
-            points[at], share = gap, max(share - 0.03, 0.06)
-        return points
+        periods = {}
+        step, share = 0, FIRST_PERIOD
+        while step < self.steps:
+            period = max(1, round(share * self.steps))
+            step += period
+            periods[step] = period
+            share = max(share - PERIOD_DECREASE, SHORTEST_PERIOD)
+        return periods
 
     def run(self, task: Task) -> None:
         if self.loss == "ce" or task.goal.targeted:
             iterate(self, task.fork(self.loss == "dlr")[~task.found])
             return
-        # The strongest rival fools most of what can be fooled. The others then share their passes.
-        for classes in rivals(task.logits, task.label, self.targets).tensor_split([1], 1):
+        # The strongest class fools most of what can be fooled. The others then share their passes.
+        for classes in strongest_wrong_classes(task.logits, task.label, self.targets).tensor_split([1], 1):
             aimed = task.repeat(classes.shape[1]).aim(classes.flatten())
             iterate(self, aimed.fork(classes.flatten() + 1)[~aimed.found])
 
     def start(self, task: Task) -> State:
-        change, zero = random_start(task, self.norm), task.clean.new_zeros(len(task))
-        worst = zero - math.inf
+        perturbation = random_start(task)
+        zero = task.clean.new_zeros(len(task))
         return State(
-            change=change, previous=change, best=change, best_gradient=change, rises=zero, halved=zero == 0,
-            step_size=zero + 2 * self.budget, value=worst, highest=worst, judged=worst,
-        )  # fmt: skip
+            perturbation=perturbation,
+            previous=perturbation,
+            best=perturbation,
+            best_gradient=perturbation,
+            rises=zero,
+            halved=zero == 0,
+            step_size=zero + 2 * self.budget,
+            value=zero - math.inf,
+            highest=zero - math.inf,
+            highest_at_checkpoint=zero - math.inf,
+        )
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        now = task.evaluate(state.change, Goal.odds if self.loss == "ce" else Goal.ratio, gradient=True)
+        loss = Goal.cross_entropy if self.loss == "ce" else Goal.dlr
+        now = task.evaluate(state.perturbation, loss, gradient=True)
         if index == self.steps:
             return True
-        change, gradient, better = state.change, now.gradient, (now.value > state.highest)[:, None]
-        state.best, state.best_gradient = (
-            change.where(better, state.best),
-            gradient.where(better, state.best_gradient),
-        )
+        here, gradient = state.perturbation, now.gradient
+        better = (now.value > state.highest)[:, None]
+        state.best = here.where(better, state.best)
+        state.best_gradient = gradient.where(better, state.best_gradient)
         state.rises = state.rises + (now.value > state.value) * (index > 0)
-        state.value, state.highest = now.value, now.value.maximum(state.highest)
-        if index in self.checkpoints:
-            stalled = ~state.halved & (state.highest <= state.judged)
-            state.halved = stalled | (state.rises <= 0.75 * self.checkpoints[index])
-            state.step_size = state.step_size / (1 + state.halved)
-            state.judged, state.rises = state.highest, torch.zeros_like(state.rises)
-            change = state.best.where(state.halved[:, None], change)
+        state.value = now.value
+        state.highest = now.value.maximum(state.highest)
+        if index in self._checkpoints:
+            self._halve_where_stalled(state, self._checkpoints[index])
+            here = state.best.where(state.halved[:, None], here)
             gradient = state.best_gradient.where(state.halved[:, None], gradient)
-        ahead = project(
-            task, change.addcmul(state.step_size[:, None], ascent(gradient, self.norm)), self.norm
-        )
+        ahead = task.project(here.addcmul(state.step_size[:, None], steepest_ascent(gradient, self.norm)))
         if index:
-            ahead = project(task, ahead.lerp_(2 * change - state.previous, 0.25), self.norm)
-        state.previous, state.change = change, ahead
+            ahead = task.project(ahead.lerp_(2 * here - state.previous, MOMENTUM))
+        state.previous = here
+        state.perturbation = ahead
         return task.found
+
+    def _halve_where_stalled(self, state: State, period: int) -> None:
+        no_progress = ~state.halved & (state.highest <= state.highest_at_checkpoint)
+        state.halved = no_progress | (state.rises <= RISING_SHARE * period)
+        state.step_size = state.step_size / (1 + state.halved)
+        state.highest_at_checkpoint = state.highest
+        state.rises = torch.zeros_like(state.rises)

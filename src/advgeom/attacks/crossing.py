@@ -2,14 +2,14 @@
 
 The path is p(t) = clip(soft(base + t * direction, threshold), low, high), where `soft` shrinks
 values towards zero by the threshold. With base = 0 its first point on normal . p = offset is the
-exact minimal change in L2 (direction = normal), in Linf (direction = its sign) and, as the
+exact minimal perturbation in L2 (direction = normal), in Linf (direction = its sign) and, as the
 threshold grows, in L1 (direction = normal).
 """
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks.crossing_kernel import cross_rows
+from advgeom.attacks._kernels.crossing import cross_rows
 from advgeom.core.kernels import over_rows
 
 

@@ -7,59 +7,83 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advgeom.models.classifier import decide
+from advgeom.models.outputs import Scores, decide
+
+DLR_CLASSES = (
+    4  # the targeted DLR loss is scaled by the gap between the first and the third and fourth logits
+)
 
 
 @dataclass(frozen=True)
 class Goal:
     """Reach a target class, or any class but the label, with at least `confidence` if that is set.
 
-    Methods take the rows' labels (-1 for none) and their rival: the class that should win. An
-    untargeted attack may aim at a rival of its choice, or pass None for the strongest wrong class.
+    The three losses take logits, each row's label (-1 for none) and its target class. An untargeted attack
+    may aim at a target class of its own choice, or pass None for the strongest wrong class. Attacks raise
+    their loss.
+
+    Attributes
+    ----------
+    targeted
+        Whether only the target class counts as a success.
+    confidence
+        The probability that the new class must reach, or None.
+    temperature
+        Divides the logits before they become probabilities.
     """
 
-    targeted: bool
-    confidence: float | None
-    temperature: float
+    targeted: bool = False
+    confidence: float | None = None
+    temperature: float = 1.0
 
-    def met(self, logits: Tensor, label: Tensor, target: Tensor | None) -> Tensor:
-        """The definition of success. NaN logits never meet a goal."""
-        predicted = decide(logits)
-        met = (predicted == target) if target is not None else (predicted != label) & (predicted >= 0)
-        return met if self.confidence is None else met & (self.certainty(logits) >= self.confidence)
+    def met(self, scores: Scores, label: Tensor, target: Tensor | None) -> Tensor:
+        """Mark the rows in which a model's answer meets the goal. This is the definition of success.
+
+        `target` is None for an untargeted goal.
+        """
+        predicted = decide(scores.returned)
+        met = (predicted != label) & (predicted >= 0) if target is None else predicted == target
+        return met if self.confidence is None else met & (self.certainty(scores.logits) >= self.confidence)
 
     def certainty(self, logits: Tensor) -> Tensor:
-        """The probability of the predicted class."""
+        """Return the probability of the predicted class."""
         return (logits / self.temperature).softmax(1).amax(1)
 
-    def margin(self, logits: Tensor, label: Tensor, rival: Tensor | None) -> Tensor:
-        """In units of the logits, and positive where the rival meets the goal."""
+    def margin(self, logits: Tensor, label: Tensor, target: Tensor | None) -> Tensor:
+        """Return the margin loss, which is positive where the target class meets the goal.
+
+        Without a confidence it is z_t - z_y, or for a targeted attack z_t - max_{j != t} z_j (Carlini and
+        Wagner 2017). With one, it is no larger than the lead of the target's log odds over those needed.
+        """
         if not self.targeted and self.confidence is None:
-            wrong = _without(logits, label).amax(1) if rival is None else _pick(logits, rival)
+            wrong = _without(logits, label).amax(1) if target is None else _pick(logits, target)
             return wrong - _pick(logits, label)
-        rival = _without(logits, label).argmax(1) if rival is None else rival
-        lead = _pick(logits, rival) - _without(logits, rival).amax(1)
+        target = _without(logits, label).argmax(1) if target is None else target
+        lead = _pick(logits, target) - _without(logits, target).amax(1)
         if self.confidence is None:
             return lead
         needed = self.temperature * math.log(self.confidence / (1 - self.confidence))
-        return torch.minimum(lead, self._log_odds(logits, rival) - needed)
+        return torch.minimum(lead, self._log_odds(logits, target) - needed)
 
-    def odds(self, logits: Tensor, label: Tensor, rival: Tensor | None) -> Tensor:
-        """Log odds for the rival, or else against the label.
+    def cross_entropy(self, logits: Tensor, label: Tensor, target: Tensor | None) -> Tensor:
+        """Return the cross-entropy loss in the form of log odds: for the target, or else against the label.
 
-        Its gradient is that of the cross-entropy divided by 1 - p: the same direction, but it does
+        Its gradient is that of the usual form divided by 1 - p. That is the same direction, but it does
         not vanish when the softmax saturates.
         """
-        if rival is None and self.confidence is None:
+        if target is None and self.confidence is None:
             return -self._log_odds(logits, label)
-        return self._log_odds(logits, _without(logits, label).argmax(1) if rival is None else rival)
+        return self._log_odds(logits, _without(logits, label).argmax(1) if target is None else target)
 
-    def ratio(self, logits: Tensor, label: Tensor, rival: Tensor | None) -> Tensor:
-        """The targeted difference-of-logits ratio of Croce and Hein (2020); the margin below four classes."""
-        margin = self.margin(logits, label, rival)
-        if logits.shape[1] < 4:
+    def dlr(self, logits: Tensor, label: Tensor, target: Tensor | None) -> Tensor:
+        """Return the targeted difference-of-logits ratio (Croce and Hein 2020).
+
+        It is the margin over z_(1) - (z_(3) + z_(4)) / 2, or with fewer than four classes the margin itself.
+        """
+        margin = self.margin(logits, label, target)
+        if logits.shape[1] < DLR_CLASSES:
             return margin
-        top = logits.topk(4).values
+        top = logits.topk(DLR_CLASSES).values
         return margin / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2).nan_to_num(posinf=1).clamp_min(1e-12)
 
     def _log_odds(self, logits: Tensor, classes: Tensor) -> Tensor:
@@ -67,11 +91,11 @@ class Goal:
         return _pick(logits, classes) - others
 
 
-Loss = Callable[[Goal, Tensor, Tensor, Tensor | None], Tensor]  # one of Goal's three; attacks raise it
+Loss = Callable[[Goal, Tensor, Tensor, Tensor | None], Tensor]  # `Goal.margin`, `.cross_entropy` or `.dlr`
 
 
-def rivals(logits: Tensor, label: Tensor, count: int) -> Tensor:
-    """The strongest wrong classes of each row, at most `count`."""
+def strongest_wrong_classes(logits: Tensor, label: Tensor, count: int) -> Tensor:
+    """Return each row's wrong classes of highest logit, at most `count` of them."""
     return _without(logits, label).topk(min(count, logits.shape[1] - 1)).indices
 
 
@@ -80,6 +104,5 @@ def _pick(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def _without(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.masked_fill(
-        torch.arange(logits.shape[1], device=logits.device) == classes[:, None], -math.inf
-    )
+    chosen = torch.arange(logits.shape[1], device=logits.device) == classes[:, None]
+    return logits.masked_fill(chosen, -math.inf)

@@ -31,14 +31,14 @@ class GreedyPixel(Method):
         require_count("values", self.values, 2)
 
     def start(self, task: Task) -> State:
-        pixels = task.clean.shape[1] // task.domain.channels
+        pixels = task.clean.shape[1] // task.threat.channels
         return State(
-            change=torch.zeros_like(task.clean),
+            perturbation=torch.zeros_like(task.clean),
             used=task.clean.new_zeros(len(task), pixels, dtype=torch.bool),
         )
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        now = task.evaluate(state.change, Goal.odds, gradient=True)
+        now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=True)
         (low, high), pixels = task.finite_box, state.used.shape[1]
         free = torch.where(now.gradient > 0, high > 0, low < 0)
         pull = (now.gradient.abs() * free).view(len(task), -1, pixels).sum(1)
@@ -48,12 +48,14 @@ class GreedyPixel(Method):
         rows, loss = torch.arange(len(task), device=pixel.device), now.value
         trials = task.repeat(self.values)
         grid = torch.linspace(0, 1, self.values, dtype=low.dtype, device=low.device)
-        for channel in range(task.domain.channels):
+        for channel in range(task.threat.channels):
             feature = pixel + channel * pixels
             values = low.gather(1, feature).lerp(high.gather(1, feature), grid)
-            changes = state.change.repeat_interleave(self.values, 0)
-            changes.scatter_(1, feature.repeat_interleave(self.values, 0), values.view(-1, 1))
-            highest, choice = trials.evaluate(changes, Goal.odds).value.view(len(task), -1).max(1)
-            state.change.scatter_(1, feature, (values[rows, choice] * (highest > loss))[:, None])
+            perturbations = state.perturbation.repeat_interleave(self.values, 0)
+            perturbations.scatter_(1, feature.repeat_interleave(self.values, 0), values.view(-1, 1))
+            highest, choice = (
+                trials.evaluate(perturbations, Goal.cross_entropy).value.view(len(task), -1).max(1)
+            )
+            state.perturbation.scatter_(1, feature, (values[rows, choice] * (highest > loss))[:, None])
             loss = loss.maximum(highest)
         return index + 1 == self.steps or task.found | (strongest[:, 0] <= 0)

@@ -10,11 +10,15 @@ from torch import Tensor
 
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.synchronisation import at_hand, next_look
+from advgeom.core.synchronisation import free_to_read
+
+# On a GPU the loop reads which rows have finished after a quarter more steps, but within these limits.
+# Finished rows then waste at most a quarter of the passes so far.
+FEWEST_UNREAD_STEPS, MOST_UNREAD_STEPS = 4, 64
 
 
 class State(SimpleNamespace):
-    """A method's tensors, each with one entry per row."""
+    """A method's tensors, under any names, each with one entry per row. The loop drops finished rows."""
 
     def __getitem__(self, index: Tensor) -> "State":
         index = index.nonzero()[:, 0] if index.dtype == torch.bool else index
@@ -23,12 +27,15 @@ class State(SimpleNamespace):
 
 @dataclass(frozen=True)
 class Method:
-    """Define `start` and `step`, or override `run` to chain other methods.
+    """The base of every attack. Define `start` and `step`, or override `run` to chain other methods.
 
-    A method only proposes changes to `Task.evaluate`, which decides on success and keeps the best.
+    A method only proposes perturbations to `Task.evaluate`, which keeps the best. Whether that is a
+    success is decided afterwards, by the user's own model. A field `norm` sets the norm of the reported
+    distance, and a field `budget` the largest distance that counts.
     """
 
     def start(self, task: Task) -> State:
+        """Return the state from which the first step begins."""
         raise NotImplementedError
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
@@ -36,6 +43,7 @@ class Method:
         raise NotImplementedError
 
     def run(self, task: Task) -> None:
+        """Attack the task's rows."""
         iterate(self, task)
 
     @property
@@ -45,7 +53,7 @@ class Method:
 
     @property
     def limit(self) -> float:
-        """The largest perturbation that counts."""
+        """The largest distance that counts."""
         return getattr(self, "budget", math.inf)
 
     @property
@@ -54,29 +62,41 @@ class Method:
         return False
 
     def describe(self) -> dict[str, Any]:
-        options = {field.name: getattr(self, field.name) for field in fields(self)}
-        plain = {
-            name: value.describe() if isinstance(value, Method) else value for name, value in options.items()
-        }
-        return {
-            **plain,
-            "method": type(self).__name__,
-            **({"of": plain["method"]} if "method" in plain else {}),
-        }
+        """Return the method's name and options, as a result's `settings` record them."""
+        options = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            name = "of" if field.name == "method" else field.name
+            options[name] = value.describe() if isinstance(value, Method) else value
+        return {"method": type(self).__name__, **options}
 
 
 def iterate(method: Method, task: Task, state: State | None = None) -> State:
-    """Step until every row has finished, dropping rows as they do. Returns each row's last state."""
+    """Step until every row has finished, dropping rows as they do, and return each row's last state.
+
+    Parameters
+    ----------
+    method
+        Supplies `step`.
+    task
+        The rows.
+    state
+        Where to begin, in place of `method.start(task)`.
+    """
     if not len(task):
-        return State()
+        return State() if state is None else state
     state = method.start(task) if state is None else state
     active = torch.arange(len(task), device=task.rows.device)
-    places, finished, index = [], [], 0
+    places, finished = [], []
+    index = 0
     while True:
-        if at_hand(active.device):
-            done, index = method.step(task, state, index), index + 1
+        if free_to_read(active.device):
+            steps = 1
+            done = method.step(task, state, index)
         else:
-            done, state = _unseen(method, task, state, range(index, index := next_look(index)))
+            steps = min(max(FEWEST_UNREAD_STEPS, index // 4), MOST_UNREAD_STEPS)
+            done, state = _step_without_reading(method, task, state, range(index, index + steps))
+        index += steps
         if done is True or (done is not False and done.all()):
             break
         if done is not False and done.any():
@@ -90,10 +110,13 @@ def iterate(method: Method, task: Task, state: State | None = None) -> State:
     return State(**merged)[torch.cat([*places, active]).argsort()]
 
 
-def _unseen(method: Method, task: Task, state: State, steps: range) -> tuple[Tensor | bool, State]:
-    """Several steps without a look at any tensor. A row that finishes keeps the state that it had then."""
+def _step_without_reading(
+    method: Method, task: Task, state: State, steps: range
+) -> tuple[Tensor | bool, State]:
+    """Take several steps with no host synchronisation. A row that finishes keeps the state that it had then."""
     live = torch.ones_like(task.rows, dtype=torch.bool)
-    task, last = replace(task, live=live), dict[str, Tensor]()
+    task = replace(task, live=live)
+    last: dict[str, Tensor] = {}
     for index in steps:
         done = method.step(task, state, index)
         for name, value in vars(state).items():
@@ -106,6 +129,7 @@ def _unseen(method: Method, task: Task, state: State, steps: range) -> tuple[Ten
 
 
 def require_norm(norm: Any, *allowed: float) -> None:
+    """Refuse a norm that a method does not support."""
     if norm not in allowed:
         names = ", ".join("math.inf" if value == math.inf else str(value) for value in allowed)
         raise AdvgeomError(f"norm is {norm!r}, but this method takes one of: {names}.")

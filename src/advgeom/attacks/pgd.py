@@ -2,25 +2,43 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks.ball import ascent, project, random_start
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.method import Method, State, iterate, require_norm
+from advgeom.attacks.steps import random_start, steepest_ascent
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count, require_positive
 
+PATH_LENGTH = 2.5  # budgets that the steps add up to: enough to cross the ball and turn (Madry et al. 2018)
+
 
 @dataclass(frozen=True)
 class PGD(Method):
-    """Steepest ascent on the cross-entropy from a random start, within `budget` (Madry et al. 2018).
+    """Projected gradient descent on the cross-entropy, from a random start (Madry et al. 2018).
 
-    keep="first" stops each input at its first success; "strongest" runs every step and restart and
-    keeps the highest loss, as Pócoš et al. do. The default step size is 2.5 * budget / steps.
+    Each step is d <- P(d + step_size * s(grad L)), where P projects onto the budget and the bounds, and s is
+    the sign in Linf and the unit vector in L2.
+
+    Parameters
+    ----------
+    budget
+        The largest distance, which papers call epsilon.
+    steps
+        The steps of each run.
+    norm
+        2 or `math.inf`.
+    step_size
+        By default, 2.5 * budget / steps.
+    restarts
+        The number of runs, each from a new random start.
+    keep
+        "first" stops each input at its first success. "strongest" runs every step and restart and keeps the
+        highest loss, as Pócoš et al. (2022) do.
     """
 
     budget: float
@@ -50,25 +68,32 @@ class PGD(Method):
             iterate(self, (task if self.strongest else task[~task.found]).fork(restart))
 
     def start(self, task: Task) -> State:
-        return State(change=random_start(task, self.norm))
+        return State(perturbation=random_start(task))
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        now = task.evaluate(state.change, Goal.odds, gradient=index < self.steps)
+        now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=index < self.steps)
         if index == self.steps:
             return True
-        step_size = self.step_size or 2.5 * self.budget / self.steps
-        state.change = project(
-            task, state.change.add_(ascent(now.gradient, self.norm), alpha=step_size), self.norm
-        )
+        step_size = self.step_size or PATH_LENGTH * self.budget / self.steps
+        direction = steepest_ascent(now.gradient, self.norm)
+        state.perturbation = task.project(state.perturbation.add_(direction, alpha=step_size))
         return False if self.strongest else now.met
 
 
 @dataclass(frozen=True, kw_only=True)
 class SignDescent(Method):
-    """Steps along the gradient's sign, with no budget, until the goal is met. Distances are L2.
+    """Steps along the gradient's sign, with no budget, until the goal is met. Distances are in L2.
 
-    With target="random" and a confidence, this is the attack of Paiton et al. (2020). Their code lets
-    a pixel freeze once it leaves the bounds; here each iterate is clipped, so that it can return.
+    Each step is x <- clip(x + step_size * sign(grad L)). With target="random" and a confidence, this is the
+    attack of Paiton et al. (2020). Their code lets a pixel freeze once it leaves the bounds; here each
+    iterate is clipped, so that it can return.
+
+    Parameters
+    ----------
+    step_size
+        The change of each feature in one step.
+    steps
+        The most steps.
     """
 
     step_size: float = 0.005
@@ -79,17 +104,26 @@ class SignDescent(Method):
         require_count("steps", self.steps)
 
     def start(self, task: Task) -> State:
-        return State(change=torch.zeros_like(task.clean))
+        return State(perturbation=torch.zeros_like(task.clean), unit=torch.ones_like(task.clean[:, :1]))
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        now = task.evaluate(state.change, Goal.odds, gradient=True)
-        state.change = state.change.add_(now.gradient.sign(), alpha=self.step_size).clamp_(*task.box)
+        now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=True)
+        moved = state.perturbation.addcmul_(now.gradient.sign(), state.unit, value=self.step_size)
+        state.perturbation = task.project(moved)
         return index == self.steps or now.met | ~now.gradient.any(1)
 
 
 @dataclass(frozen=True)
 class Sweep(Method):
-    """Run a fixed-budget method at each of `budgets`, smallest first, on the inputs not yet fooled."""
+    """Run a fixed-budget method at several budgets, smallest first, on the inputs not yet fooled.
+
+    Parameters
+    ----------
+    method
+        An attack with a `budget`, whose own value is ignored.
+    budgets
+        The budgets, in any order.
+    """
 
     method: Method
     budgets: tuple[float, ...]
@@ -108,9 +142,14 @@ class Sweep(Method):
         return self.method.measure
 
     @property
+    def limit(self) -> float:
+        return self.budgets[-1]
+
+    @property
     def strongest(self) -> bool:
         return self.method.strongest
 
     def run(self, task: Task) -> None:
+        method: Any = self.method
         for budget in self.budgets:
-            replace(self.method, budget=budget).run(replace(task[~task.found], budget=budget))  # type: ignore[call-arg]
+            replace(method, budget=budget).run(task[~task.found].within(budget))

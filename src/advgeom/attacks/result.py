@@ -1,7 +1,7 @@
 """The result of an attack."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,69 +9,168 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from advgeom.core.results import Result
-from advgeom.threat.norms import NAMES, NORMS, size
+from advgeom.core.results import RowResult
+from advgeom.threat import ThreatModel
+from advgeom.threat.norms import NAMES, NORMS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Status(IntEnum):
-    """How the search ended for one input."""
+    """How the search ended for one input.
+
+    Attributes
+    ----------
+    FOUND
+        The model's own output confirmed an example.
+    ALREADY_MET
+        The clean input met the goal.
+    NOT_FOUND
+        Nothing was found, which is no proof that nothing exists.
+    NO_GRADIENT
+        Nothing was found and every gradient was zero or not finite, which says nothing about robustness.
+    """
 
     FOUND = 0
-    ALREADY_MET = 1  # the clean input met the goal
+    ALREADY_MET = 1
     NOT_FOUND = 2
-    NO_GRADIENT = 3  # not found, and every gradient was zero or not finite: says nothing about robustness
+    NO_GRADIENT = 3
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Adversarial(Result):
-    """One row per input. Where nothing was found, the example is the clean input and distances are inf."""
+class Adversarial(RowResult):
+    """An attack's result, with one row per input. Index it as a tensor to select inputs.
 
-    inputs: Tensor  # the clean inputs; for rubbish, the noise that the search began from
+    Where nothing was found, the example is the clean input and every distance is infinite. The three masks
+    at the end are None in results that an earlier version stored.
+
+    Attributes
+    ----------
+    inputs
+        The clean inputs; for rubbish, the noise that the search began from.
+    examples
+        The adversarial examples.
+    labels
+        The true classes, or None for rubbish.
+    targets
+        The target classes, or None for an untargeted attack.
+    predicted, confidence
+        The model's class for each example, or -1 where its output is NaN, and the probability of that class.
+    status
+        `Status` values.
+    queries
+        Passes through the model, with or without a gradient.
+    norm
+        The norm of `distance`.
+    no_gradient
+        Every gradient that the attack took was zero or not finite.
+    fell_back
+        The method found nothing, so the search from a point of another class took over.
+    rejected
+        The model rejected the search's first candidate.
+    notes
+        Sentences on how the model was attacked and judged, where that was not the plain way.
+    """
+
+    inputs: Tensor
     examples: Tensor
-    labels: Tensor | None  # None for rubbish, which has no original class
-    targets: Tensor | None  # None for an untargeted attack
-    predicted: Tensor  # the model's class for each example; -1 where its output is NaN
-    confidence: Tensor  # the probability that the model gives to `predicted`
-    status: Tensor  # `Status` values
-    queries: Tensor  # passes through the model, with or without a gradient
-    norm: float  # the norm of `distance`
+    labels: Tensor | None
+    targets: Tensor | None
+    predicted: Tensor
+    confidence: Tensor
+    status: Tensor
+    queries: Tensor
+    norm: float
+    no_gradient: Tensor | None = None
+    fell_back: Tensor | None = None
+    rejected: Tensor | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.status)
 
     @property
     def success(self) -> Tensor:
-        """Whether a fresh pass confirmed that the example meets the goal."""
+        """Whether the model's own output confirmed that each example meets the goal."""
         return self.status <= Status.ALREADY_MET
+
+    @property
+    def budget(self) -> float:
+        """The largest distance at which the attack searched. It is infinite for a minimal attack."""
+        return max(self.settings.get("budgets") or [self.settings.get("budget", math.inf)])
+
+    @cached_property
+    def threat(self) -> ThreatModel:
+        """The threat model under which the attack ran."""
+        options = {name: self.settings[name] for name in ("levels", "channel_axis") if name in self.settings}
+        bounds = self.settings.get("bounds")
+        return ThreatModel.of(self.inputs[:0], norm=self.norm, budget=self.budget, bounds=bounds, **options)
 
     @cached_property
     def distances(self) -> dict[str, Tensor]:
         """The size of each perturbation under "l0", "l1", "l2" and "linf"."""
-        dtype = torch.promote_types(self.inputs.dtype, torch.float32)
-        change = self.examples.to(dtype) - self.inputs.to(dtype)
-        return {name: size(change, norm).where(self.success, math.inf) for name, norm in NORMS.items()}
+        perturbation = self.threat.flatten(self.examples) - self.threat.flatten(self.inputs)
+        sizes = {name: self.threat.distance(perturbation, norm) for name, norm in NORMS.items()}
+        return {name: size.where(self.success, math.inf) for name, size in sizes.items()}
 
     @property
     def distance(self) -> Tensor:
+        """The size of each perturbation in the attack's own norm."""
         return self.distances[NAMES[self.norm]]
 
+    def fooled_within(self, budget: Any, norm: float | None = None) -> Tensor:
+        """Mark the inputs whose example lies within a budget, in the attack's norm or another.
+
+        For several budgets, the result has one row for each.
+        """
+        distance = self.distances[NAMES[self.norm if norm is None else norm]]
+        budgets = torch.as_tensor(budget, dtype=distance.dtype, device=distance.device)
+        return self.success & self.threat.within(distance, budgets[..., None])
+
     def accuracy(self, budget: Any) -> Tensor:
-        """The share of inputs that were not fooled within each budget."""
-        budgets = torch.as_tensor(budget, dtype=self.distance.dtype, device=self.distance.device)
-        return (self.distance > budgets[..., None]).double().mean(-1)
+        """Return the share of inputs that were not fooled within each budget, on the CPU."""
+        return (~self.fooled_within(budget)).cpu().double().mean(-1)
 
     def nearest(self, *others: "Adversarial") -> "Adversarial":
-        """Per input, the nearest example in this result's norm. All must share model, inputs and goal."""
+        """Take for each input the nearest example in this result's norm. All must share model, inputs and goal."""
         results = [self, *others]  # this one first, to win ties
         best = torch.stack([result.distances[NAMES[self.norm]] for result in results]).argmin(0)
+        rows = torch.arange(len(best), device=best.device)
         chosen: dict[str, Any] = {
-            name: torch.stack([getattr(result, name) for result in results])[best, torch.arange(len(best))]
+            name: torch.stack([getattr(result, name) for result in results])[best, rows]
             for name in ("examples", "predicted", "confidence", "status")
         }
-        return replace(self, **chosen)
+        notes = list(dict.fromkeys(note for result in results for note in result.notes))
+        return replace(self, **chosen, notes=notes)
+
+    @property
+    def failed(self) -> Tensor:
+        """The inputs whose lack of an example is the attack's failure, and says nothing about the model.
+
+        Without a budget that is every input with no example. Within one, it is those that had no gradient
+        or whose candidate was rejected.
+        """
+        if self.budget == math.inf:
+            return ~self.success
+        rejected = False if self.rejected is None else self.rejected
+        return ~self.success & ((self.status == Status.NO_GRADIENT) | rejected)
+
+    @property
+    def doubts(self) -> list[str]:
+        """Sentences on why these results may overstate robustness. `attack` gives them as a warning."""
+        doubts = []
+        if self.no_gradient is not None and (count := int(self.no_gradient.sum())):
+            doubts.append(
+                f"The gradient was zero or missing for {count} of {len(self)} inputs, so their results are "
+                "unreliable and say nothing about robustness. Run advgeom.check, then attacks.strengthen."
+            )
+        if self.fell_back is not None and (count := int((self.fell_back & ~self.success).sum())):
+            doubts.append(f"No input that meets the goal could be found for {count} of {len(self)} inputs.")
+        return doubts
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw accuracy against budget."""
         from advgeom.attacks.figures import plot
 
         return plot(self, **options)
@@ -90,19 +189,24 @@ class Adversarial(Result):
         }
 
     def summary(self) -> dict[str, Any]:
-        """Rates and medians over the inputs that needed an attack. A failure counts as inf."""
+        """Return rates and medians over the inputs that needed an attack. A failure counts as infinite."""
         attacked = self.status != Status.ALREADY_MET
         return {
             "method": self.settings.get("method"),
             "norm": NAMES[self.norm],
             "inputs": len(attacked),
             "attacked": int(attacked.sum()),
-            "success_rate": float(self.success[attacked].double().mean()),
+            "success_rate": share(self.success[attacked]),
             "median_distance": median(self.distance[attacked]),
         }
 
 
 def median(values: Tensor) -> float:
-    """The usual median, also among infinite values. NaN for no values."""
+    """Return the usual median, also among infinite values, or NaN for no values."""
     n = len(values)
-    return float(values.sort().values[[(n - 1) // 2, n // 2]].double().mean()) if n else math.nan
+    return float(values.cpu().sort().values[[(n - 1) // 2, n // 2]].double().mean()) if n else math.nan
+
+
+def share(mask: Tensor) -> float:
+    """Return the share of a mask that is set, or NaN for an empty one."""
+    return float(mask.cpu().double().mean())

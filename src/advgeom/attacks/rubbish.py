@@ -4,17 +4,20 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
-from advgeom.attacks.domain import Domain
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial
-from advgeom.attacks.run import search
+from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Rows, excerpt
 from advgeom.core.validation import Bounds, as_inputs, require_count
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import open_classifier
 from advgeom.models.outputs import Selector
+from advgeom.threat import ThreatModel
+
+STEPS_PER_RANGE = 255  # a step is one 8-bit level, so that the noise changes little
 
 
 def rubbish(
@@ -33,13 +36,35 @@ def rubbish(
     seed: int = 0,
     output: Selector = None,
 ) -> Adversarial:
-    """Draw `n` noise inputs and push each until one class has `confidence` (Pócoš et al. 2022).
+    """Draw noise, and push it along the gradient's sign until the model is sure of a class (Pócoš et al. 2022).
 
-    "uniform" draws each feature between its bounds (without bounds, within the range of `like`).
-    "pixels" takes each pixel from the same place in a random row of `like`. Targets are the classes
-    in turn; with targeted=False each input goes to the class that already leads. Steps follow the
-    gradient's sign and are 1/255 of the range, so that the noise changes little. Of inputs that stay
-    on disk, an evenly spread excerpt is used.
+    Parameters
+    ----------
+    model, temperature, bounds, levels, batch_size, seed, output
+        As in `attack`.
+    like
+        Real inputs, which give the shape. Of inputs that stay on disk, an evenly spread excerpt is used.
+    n
+        How many examples to grow.
+    start
+        "uniform" draws each feature between its bounds, or without bounds within the range of `like`.
+        "pixels" takes each pixel from the same place in a random row of `like`.
+    confidence
+        The probability that one class must reach.
+    targeted
+        Aim at the classes in turn. Otherwise each input goes to the class that already leads.
+    steps
+        The most steps, each of 1/255 of the range.
+
+    Returns
+    -------
+    Adversarial
+        Its `inputs` are the noise, and it has no `labels`.
+
+    Raises
+    ------
+    AdvgeomError
+        If an argument is invalid, or `like` is empty or lies outside the bounds.
     """
     like = excerpt(like) if isinstance(like, Rows) else as_inputs(like, "like")
     require_count("n", n, 0)
@@ -47,24 +72,34 @@ def rubbish(
         raise AdvgeomError(f'start is {start!r}, but must be "uniform" or "pixels".')
     if not len(like) or confidence is None:
         raise AdvgeomError("Rubbish needs at least one input in `like`, and a confidence such as 0.95.")
-    with open_classifier(model, like, output=output, batch_size=batch_size, seed=seed) as net:
-        domain, flat = Domain(like, bounds, levels, like.device), like.flatten(1)
-        lower = domain.lower.where(domain.lower.isfinite(), flat.amin(0))
-        upper = domain.upper.where(domain.upper.isfinite(), flat.amax(0))
-        generator = torch.Generator().manual_seed(int(seed))
-        if start == "uniform":
-            draws = lower.lerp(upper, torch.rand(n, flat.shape[1], generator=generator).to(lower))
-        else:
-            donors = torch.randint(len(like), (n, flat.shape[1] // domain.channels), generator=generator)
-            draws = flat.gather(0, donors.repeat(1, domain.channels).to(like.device)).to(lower)
-        x = domain.snap(draws, torch.zeros_like(draws)).to(like.dtype).view(n, *domain.shape)
-        method = SignDescent(step_size=(float((upper - lower).max()) or 1) / 255, steps=steps)
-        target = torch.arange(n) % net.classes if targeted else None
-        options: dict[str, Any] = {
-            "temperature": temperature,
-            "bounds": bounds,
-            "levels": levels,
-            "seed": seed,
-        }
-        result = search(net, x, None, method, target=target, confidence=confidence, **options)
+    with open_classifier(model, like, output=output, batch_size=batch_size, seed=seed) as classifier:
+        x, width = _draw_noise(like, ThreatModel.of(like, bounds=bounds, levels=levels), n, start, seed)
+        options = AttackOptions(
+            target=torch.arange(n) % classifier.classes if targeted else None,
+            confidence=confidence,
+            temperature=temperature,
+            bounds=bounds,
+            levels=levels,
+            fallback=False,
+            seed=seed,
+        )
+        method = SignDescent(step_size=(width or 1) / STEPS_PER_RANGE, steps=steps)
+        result = PlannedAttack(classifier, x, None, method, options).run()
     return replace(result, settings={**result.settings, "start": start})
+
+
+def _draw_noise(like: Tensor, threat: ThreatModel, n: int, start: str, seed: int) -> tuple[Tensor, float]:
+    """Return `n` valid noise inputs, and the largest range of a feature."""
+    rows = threat.flatten(like)
+    lower, upper = threat.lower, threat.upper
+    if not threat.bounded:
+        lower = lower.where(lower.isfinite(), rows.amin(0))
+        upper = upper.where(upper.isfinite(), rows.amax(0))
+    generator = torch.Generator().manual_seed(int(seed))
+    if start == "uniform":
+        draws = lower.lerp(upper, torch.rand(n, rows.shape[1], generator=generator).to(lower))
+    else:
+        donors = torch.randint(len(like), (n, rows.shape[1] // threat.channels), generator=generator)
+        draws = rows.gather(0, donors.repeat(1, threat.channels).to(like.device))
+    valid = threat.nearest_valid(draws, torch.zeros_like(draws))
+    return threat.unflatten(valid).to(like.dtype), float((upper - lower).max())

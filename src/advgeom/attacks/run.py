@@ -1,22 +1,25 @@
-"""`attack`: checks the input, splits it into chunks, runs a method, and confirms what it found."""
+"""`attack`: check the input, divide it into chunks, run a judged search on each, and gather the result."""
 
 import math
 import numbers
 import warnings
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks import noise
-from advgeom.attacks.domain import Domain
+from advgeom.attacks import row_noise
+from advgeom.attacks.best_so_far import BestSoFar
+from advgeom.attacks.fallback import References
 from advgeom.attacks.goal import Goal
-from advgeom.attacks.method import Method, iterate
-from advgeom.attacks.pgd import PGD
+from advgeom.attacks.judging import JudgedSearch, judge
+from advgeom.attacks.method import Method
 from advgeom.attacks.result import Adversarial, Status
-from advgeom.attacks.task import Ledger, Task
-from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.attacks.search import SearchModel
+from advgeom.attacks.task import Task
+from advgeom.core.errors import AdvgeomError, UnreliableAttackWarning
 from advgeom.core.validation import (
     Bounds,
     as_inputs,
@@ -25,13 +28,21 @@ from advgeom.core.validation import (
     require_positive,
     warn_near_chance,
 )
-from advgeom.models.borrowing import Model, reseeded
-from advgeom.models.classifier import OpenClassifier, decide, magnitude, open_classifier
-from advgeom.models.optimised_copy import accelerated
-from advgeom.models.outputs import Selector
+from advgeom.data.objects import labelled
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.outputs import Selector, magnitude
 from advgeom.runtime.runner import Job, Runner
+from advgeom.threat.model import ChannelAxis, ThreatModel
 
-CHUNK_VALUES = 1 << 18  # input values attacked together; the model sees them in smaller batches
+CHUNK_VALUES = 1 << 18  # input values that are attacked together; the model sees them in smaller batches
+# The margin tolerance, as a share of the logits' size, is this many units in their last place ...
+ROUNDING_UNITS = 64
+LEAST_TOLERANCE = 1e-9  # ... but no less than iterative models in double precision need ...
+MOST_TOLERANCE = 1e-4  # ... and no more than this, or in half precision than two units
+LEVEL_TEST_ROWS = 256
+SAVED = ("points", "success", "predicted", "confidence", "queries", "no_gradient", "fell_back", "rejected")
+Outcome = dict[str, Any]
 
 
 def attack(
@@ -45,196 +56,322 @@ def attack(
     temperature: float = 1.0,
     bounds: Bounds = (0, 1),
     levels: int | None = None,
+    channel_axis: ChannelAxis = "auto",
+    reference: Any = None,
+    fallback: bool = True,
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
 ) -> Adversarial:
     """Search for inputs near `x` that `model` does not classify as `y`.
 
-    target: one class, one per input, or "random" for a wrong class each. None accepts any wrong class.
-    confidence: the probability that the new class must reach, after the logits are divided by `temperature`.
-    bounds: (lower, upper), as numbers or per feature, or None.
-    levels: the number of evenly spaced values that a feature can take; 256 for 8-bit images.
-    output: where the class scores are in the model's output: an index, a key or a function.
+    Parameters
+    ----------
+    model
+        A module, a function or a `Classifier`. It is left as it was.
+    x, y
+        The inputs, of shape (n, ...), and their classes.
+    method
+        The attack, such as `attacks.Minimal(norm=2)` or `attacks.Standard(8 / 255)`.
+    target
+        One class, one per input, or "random" for a wrong class each. None accepts any wrong class.
+    confidence
+        The probability that the new class must reach.
+    temperature
+        Divides the logits before they become probabilities. `calibrate` finds it.
+    bounds
+        (lower, upper), as numbers or per feature, or None.
+    levels
+        The number of evenly spaced values that a feature can take; 256 for 8-bit images.
+    channel_axis
+        The axis of one input along which features form a pixel, for L0; None counts features. "auto" takes
+        the first of three axes, or the last if the shape is that of a channels-last image.
+    reference
+        Labelled inputs, as (x, y), a `Dataset` or a `DataLoader`, from which the fallback starts.
+    fallback
+        Where a method without a budget finds nothing, search from a point of another class. Turn this off
+        only to measure a method as it was published.
+    batch_size
+        Inputs per pass. By default it follows from the model's size.
+    seed
+        Decides each row's random numbers, together with that row's own values.
+    output
+        Where the class scores are in the model's output: an index, a key or a function.
+
+    Returns
+    -------
+    Adversarial
+        One row per input. Each success has been confirmed by the model's own output.
+
+    Raises
+    ------
+    AdvgeomError
+        If an argument is invalid, `x` lies outside the bounds, or the model's answer for an input depends on
+        the rest of its batch.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
+    >>> result = ag.attack(lambda v: v, x, y, ag.attacks.Minimal(norm=1), bounds=None)
+    >>> round(result.distance.item(), 3)
+    0.6
     """
     if y is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    with open_classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
-        return search(
-            net, x, as_labels(y, len(x), net.classes), method, target=target, confidence=confidence,
-            temperature=temperature, bounds=bounds, levels=levels, seed=seed, warn=True,
-        )  # fmt: skip
-
-
-def search(
-    net: OpenClassifier,
-    x: Tensor,
-    labels: Tensor | None,
-    method: Method,
-    *,
-    target: Any = None,
-    confidence: float | None = None,
-    temperature: float = 1.0,
-    bounds: Bounds = (0, 1),
-    levels: int | None = None,
-    seed: int = 0,
-    warn: bool = False,
-    hint: Tensor | None = None,
-) -> Adversarial:
-    """`attack` on a borrowed model. `hint` holds earlier examples, which count if they meet the goal."""
-    if not isinstance(method, Method):
-        raise AdvgeomError(
-            f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
-        )
-    if confidence is not None and not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
-        raise AdvgeomError(f"confidence is {confidence!r}, but must lie between 0 and 1, such as 0.9.")
-    require_positive("temperature", temperature)
-    net, domain = net.steadied(), Domain(x, bounds, levels, net.device)
-    if warn and levels is not None and not domain.on_levels(x):
-        warnings.warn(
-            f"The inputs are not on the {levels} levels, so each distance includes their rounding.",
-            AdvgeomWarning,
-            stacklevel=3,
-        )
-    x = x.clone(memory_format=torch.contiguous_format)
-    label = torch.full((len(x),), -1, device=x.device) if labels is None else labels.to(x.device, copy=True)
-    key = noise.keys(x, seed)
-    targets = _targets(target, label, net.classes, key)
-    goal = Goal(targets is not None, confidence, temperature)
-
-    logits = net.logits(x)
-    if warn:
-        warn_near_chance(decide(logits), label, net.classes)
-    already = goal.met(logits, label, targets)
-    status = torch.where(already, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
-    examples, queries, pending = x.clone(), torch.ones_like(label), (~already).nonzero()[:, 0]
-    per_row = {"logits": logits, "label": label, "rival": targets, "slack": _slack(logits, net), "key": key}
-    flat, recalled = torch.zeros_like(already), ~already
-
-    def work(rows: Tensor) -> list[Tensor]:
-        taken = {name: values if values is None else values[rows] for name, values in per_row.items()}
-        with reseeded(net.model, seed):  # not from the stream of whichever chunk asks first
-            fast = accelerated(net)
-        task = _task(fast, goal, domain, method, x[rows], None if hint is None else hint[rows], taken)
-        method.run(task)
-        recalled[rows] = False
-        (won, fresh), ledger = _confirm(net, task), task.ledger
-        return [t.cpu() for t in (won, ledger.best[won], fresh[won], ledger.slope == 0, ledger.queries)]
-
-    parts = pending.tensor_split(math.ceil(len(pending) / chunk_rows(net))) if len(pending) else ()
-    key = lambda: (net.fingerprint, method, goal, domain.lower, domain.upper, levels, x, hint, per_row)  # noqa: E731
-    found = Runner.current().map(Job(title=type(method).__name__, parts=parts, compute=work, key=key))
-    for rows, outcome in zip(parts, found, strict=True):
-        confirmed, best, fresh, flat[rows], spent = (values.to(x.device) for values in outcome)
-        status[rows[flat[rows]]] = Status.NO_GRADIENT
-        status[won := rows[confirmed]] = Status.FOUND
-        examples[won], logits[won] = best.view(-1, *domain.shape).to(x), fresh.to(logits)
-        queries[rows] += spent
-
-    if net.passes == 1 and (recalled := recalled & (status == Status.FOUND)).any():
-        with reseeded(net.model, seed):  # later draws must not depend on what was recalled
-            now = logits.index_put((recalled,), net.logits(examples[recalled]))
-        if not goal.met(now, label, targets)[recalled].all():
-            raise AdvgeomError(
-                "Examples that an earlier run saved no longer fool the model: it depends on something "
-                "outside itself that has changed. Set ADVGEOM_CACHE_GB=0, and use a new folder."
-            )
-
-    if warn and (blind := int(flat.sum())):
-        warnings.warn(
-            f"The gradient was zero or missing for {blind} of {len(x)} inputs, so their results are "
-            "unreliable and say nothing about robustness. Run advgeom.check, then attacks.strengthen.",
-            AdvgeomWarning,
-            stacklevel=3,
-        )
-    return Adversarial(
-        inputs=x,
-        examples=examples,
-        labels=None if labels is None else label,
-        targets=targets,
-        predicted=decide(logits),
-        confidence=goal.certainty(logits),
-        status=status,
-        queries=queries * net.passes,
-        norm=method.measure,
-        settings={
-            **method.describe(),
-            "confidence": confidence,
-            "temperature": temperature,
-            "bounds": None if bounds is None else tuple(map(_storable, bounds)),
-            "levels": levels,
-            "seed": seed,
-        },
+    x = as_inputs(x)
+    options = AttackOptions(
+        target=target,
+        confidence=confidence,
+        temperature=temperature,
+        bounds=bounds,
+        levels=levels,
+        channel_axis=channel_axis,
+        references=None if reference is None else References(*labelled(reference, "reference")),
+        fallback=fallback,
+        seed=seed,
     )
+    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
+        planned = PlannedAttack(classifier, x, as_labels(y, len(x), classifier.classes), method, options)
+        planned.warn_about_inputs()
+        result = planned.run()
+    if result.doubts:
+        warnings.warn(" ".join(result.doubts), UnreliableAttackWarning, stacklevel=2)
+    return result
 
 
-def chunk_rows(net: OpenClassifier) -> int:
-    """The most inputs that are attacked together."""
-    return max(net.batch_size, CHUNK_VALUES // net.sample[0].numel())
+@dataclass(frozen=True, kw_only=True)
+class AttackOptions:
+    """The options of `attack` that say what is searched for, with the same meanings."""
+
+    target: Any = None
+    confidence: float | None = None
+    temperature: float = 1.0
+    bounds: Bounds = (0, 1)
+    levels: int | None = None
+    channel_axis: ChannelAxis = "auto"
+    references: References | None = None
+    fallback: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        confidence = self.confidence
+        if confidence is not None and not (isinstance(confidence, numbers.Real) and 0 < confidence < 1):
+            raise AdvgeomError(f"confidence is {confidence!r}, but must lie between 0 and 1, such as 0.9.")
+        require_positive("temperature", self.temperature)
+
+    @staticmethod
+    def of(result: Adversarial) -> "AttackOptions":
+        """Return the options with which a result was found, less its references."""
+        names = "confidence", "temperature", "bounds", "levels", "channel_axis", "seed"
+        recorded = {name: result.settings[name] for name in names if name in result.settings}
+        return AttackOptions(target=result.targets, **recorded)
+
+    def settings(self) -> dict[str, Any]:
+        """Return what a result records of these options."""
+        return {
+            "confidence": self.confidence,
+            "temperature": self.temperature,
+            "bounds": None if self.bounds is None else tuple(map(_storable, self.bounds)),
+            "levels": self.levels,
+            "channel_axis": self.channel_axis,
+            "seed": self.seed,
+        }
 
 
-def worst_case(
-    model: Model, x: Tensor, y: Tensor, method: PGD, *, bounds: Bounds = (0, 1), seed: int = 0
-) -> Tensor:
-    """Where one run of PGD ends for each input, fooled or not: what adversarial training learns from."""
-    with open_classifier(model, x := as_inputs(x), seed=seed) as net:
-        logits, domain = net.logits(x), Domain(x, bounds, None, net.device)
-        per_row = {"logits": logits, "label": as_labels(y, len(x), net.classes), "rival": None}
-        per_row |= {"slack": _slack(logits, net), "key": noise.keys(x, seed)}
-        method = replace(method, keep="strongest")
-        task = _task(accelerated(net), Goal(False, None, 1), domain, method, x, None, per_row)
-        return domain.snap(task.clean, iterate(method, task).change).view_as(x).to(x) if len(x) else x
+class PlannedAttack:
+    """An attack on an open classifier, divided into chunks but not yet run.
+
+    `warm_start` holds one earlier example per input. Each counts if it meets the goal.
+    """
+
+    def __init__(
+        self,
+        classifier: OpenClassifier,
+        x: Tensor,
+        labels: Tensor | None,
+        method: Method,
+        options: AttackOptions,
+        warm_start: Tensor | None = None,
+    ) -> None:
+        if not isinstance(method, Method):
+            raise AdvgeomError(
+                f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
+            )
+        if options.references is not None and options.references.x.shape[1:] != x.shape[1:]:
+            raise AdvgeomError(
+                f"The references have shape {tuple(options.references.x.shape[1:])}, and the inputs "
+                f"{tuple(x.shape[1:])}. Pass both as the model takes them."
+            )
+        self.classifier = classifier
+        self.method = method
+        self.options = options
+        self.warm_start = warm_start
+        self.threat = ThreatModel.of(
+            x,
+            norm=method.measure,
+            budget=method.limit,
+            bounds=options.bounds,
+            levels=options.levels,
+            channel_axis=options.channel_axis,
+        ).to(classifier.device)
+        classifier.require_independent_rows()
+        self.x = x.clone(memory_format=torch.contiguous_format)
+        self.labelled = labels is not None
+        self.labels = (
+            torch.full((len(x),), -1, device=x.device) if labels is None else labels.to(x.device, copy=True)
+        )
+        self.keys = row_noise.keys(self.x, options.seed)
+        self.targets = _targets(options.target, self.labels, classifier.classes, self.keys)
+        self.goal = Goal(self.targets is not None, options.confidence, options.temperature)
+        self.clean = judge(classifier, self.goal, self.x, self.labels, self.targets)
+        pending = (~self.clean.met).nonzero()[:, 0]
+        chunks = math.ceil(len(pending) / chunk_rows(classifier))
+        self.parts = pending.tensor_split(chunks) if chunks else ()
+
+    def warn_about_inputs(self) -> None:
+        """Warn of inputs that are valid but probably not what was meant."""
+        warn_near_chance(self.clean.predicted, self.labels, self.classifier.classes)
+        rows = self.threat.flatten(self.x[:LEVEL_TEST_ROWS])
+        if self.threat.levels is not None and not self.threat.contains(rows, rows).all():
+            message = f"The inputs are not on the {self.threat.levels} levels, so each distance includes their rounding."
+            warnings.warn(message, UnreliableAttackWarning, stacklevel=3)
+
+    @property
+    def job(self) -> Job[Tensor, Outcome]:
+        """The chunks, for a `Runner`."""
+        return Job(
+            title=type(self.method).__name__,
+            parts=self.parts,
+            compute=self._search,
+            key=self._key,
+            replay=lambda _, outcome: self.classifier.logits(outcome["points"]),
+            warm_start=lambda rows, outcome: self._search(rows, outcome["points"]),
+            seed=self.options.seed,
+        )
+
+    def run(self) -> Adversarial:
+        """Run the chunks, and return the result."""
+        return self.result(Runner.current().map(self.job))
+
+    def task(self, rows: Tensor, warm_start: Tensor | None = None) -> Task:
+        """Build the task for some of the inputs."""
+        device = self.classifier.device
+        clean = self.threat.flatten(self.x[rows])
+        logits = self.clean.logits[rows].to(device)
+        return Task(
+            search=SearchModel(self.classifier),
+            goal=self.goal,
+            threat=self.threat,
+            best_so_far=BestSoFar(clean, self.method.strongest),
+            rows=torch.arange(len(rows), device=device),
+            clean=clean,
+            logits=logits,
+            label=self.labels[rows].to(device),
+            target=None if self.targets is None else self.targets[rows].to(device),
+            tolerance=margin_tolerance(logits, self.classifier.precision).to(clean),
+            key=self.keys[rows].to(device),
+            warm_start=clean[:, :0] if warm_start is None else self.threat.flatten(warm_start) - clean,
+        )
+
+    def result(self, outcomes: Iterable[Outcome]) -> Adversarial:
+        """Gather the chunks' outcomes."""
+        status = torch.where(self.clean.met, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
+        examples = self.x.clone()
+        predicted, confidence = self.clean.predicted.clone(), self.clean.confidence.clone()
+        queries = torch.ones_like(self.labels)
+        flags = {name: torch.zeros_like(self.clean.met) for name in ("no_gradient", "fell_back", "rejected")}
+        notes = self.classifier.notes
+        for rows, outcome in zip(self.parts, outcomes, strict=True):
+            found = {name: outcome[name].to(self.x.device) for name in SAVED}
+            won = found["success"]
+            status[rows[found["no_gradient"]]] = Status.NO_GRADIENT
+            status[rows[won]] = Status.FOUND
+            examples[rows[won]] = found["points"][won]
+            predicted[rows[won]] = found["predicted"][won]
+            confidence[rows[won]] = found["confidence"][won].to(confidence)
+            queries[rows] += found["queries"]
+            for name, flag in flags.items():
+                flag[rows] = found[name]
+            notes += [note for note in outcome["notes"] if note not in notes]
+        return Adversarial(
+            inputs=self.x,
+            examples=examples,
+            labels=self.labels if self.labelled else None,
+            targets=self.targets,
+            predicted=predicted,
+            confidence=confidence,
+            status=status,
+            queries=queries,
+            norm=self.method.measure,
+            no_gradient=flags["no_gradient"],
+            fell_back=flags["fell_back"],
+            rejected=flags["rejected"],
+            notes=notes,
+            settings=self.method.describe() | self.options.settings(),
+        )
+
+    def _search(self, rows: Tensor, earlier: Tensor | None = None) -> Outcome:
+        """Compute one chunk. `earlier` holds another run's points, which only warm-start the search."""
+        warm_start = earlier if self.warm_start is None else self.warm_start[rows]
+        search = JudgedSearch(self.classifier, self.method, self.options.references, self.options.fallback)
+        found = search.run(self.task(rows, warm_start))
+        found.points = self.threat.unflatten(found.points).to(self.x.dtype)
+        notes = self.classifier.as_stochastic().notes if found.stochastic.any() else []
+        if found.batch_dependent.any():
+            notes.append("The model's scores for some examples depend on the other inputs in their batch.")
+        return {name: getattr(found, name).cpu() for name in SAVED} | {"notes": notes}
+
+    def _key(self) -> tuple[Any, ...]:
+        references = self.options.references
+        data = self.x, self.labels, self.targets, self.warm_start, references and references.excerpt()
+        return self.classifier.fingerprint, self.method, self.options.settings(), self.options.fallback, data
 
 
-def _task(
-    net: OpenClassifier,
-    goal: Goal,
-    domain: Domain,
+def run_together(attacks: Sequence[PlannedAttack]) -> list[Adversarial]:
+    """Run independent attacks. Workers do not wait for each other between them."""
+    outcomes = Runner.current().map_together([planned.job for planned in attacks])
+    return [planned.result(found) for planned, found in zip(attacks, outcomes, strict=True)]
+
+
+def attack_again(
+    classifier: OpenClassifier,
+    result: Adversarial,
     method: Method,
-    x: Tensor,
-    hint: Tensor | None,
-    per_row: dict[str, Any],
-) -> Task:
-    clean = x.flatten(1).to(net.device, domain.dtype)
-    ledger, rows = Ledger(clean, method.measure, method.strongest), torch.arange(len(x), device=net.device)
-    earlier = clean[:, :0] if hint is None else hint.flatten(1).to(clean) - clean
-    placed: dict[str, Any] = {name: v if v is None else v.to(net.device) for name, v in per_row.items()}
-    task = Task(net, goal, domain, ledger, method.limit, rows, clean, hint=earlier, **placed)
-    if hint is not None:
-        task.evaluate(earlier)
-    return task
+    warm_start: Adversarial | None = None,
+    *,
+    fallback: bool = False,
+) -> Adversarial:
+    """Run another method on the inputs and goal of `result`, knowing the examples of `warm_start`."""
+    options = replace(AttackOptions.of(result), fallback=fallback)
+    examples = None if warm_start is None else warm_start.examples
+    return PlannedAttack(classifier, result.inputs, result.labels, method, options, examples).run()
 
 
-def _targets(target: Any, label: Tensor, classes: int, key: Tensor) -> Tensor | None:
+def chunk_rows(classifier: OpenClassifier) -> int:
+    """Return the most inputs that are attacked together."""
+    return max(classifier.batch_size, CHUNK_VALUES // classifier.sample[0].numel())
+
+
+def margin_tolerance(logits: Tensor, precision: float) -> Tensor:
+    """Return a margin for each row that is safely above rounding, which changes with batch size and layout."""
+    share = min(max(ROUNDING_UNITS * precision, LEAST_TOLERANCE), max(2 * precision, MOST_TOLERANCE))
+    return share * magnitude(logits)
+
+
+def _targets(target: Any, labels: Tensor, classes: int, keys: Tensor) -> Tensor | None:
     if target is None:
         return None
     if isinstance(target, str):
         if target != "random":
             raise AdvgeomError(f'target is {target!r}. Pass a class index, one per input, or "random".')
-        return (label + 1 + (noise.draw(key, 1, torch.float32)[:, 0] * (classes - 1)).long()) % classes
+        return (labels + 1 + (row_noise.draw(keys, 1, torch.float32)[:, 0] * (classes - 1)).long()) % classes
     target = as_tensor(target, "target")
-    target = target.expand(len(label)) if target.ndim == 0 else target
-    return as_labels(target, len(label), classes, "target").to(label.device, copy=True)
+    target = target.expand(len(labels)) if target.ndim == 0 else target
+    return as_labels(target, len(labels), classes, "target").to(labels.device, copy=True)
 
 
 def _storable(bound: Any) -> Tensor | float | None:
     if bound is None or isinstance(bound, int | float):
         return bound
     return as_tensor(bound, "bounds").cpu().clone()
-
-
-def _slack(logits: Tensor, net: OpenClassifier) -> Tensor:
-    """Safely above the error of a margin, which changes with batch size and layout.
-
-    The far larger spread of a random model gets less room, which would otherwise count as robustness.
-    """
-    relative = min(max(32 * net.precision, 1e-9), max(2 * net.precision, 1e-4))
-    return relative * magnitude(logits) + (8 if net.passes == 1 else 4) * net.noise
-
-
-def _confirm(net: OpenClassifier, task: Task) -> tuple[Tensor, Tensor]:
-    """Which of the ledger's examples meet the goal in a fresh pass through the user's own model."""
-    found, logits = task.found, task.logits.clone()
-    logits[found] = net.logits(task.ledger.best[found].view(-1, *task.domain.shape))
-    task.ledger.queries += found
-    return found & task.goal.met(logits, task.label, task.rival), logits

@@ -7,10 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, State, iterate, require_norm
-from advgeom.attacks.ray import search_ray
 from advgeom.attacks.task import Task
-from advgeom.core.synchronisation import possibly
+from advgeom.core.synchronisation import may_have_any
 from advgeom.core.validation import require_count, require_positive
 
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # of the window's area, by share of the run
@@ -58,7 +58,7 @@ class ShrinkingSquare(Method):
 
     def run(self, task: Task) -> None:
         iterate(self, task)
-        search_ray(task, task.best)
+        search_line(task, task.best)
 
     def start(self, task: Task) -> State:
         features = task.clean.shape[1]
@@ -69,20 +69,22 @@ class ShrinkingSquare(Method):
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
         met = _try_window(task, state, self.norm, index, self.steps)
-        best = task.ledger.score[task.rows, None]
+        best = task.best_score[:, None]
         below = (best.floor() - 1).minimum((0.95 * best).floor()) if self.norm == 0 else 0.95 * best
         budget = (2 * state.budget).minimum(below) if index % max(1, self.steps // 100) == 0 else state.budget
         budget = budget.minimum(below).clamp_max(task.clean.shape[1] * (1e4 * task.scale if self.norm else 1))
         moved = budget != state.budget
-        if possibly(moved):
-            state.change = _fit(task, state.change, self.norm, budget).where(moved, state.change)
+        if may_have_any(moved):
+            state.perturbation = _fit(task, state.perturbation, self.norm, budget).where(
+                moved, state.perturbation
+            )
             state.budget, state.value = budget, state.value.masked_fill(moved[:, 0], -math.inf)
         return index == self.steps or met & (budget[:, 0] <= 0)
 
 
 def _layout(task: Task) -> tuple[int, ...]:
     """One input's shape as (channels, *axes)."""
-    shape = task.domain.shape
+    shape = task.threat.layout
     return shape if len(shape) > 1 else (1, *shape)
 
 
@@ -90,22 +92,24 @@ def _begin(task: Task, norm: float, budget: Tensor) -> State:
     """Stripes along the last axis, as published; for L0, scattered values."""
     channels, *axes = _layout(task)
     if norm == 0:
-        change = (task.uniform(task.clean.shape[1]) - 0.5) * task.scale
+        perturbation = (task.uniform(task.clean.shape[1]) - 0.5) * task.scale
     else:
         stripes = (task.uniform(channels * axes[-1]) - 0.5).sign().view(len(task), channels, 1, -1)
-        change = stripes.expand(-1, -1, math.prod(axes[:-1]), -1).flatten(1)
-    return State(change=_fit(task, change, norm, budget), budget=budget, value=budget[:, 0] - math.inf)
+        perturbation = stripes.expand(-1, -1, math.prod(axes[:-1]), -1).flatten(1)
+    return State(
+        perturbation=_fit(task, perturbation, norm, budget), budget=budget, value=budget[:, 0] - math.inf
+    )
 
 
-def _fit(task: Task, change: Tensor, norm: float, budget: Tensor) -> Tensor:
-    """`change` at the full budget. For L0: its largest pixels, with ties and additions drawn at random."""
+def _fit(task: Task, perturbation: Tensor, norm: float, budget: Tensor) -> Tensor:
+    """`perturbation` at the full budget. For L0: its largest pixels, with ties and additions drawn at random."""
     if norm == math.inf:
-        return change.sign() * budget
+        return perturbation.sign() * budget
     if norm != 0:
-        change = change.clamp(*task.box)
-        return change * (budget / task.domain.size(change, norm)[:, None]).nan_to_num(0, 0)
-    chance = task.uniform(change.shape[1]).view(len(task), task.domain.channels, -1)
-    pixels = change.view_as(chance).clamp(*(side.view_as(chance) for side in task.finite_box))
+        perturbation = perturbation.clamp(*task.box)
+        return perturbation * (budget / task.threat.distance(perturbation, norm)[:, None]).nan_to_num(0, 0)
+    chance = task.uniform(perturbation.shape[1]).view(len(task), task.threat.channels, -1)
+    pixels = perturbation.view_as(chance).clamp(*(side.view_as(chance) for side in task.finite_box))
     order = (pixels.abs().sum(1) / task.scale + 1e-3 * chance[:, 0]).argsort(descending=True).argsort()
     fresh = (chance.flip(2) - 0.5).sign() * task.scale[..., None]
     return (pixels.where(pixels.any(1, keepdim=True), fresh) * (order < budget)[:, None]).flatten(1)
@@ -125,37 +129,37 @@ def _window(task: Task, corner: Tensor, share: float) -> Tensor:
 
 
 def _try_window(task: Task, state: State, norm: float, index: int, steps: int) -> Tensor:
-    """Propose one change per row, and keep it unless the margin falls. Returns where it met the goal."""
+    """Propose one perturbation per row, and keep it unless the margin falls. Returns where it met the goal."""
     channels, *axes = _layout(task)
     draws = task.uniform(channels + 2 * len(axes), index + 1)
     signs, here, there = draws.split([channels, len(axes), len(axes)], 1)
     share = 0.0 if norm == 0 else 0.8 / 2 ** bisect.bisect_left(HALVINGS, index / steps)
-    change, window = state.change.view(len(task), channels, *axes), _window(task, here, share)
+    perturbation, window = state.perturbation.view(len(task), channels, *axes), _window(task, here, share)
     spread = (len(task), -1, *[1] * len(axes))
     signs = (signs - 0.5).sign().view(spread)
     if norm == math.inf:
         values = signs * state.budget.view(spread)
-        proposal = values.where(window, change)
-        idle = (proposal == change).flatten(1).all(1)
-        proposal = (values * (1 - 2 * idle.view(spread))).where(window, change).flatten(1)
+        proposal = values.where(window, perturbation)
+        idle = (proposal == perturbation).flatten(1).all(1)
+        proposal = (values * (1 - 2 * idle.view(spread))).where(window, perturbation).flatten(1)
     elif norm == 0:  # a random changed pixel gives way to the new one
-        pixels = state.change.view(len(task), task.domain.channels, -1)
+        pixels = state.perturbation.view(len(task), task.threat.channels, -1)
         rank = pixels.any(1).cumsum(1)
         kept = rank != (there[:, :1] * rank[:, -1:]).floor() + 1
-        room = (pixels * kept[:, None]).view_as(change)
+        room = (pixels * kept[:, None]).view_as(perturbation)
         proposal = (signs * task.scale.view(spread)).where(window, room).flatten(1)
     else:
-        emptied = change.masked_fill(_window(task, there, share), 0)
+        emptied = perturbation.masked_fill(_window(task, there, share), 0)
         level = (
-            (change - emptied)
+            (perturbation - emptied)
             .flatten(1)
             .abs()
             .amax(1)
-            .maximum(state.budget[:, 0] / change[0].numel() ** (1 / norm))
+            .maximum(state.budget[:, 0] / perturbation[0].numel() ** (1 / norm))
         )
         proposal = _fit(task, (emptied + window * signs * level.view(spread)).flatten(1), norm, state.budget)
-    proposal = proposal.where(state.value.isfinite()[:, None] | (index % 2 == 1), state.change)
+    proposal = proposal.where(state.value.isfinite()[:, None] | (index % 2 == 1), state.perturbation)
     now = task.evaluate(proposal.clamp(*task.box))
-    state.change = proposal.where((now.value >= state.value)[:, None], state.change)
+    state.perturbation = proposal.where((now.value >= state.value)[:, None], state.perturbation)
     state.value = now.value.maximum(state.value)
     return now.met

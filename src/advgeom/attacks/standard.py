@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from advgeom.attacks.apgd import APGD
+from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, require_norm
 from advgeom.attacks.minimal import Minimal
-from advgeom.attacks.ray import search_ray
 from advgeom.attacks.square import Square
 from advgeom.attacks.task import Task
 from advgeom.core.validation import require_positive
@@ -32,6 +32,6 @@ class Standard(Method):
         if self.budget > 0:
             APGD(self.budget, norm=self.norm).run(task)
             if len(left := task[~task.found]):
-                search_ray(left, Minimal(self.norm, effort=2).race(left).change, steps=6)
+                search_line(left, Minimal(self.norm, effort=2).race(left).perturbation, growths=6)
             APGD(self.budget, norm=self.norm, loss="dlr").run(task)
             Square(self.budget, norm=self.norm).run(task)

@@ -1,68 +1,33 @@
-"""Attacks that do not rely on the model's own gradient, for when it misleads."""
+"""Attacks that do not rely on the model's own gradient, for when it is masked."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
+from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method
 from advgeom.attacks.minimal import Minimal
-from advgeom.attacks.ray import search_ray
 from advgeom.attacks.result import Adversarial
-from advgeom.attacks.run import search
+from advgeom.attacks.run import attack_again
 from advgeom.attacks.square import ShrinkingSquare, Square
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import Classifier, OpenClassifier, open_classifier
 from advgeom.models.outputs import Selector
 
 
 @dataclass(frozen=True)
 class Transfer(Method):
-    """Search along the changes that fooled another model, which arrive as the task's hint."""
+    """Search along the perturbations that fooled another model, which arrive as the task's warm start."""
 
     norm: float
     budget: float
 
     def run(self, task: Task) -> None:
-        search_ray(task, task.hint)
-
-
-@dataclass(frozen=True)
-class Noise(Method):
-    """Random signs, as large in Linf as `share` of the best example so far."""
-
-    share: float
-    draws: int
-    norm: float = math.inf
-
-    def run(self, task: Task) -> None:
-        radius = self.share * task.best.abs().amax(1, keepdim=True)
-        for draw in range(self.draws):
-            task.evaluate(radius * task.normal(task.clean.shape[1], draw).sign())
-
-
-def again(
-    net: OpenClassifier, adv: Adversarial, method: Method, hint: Adversarial | None = None
-) -> Adversarial:
-    """Run another method on the inputs and goal of `adv`, knowing its examples or those of `hint`."""
-    options: dict[str, Any] = {
-        k: adv.settings[k] for k in ("confidence", "temperature", "bounds", "levels", "seed")
-    }
-    examples = None if hint is None else hint.examples
-    return search(net, adv.inputs, adv.labels, method, target=adv.targets, hint=examples, **options)
-
-
-def from_twin(
-    net: OpenClassifier, twin: Model, adv: Adversarial, output: Selector, effort: float = 1
-) -> Adversarial:
-    """The nearest examples for `net` in the directions that fool `twin`."""
-    with open_classifier(twin, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
-        hint = again(other, adv, Minimal(adv.norm, effort=effort))
-    return again(net, adv, Transfer(adv.norm, _budget(adv)), hint)
+        search_line(task, task.warm_start)
 
 
 def transfer(
@@ -72,15 +37,33 @@ def transfer(
     batch_size: int | None = None,
     output: Selector = None,
 ) -> Adversarial:
-    """Per input, the nearest of `adv` and of what fools `model` along the changes that `others` made.
+    """Search a model along the perturbations that fooled other models.
 
-    `others` are attacks on other models, from the same inputs.
+    Parameters
+    ----------
+    model, batch_size, output
+        As in `attack`.
+    adv
+        An attack on `model`, which gives the goal, bounds, levels and any budget.
+    others
+        Attacks on other models, from the same inputs.
+
+    Returns
+    -------
+    Adversarial
+        For each input, the nearest of its example in `adv` and of those found here.
+
+    Raises
+    ------
+    AdvgeomError
+        If the results come from different inputs.
     """
     if not all(torch.equal(other.inputs, adv.inputs) for other in others):
         raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
-    seed, method = adv.settings["seed"], Transfer(adv.norm, _budget(adv))
-    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
-        return _improved(adv, [again(net, adv, method, other) for other in others])
+    method = Transfer(adv.norm, adv.budget)
+    seed = adv.settings["seed"]
+    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as classifier:
+        return improved(adv, [attack_again(classifier, adv, method, other) for other in others])
 
 
 def strengthen(
@@ -92,25 +75,50 @@ def strengthen(
     batch_size: int | None = None,
     output: Selector = None,
 ) -> Adversarial:
-    """Per input, the nearest of `adv`, a gradient-free search of `steps` queries, and transfer from `twin`.
+    """Improve an attack's result by a gradient-free search, and by transfer from a similar model.
 
-    The goal, bounds, levels and any budget are those of `adv`.
+    Parameters
+    ----------
+    model, batch_size, output
+        As in `attack`.
+    adv
+        An attack on `model`, which gives the goal, bounds, levels and any budget.
+    twin
+        A similar model with sound gradients, from which examples are transferred.
+    steps
+        The queries per input of the gradient-free search.
+
+    Returns
+    -------
+    Adversarial
+        For each input, the nearest of its example in `adv` and of those found here.
+
+    Raises
+    ------
+    AdvgeomError
+        If `steps` is no positive whole number.
     """
     require_count("steps", steps)
-    seed, budget = adv.settings["seed"], _budget(adv)
-    method = (
-        ShrinkingSquare(adv.norm, steps) if budget == math.inf else Square(budget, norm=adv.norm, steps=steps)
-    )
-    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as net:
+    unbounded = adv.budget == math.inf
+    method = ShrinkingSquare(adv.norm, steps) if unbounded else Square(adv.budget, norm=adv.norm, steps=steps)
+    seed = adv.settings["seed"]
+    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as classifier:
         if twin is not None:
-            adv = _improved(adv, [from_twin(net, twin, adv, output)])
-        adv = _improved(adv, [again(net, adv, method, adv)])
+            adv = improved(adv, [transfer_from(twin, classifier, adv)])
+        adv = improved(adv, [attack_again(classifier, adv, method, adv, fallback=True)])
     return replace(adv, settings={**adv.settings, "strengthened": True})
 
 
-def _budget(adv: Adversarial) -> float:
-    return adv.settings.get("budget", math.inf)
+def transfer_from(
+    source: Model, classifier: OpenClassifier, adv: Adversarial, effort: float = 1
+) -> Adversarial:
+    """Find the nearest examples for `classifier` in the directions that fool `source`."""
+    output = None if isinstance(source, Classifier) else classifier.output
+    with open_classifier(source, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
+        theirs = attack_again(other, adv, Minimal(adv.norm, effort=effort))
+    return attack_again(classifier, adv, Transfer(adv.norm, adv.budget), theirs)
 
 
-def _improved(adv: Adversarial, attempts: list[Adversarial]) -> Adversarial:
+def improved(adv: Adversarial, attempts: list[Adversarial]) -> Adversarial:
+    """Merge further attempts into a result, keeping the nearest examples and adding up the queries."""
     return replace(adv.nearest(*attempts), queries=adv.queries + sum(attempt.queries for attempt in attempts))

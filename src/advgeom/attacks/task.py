@@ -1,4 +1,4 @@
-"""The rows under attack. Every pass through the model goes through here and is booked."""
+"""The rows under attack. Every pass of a search goes through `Task.evaluate`, which keeps the best."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,66 +8,80 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from advgeom.attacks import noise
-from advgeom.attacks.domain import Domain
+from advgeom.attacks import row_noise
+from advgeom.attacks.best_so_far import BestSoFar
 from advgeom.attacks.goal import Goal, Loss
-from advgeom.core.synchronisation import at_hand, possibly
-from advgeom.models.classifier import OpenClassifier
+from advgeom.attacks.search import SearchModel
+from advgeom.threat import ThreatModel
 
-PER_ROW = ("rows", "clean", "logits", "label", "rival", "slack", "key", "hint", "live")
-
-
-class Ledger:
-    """Per input: the best example so far, its score (lower is better), and what it cost."""
-
-    def __init__(self, clean: Tensor, norm: float, strongest: bool) -> None:
-        self.norm, self.strongest = norm, strongest
-        self.best = clean.clone()
-        self.score = clean.new_full((len(clean),), math.inf)
-        self.queries = torch.zeros_like(self.score, dtype=torch.int64)
-        self.slope = torch.full_like(self.score, -1)  # the largest gradient seen; -1 if none was asked for
-
-    def offer(self, rows: Tensor, points: Tensor, scores: Tensor) -> None:
-        """Keep the points that beat their input's best. Of several for one input, the first best wins."""
-        lowest = self.score.scatter_reduce(0, rows, scores, "amin")
-        wins = (scores == lowest[rows]) & (scores < self.score[rows])
-        order = torch.arange(len(rows), device=rows.device).masked_fill_(~wins, len(rows))
-        first = torch.full_like(self.queries, len(rows)).scatter_reduce_(0, rows, order, "amin")
-        if at_hand(rows.device):
-            improved = (first < len(rows)).nonzero()[:, 0]
-            self.best.index_copy_(0, improved, points.index_select(0, first[improved]))
-        else:
-            self.best = points[first % len(rows)].where((first < len(rows))[:, None], self.best)
-        self.score = lowest
+PER_ROW = ("rows", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
+MISSING_BOUND = 10  # times an input's largest value: the reach of methods that need a finite box
 
 
-class Pass(NamedTuple):
-    """What one pass through the model showed."""
+class Evaluation(NamedTuple):
+    """What the model showed at one point per row.
 
-    change: Tensor  # what was really tried, after clipping and rounding
+    Attributes
+    ----------
+    perturbation
+        What was really tried, after clipping and rounding.
+    met
+        Whether the point is a candidate: it meets the goal by a safe margin, within the budget.
+    value
+        The loss, which by default is the margin toward the goal.
+    gradient
+        The loss's gradient, with zeros in place of NaN. It has no columns unless it was asked for.
+    """
+
+    perturbation: Tensor
     met: Tensor
-    value: Tensor  # of the loss
-    gradient: Tensor  # of the loss, finite; empty unless asked for
+    value: Tensor
+    gradient: Tensor
 
 
 @dataclass(frozen=True)
 class Task:
-    """Some rows of an attack. One input may fill several rows, as when it is aimed at several rivals."""
+    """Some rows of an attack. One input may fill several rows, as when it is aimed at several classes.
 
-    model: OpenClassifier
+    Attributes
+    ----------
+    search
+        Where logits and gradients come from.
+    goal, threat
+        What counts as a success, and which perturbations are allowed.
+    best_so_far
+        What has been found for each input. All tasks that are derived from this one share it.
+    rows
+        Each row's input, as an index into `best_so_far`.
+    clean
+        The inputs, as (rows, features).
+    logits, label
+        Their logits and true classes.
+    target
+        The class that each row's loss favours, or None for the strongest wrong class.
+    tolerance
+        The margin that a candidate needs, so that the rounding of another batch size cannot undo it.
+    key
+        Each row's source of random numbers.
+    warm_start
+        Perturbations from an earlier attack. It has no columns if there was none.
+    live
+        False in rows that have finished but have not been dropped yet, for which nothing is recorded.
+    """
+
+    search: SearchModel
     goal: Goal
-    domain: Domain
-    ledger: Ledger
-    budget: float  # larger perturbations are no success
-    rows: Tensor  # each row's place in the ledger
-    clean: Tensor  # (rows, features)
-    logits: Tensor  # of the clean inputs
+    threat: ThreatModel
+    best_so_far: BestSoFar
+    rows: Tensor
+    clean: Tensor
+    logits: Tensor
     label: Tensor
-    rival: Tensor | None
-    slack: Tensor  # a margin that neither another batch size nor the model's own noise will undo
+    target: Tensor | None
+    tolerance: Tensor
     key: Tensor
-    hint: Tensor  # changes from an earlier attack; no columns if there was none
-    live: Tensor | None = None  # false in rows that have finished but are not dropped yet: nothing is booked
+    warm_start: Tensor
+    live: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,97 +94,163 @@ class Task:
 
     @cached_property
     def box(self) -> tuple[Tensor, Tensor]:
-        """The least and greatest change of each feature, under the bounds and an Linf budget."""
-        if self.ledger.norm == math.inf and self.budget < math.inf:
-            return self.domain.inside(self.clean, -float(self.budget)), self.domain.inside(
-                self.clean, self.budget
-            )
-        return self.domain.lower - self.clean, self.domain.upper - self.clean
+        """The least and greatest perturbation of each feature, under the bounds and an Linf budget."""
+        return self.threat.box(self.clean)
 
     @cached_property
     def scale(self) -> Tensor:
-        """(rows, 1): the width of the bounds, or without bounds the size of the row's values."""
-        if self.domain.bounded:
-            return self.clean.new_full((len(self), 1), self.domain.width)
+        """The width of the bounds, or without bounds the size of each row's values, as (rows, 1)."""
+        if self.threat.bounded:
+            return self.clean.new_full((len(self), 1), self.threat.width)
         own = self.clean.abs().amax(1, keepdim=True)
         return own.where(own > 0, 1)
 
     @cached_property
     def finite_box(self) -> tuple[Tensor, Tensor]:
-        """As `box`, with ten times the scale in place of a missing bound."""
-        if self.domain.bounded:
+        """The same as `box`, with a multiple of `scale` in place of a missing bound."""
+        if self.threat.bounded:
             return self.box
         low, high = self.box
-        return low.where(low.isfinite(), -10 * self.scale), high.where(high.isfinite(), 10 * self.scale)
+        reach = MISSING_BOUND * self.scale
+        return low.where(low.isfinite(), -reach), high.where(high.isfinite(), reach)
 
     @property
     def clean_margin(self) -> Tensor:
-        return self.goal.margin(self.logits, self.label, self.rival).to(self.clean)
+        """The margin of each clean input, which is negative."""
+        return self.goal.margin(self.logits, self.label, self.target).to(self.clean)
+
+    @property
+    def best_score(self) -> Tensor:
+        """The distance of each row's best candidate, or infinity if it has none."""
+        return self.best_so_far.scores[self.rows]
 
     @property
     def found(self) -> Tensor:
-        return self.ledger.score[self.rows] < math.inf
+        """Whether each row's input has a candidate."""
+        return self.best_score < math.inf
 
     @property
     def best(self) -> Tensor:
-        """The best change so far; zero where there is none."""
-        return self.ledger.best[self.rows] - self.clean
+        """The perturbation of each row's best candidate, or zeros if it has none."""
+        return self.best_so_far.candidates[self.rows] - self.clean
 
     def repeat(self, times: int) -> "Task":
-        """Each row several times over."""
+        """Return a task with each row several times over."""
         return self[torch.arange(len(self), device=self.rows.device).repeat_interleave(times)]
 
-    def aim(self, rival: Tensor | None) -> "Task":
-        """The same rows, with losses that favour these classes. The goal stays as it is."""
-        return replace(self, rival=rival)
+    def aim(self, target: Tensor | None) -> "Task":
+        """Return the same rows with losses that favour these classes. The goal stays as it is."""
+        return replace(self, target=target)
+
+    def within(self, budget: float) -> "Task":
+        """Return the same rows under another budget."""
+        return replace(self, threat=replace(self.threat, budget=budget))
 
     def fork(self, branch: Tensor | int) -> "Task":
-        """The same rows with other random numbers."""
-        return replace(self, key=noise.fork(self.key, branch))
+        """Return the same rows with other random numbers."""
+        return replace(self, key=row_noise.fork(self.key, branch))
+
+    def afresh(self) -> "Task":
+        """Return the same rows as inputs of their own, for which nothing has been found yet."""
+        rows = torch.arange(len(self), device=self.rows.device)
+        return replace(self, rows=rows, best_so_far=BestSoFar(self.clean, self.best_so_far.strongest))
 
     def uniform(self, count: int, draw: int = 0) -> Tensor:
-        return noise.draw(noise.fork(self.key, draw), count, self.clean.dtype)
+        """Return `count` numbers in (0, 1) per row. The same `draw` gives the same numbers."""
+        return row_noise.draw(row_noise.fork(self.key, draw), count, self.clean.dtype)
 
     def normal(self, count: int, draw: int = 0) -> Tensor:
-        return noise.draw(noise.fork(self.key, draw), count, self.clean.dtype, normal=True)
+        """Return `count` standard normal numbers per row. The same `draw` gives the same numbers."""
+        return row_noise.draw(row_noise.fork(self.key, draw), count, self.clean.dtype, normal=True)
 
-    def evaluate(self, change: Tensor, loss: Loss = Goal.margin, *, gradient: bool = False) -> Pass:
-        """Run the model on clean + change, and book the cost and any better example."""
-        ledger, domain = self.ledger, self.domain
-        if self.budget < math.inf and domain.coarse:
-            point = domain.snap_within(self.clean, change, ledger.norm, self.budget)
-        else:
-            point = domain.snap(self.clean, change)
-        parts = list(self.model.batches.map(lambda part: self._pass(point, part, loss, gradient), len(self)))
-        logits, value, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        ledger.queries.index_add_(0, self.rows, self._booked(torch.ones_like(self.rows), 0))
+    def project(self, perturbation: Tensor) -> Tensor:
+        """Bring perturbations into the bounds and the budget."""
+        return self.threat.project(perturbation, self.box)
+
+    def evaluate(
+        self, perturbation: Tensor, loss: Loss = Goal.margin, *, gradient: bool = False
+    ) -> Evaluation:
+        """Run the model on each row's perturbed input, count the query, and keep any better candidate.
+
+        Parameters
+        ----------
+        perturbation
+            One flat row for each of this task's. It is clipped to the bounds and rounded to the levels.
+        loss
+            `Goal.margin`, `Goal.cross_entropy` or `Goal.dlr`.
+        gradient
+            Whether to differentiate the loss.
+        """
+        point = self.threat.apply(self.clean, perturbation)
+        margin, value, slope = self._pooled_passes(point, loss, gradient)
+        queries = torch.full_like(self.rows, self.search.draws)
+        self.best_so_far.queries.index_add_(0, self.rows, self._if_live(queries, 0))
         if gradient:
-            steepness = torch.linalg.vector_norm(slope.nan_to_num_(0, 0, 0), dim=1)
-            ledger.slope.scatter_reduce_(0, self.rows, self._booked(steepness, -1), "amax")
-        judged = self.rival if self.goal.targeted else None
-        same = loss is Goal.margin and judged is self.rival
-        margin = value if same else self.goal.margin(logits, self.label, judged)
-        met, change = margin > self.slack, point - self.clean
-        if possibly(met):
-            size = domain.size(change, ledger.norm)
-            met &= size <= self.budget + domain.tolerance
-            if ledger.norm == 0:  # among equally sparse examples, prefer the fainter
-                size = size + domain.size(change, 2).atan() / 4
-            score = -value.to(size) if ledger.strongest else size
-            ledger.offer(self.rows, point, self._booked(score.masked_fill(~met, math.inf), math.inf))
-        return Pass(change, met, value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf), slope)
+            steepness = self._if_live(torch.linalg.vector_norm(slope, dim=1), -1)
+            self.best_so_far.steepest.scatter_reduce_(0, self.rows, steepness, "amax")
+        tried = point - self.clean
+        value = value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
+        met = self._record(point, tried, margin.to(point.dtype), value)
+        return Evaluation(tried, met, value, slope)
 
-    def _booked(self, values: Tensor, neutral: float) -> Tensor:
+    def _record(self, point: Tensor, perturbation: Tensor, margin: Tensor, value: Tensor) -> Tensor:
+        """Offer each point as a candidate or as a near miss, and return which are candidates."""
+        distance = self.threat.distance(perturbation)
+        allowed = self.threat.within(distance)
+        met = (margin > self.tolerance) & allowed
+        if self.threat.norm == 0:  # among equally sparse candidates, prefer the fainter
+            distance = distance + self.threat.distance(perturbation, 2).atan() / 4
+        shortfall = -margin.nan_to_num(-math.inf, math.inf, -math.inf)
+        if self.threat.budget == math.inf:  # of the points that only just meet the goal, prefer the nearest
+            shortfall = shortfall.where(shortfall > 0, -1 / distance)
+        score = (-value if self.best_so_far.strongest else distance).where(met, shortfall)
+        self.best_so_far.offer(self.rows, point, self._if_live(score.where(allowed, math.inf), math.inf), met)
+        return met
+
+    def _if_live(self, values: Tensor, neutral: float) -> Tensor:
         return values if self.live is None else values.masked_fill(~self.live, neutral)
 
-    def _pass(self, point: Tensor, part: slice, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
-        x, label, rival = point[part].view(-1, *self.domain.shape), self.label[part], _part(self.rival, part)
-        if not gradient:
-            logits = self.model(x)
-            return logits, loss(self.goal, logits, label, rival), point[part, :0]
-        logits, value, slope = self.model.gradient(x, lambda logits: loss(self.goal, logits, label, rival))
-        return logits, value, slope.flatten(1).contiguous()
+    def _pooled_passes(self, point: Tensor, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the goal's margin, the loss and its gradient, pooled over a stochastic model's draws.
 
+        Draws run one after another, so memory does not grow with their number. The margin is the one
+        that the required share of them reaches.
+        """
+        margin, value, slope = self._one_pass(point, loss, gradient)
+        if (draws := self.search.draws) == 1:
+            return margin, value, slope
+        margins, values = [margin], [value]
+        for _ in range(draws - 1):
+            margin, value, more = self._one_pass(point, loss, gradient)
+            margins.append(margin)
+            values.append(value)
+            slope += more
+        rank = draws + 1 - math.ceil(self.search.fooled_share * draws)
+        margin = torch.stack(margins).kthvalue(rank, 0).values
+        stacked = torch.stack(values)
+        return (
+            margin,
+            stacked.kthvalue(rank, 0).values if loss is Goal.margin else stacked.mean(0),
+            slope / draws,
+        )
 
-def _part(values: Tensor | None, part: slice) -> Tensor | None:
-    return None if values is None else values[part]
+    def _one_pass(self, point: Tensor, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        def run(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            x = self.threat.unflatten(point[rows])
+            target = None if self.target is None else self.target[rows]
+
+            def row_losses(logits: Tensor) -> Tensor:
+                return loss(self.goal, logits, self.label[rows], target)
+
+            if not gradient:
+                logits = self.search.logits(x)
+                return logits, row_losses(logits), point[rows, :0]
+            logits, value, slope = self.search.gradient(x, row_losses)
+            return logits, value, self.threat.flatten(slope).contiguous().nan_to_num_(0, 0, 0)
+
+        parts = list(self.search.classifier.batches.map(run, len(self)))
+        logits, value, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        goal_target = self.target if self.goal.targeted else None
+        if loss is Goal.margin and goal_target is self.target:
+            return value, value, slope
+        return self.goal.margin(logits, self.label, goal_target), value, slope

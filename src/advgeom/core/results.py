@@ -2,11 +2,12 @@
 
 import html
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from pathlib import Path
 from pkgutil import walk_packages
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import safetensors.torch
@@ -78,13 +79,16 @@ class Result:
         return f"<table><caption>{type(self).__name__}</caption>{cells}</table>"
 
 
-Flat = TypeVar("Flat", bound=Result)
+class RowResult(Result):
+    """A result whose tensors all have one row per input, so that it can be indexed like a tensor."""
 
-
-def only(result: Flat, rows: Tensor | slice) -> Flat:
-    """Some rows of a result whose tensors all have one row per item."""
-    chosen: dict[str, Any] = {name: v[rows] for name, v in vars(result).items() if isinstance(v, Tensor)}
-    return replace(result, **chosen)
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """Select some inputs. A single index gives a result with one row."""
+        rows = index if isinstance(index, slice) else torch.atleast_1d(torch.as_tensor(index))
+        rows = rows.long() if isinstance(rows, Tensor) and not rows.numel() else rows
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        chosen: dict[str, Any] = {name: v[rows] for name, v in values.items() if isinstance(v, Tensor)}
+        return replace(self, **chosen)
 
 
 def load(path: PathLike) -> Any:

@@ -40,3 +40,12 @@ def seeded(seed: int) -> Iterator[None]:
         restore.callback(np.random.set_state, np.random.get_state())
         np.random.seed(seed % 2**32)
         yield
+
+
+def generator_states() -> tuple[object, ...]:
+    """Return the states of the generators that `seeded` covers. They change if anything draws from them."""
+    tensors = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        tensors.append(torch.cuda.get_rng_state())
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position, *(t.numpy().tobytes() for t in tensors)

@@ -1,24 +1,25 @@
-"""When the host may look at a tensor.
+"""Avoiding host synchronisation.
 
-On the CPU that is free, and tells which work can be skipped. On a GPU the host would wait for every queued
-operation, so there a step does all its work unseen, and the loop looks only now and then.
+Reading a tensor's values is free on the CPU, and tells which work can be skipped. On a GPU the host would
+wait for every queued operation. So there a step does all its work, and the attack loop reads only now and then.
 """
 
 import torch
 from torch import Tensor
 
-AT_HAND = {"cpu"}
+FREE_TO_READ = {"cpu"}  # the kinds of device on which reading a value makes nothing wait
 
 
-def at_hand(device: torch.device) -> bool:
-    return device.type in AT_HAND
+def free_to_read(device: torch.device) -> bool:
+    """Say whether the host can read a tensor on this device without synchronising."""
+    return device.type in FREE_TO_READ
 
 
-def possibly(mask: Tensor) -> bool:
-    """False only if nothing in `mask` is set, and that can be known without waiting."""
-    return not at_hand(mask.device) or bool(mask.any())
+def may_have_any(mask: Tensor) -> bool:
+    """Return False only if nothing in `mask` is set, and that can be known without synchronising."""
+    return not free_to_read(mask.device) or bool(mask.any())
 
 
-def next_look(steps: int) -> int:
-    """The step after which to look again. Finished rows then waste at most a quarter of the passes so far."""
-    return steps + min(max(4, steps // 4), 64)
+def all_set(mask: Tensor) -> bool:
+    """Return True only if all of `mask` is set, and that can be known without synchronising."""
+    return free_to_read(mask.device) and bool(mask.all())

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.core.errors import AdvgeomError, NearChanceWarning
 
 Bounds = tuple[Any, Any] | None
 
@@ -141,4 +141,4 @@ def near_chance(predicted: Tensor, labels: Tensor, classes: int) -> str | None:
 def warn_near_chance(predicted: Tensor, labels: Tensor, classes: int) -> None:
     """Warn the caller of a public function if `near_chance` has something to say."""
     if message := near_chance(predicted, labels, classes):
-        warnings.warn(message, AdvgeomWarning, stacklevel=3)
+        warnings.warn(message, NearChanceWarning, stacklevel=3)

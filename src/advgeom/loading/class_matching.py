@@ -17,7 +17,8 @@ from advgeom.data.dataset import renumbered, used_classes, with_notes
 from advgeom.data.labels import case_sensitive, class_orders, listing
 from advgeom.loading.model_fit import accuracy, clearly_better, draw_sample
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, decide
+from advgeom.models.classifier import OpenClassifier
+from advgeom.models.outputs import decide
 from advgeom.models.preprocessing import preparation, root
 
 Names = Sequence[str] | str | PathLike[str] | None

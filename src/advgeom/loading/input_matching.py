@@ -15,7 +15,8 @@ from advgeom.data.dataset import as_pixels, with_inputs, with_notes
 from advgeom.data.folders import GRAY_NOTE
 from advgeom.loading.model_fit import accuracy, clearly_better, draw_sample
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, decide
+from advgeom.models.classifier import OpenClassifier
+from advgeom.models.outputs import decide
 from advgeom.models.preprocessing import gray_to_colour, preparation
 
 Opener = Callable[[Model, Tensor], AbstractContextManager[OpenClassifier]]

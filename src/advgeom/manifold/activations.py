@@ -14,7 +14,7 @@ from advgeom.manifold.reference import Reference
 from advgeom.models.borrowing import owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import Layer, visit
-from advgeom.models.optimised_copy import accelerated, turns
+from advgeom.models.optimised_copy import optimised_copy, prefers_channels_last
 from advgeom.runtime.hashing import digest, installation
 from advgeom.runtime.runner import Job, Runner
 
@@ -34,8 +34,8 @@ class Activations:
         self, net: OpenClassifier, reference: Reference, layers: Sequence[Layer], dtype: torch.dtype
     ) -> None:
         self.net, self.reference, self.dtype = net, reference, dtype
-        self.fast = accelerated(net, layers)
-        self.turned = self.fast is not net and turns(net)
+        self.fast = optimised_copy(net, layers)
+        self.turned = self.fast is not net and prefers_channels_last(net)
         self.key = reference.key, dtype, self.fast is net, net.batch_size
         self.costs = self._costs(layers)
         self.kept: dict[Layer, Kept] = {}
@@ -56,7 +56,7 @@ class Activations:
             or self.net.device.type != "cpu"
         ):
             return
-        if self.net.varying(self.net.sample).any():  # a random model has no activations to keep
+        if self.net.stochastic:  # a random model has no activations to keep
             return
         dear = [layer for layer, cost in costs.items() if cost >= DEAR_VALUE * width(layer)]
         dear.sort(key=lambda layer: width(layer) / costs[layer])

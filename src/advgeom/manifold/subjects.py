@@ -9,7 +9,8 @@ from torch import Tensor
 from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_inputs, as_labels
-from advgeom.models.classifier import OpenClassifier, decide
+from advgeom.models.classifier import OpenClassifier
+from advgeom.models.outputs import decide
 from advgeom.threat.norms import channels
 
 
@@ -62,7 +63,7 @@ def gather(net: OpenClassifier, value: Any, labels: Any, clean: Any, rubbish: bo
             "Examples need either labels= with their original classes, or rubbish=True if they have none."
         )
     examples = _like(net, value, "examples")
-    predicted = decide(net.classify(examples))
+    predicted = decide(net.logits(examples))
     if labels is None:
         traced, clean = torch.ones(len(examples), dtype=torch.bool) if found is None else found, None
     else:

@@ -18,9 +18,9 @@ from advgeom.manifold.result import MEASURES, Trace
 from advgeom.manifold.search import working_type
 from advgeom.manifold.subjects import Subjects, gather
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, decide, open_classifier
+from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.layers import Layer, list_layers
-from advgeom.models.outputs import Selector
+from advgeom.models.outputs import Selector, decide
 
 IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
 
@@ -63,13 +63,14 @@ def trace(
     spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
     sample = source.take(spread)
     with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
-        net.plan(batch_size or net.rows_per_pass(16))  # every layer is copied, so keep passes small
+        # Every layer is copied, so keep passes small.
+        net = net.with_batch_size(batch_size or net.default_batch_size(16))
         as_labels(source.labels, len(source.labels), net.classes, "reference y")
-        chosen = list_layers(model, net.sample, layers)
+        chosen = list_layers(net.model, net.sample, layers)
         named = examples if isinstance(examples, Mapping) else {None: examples}
         if not named:
             raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
-        warn_near_chance(decide(net.classify(sample)), source.labels[spread], net.classes)
+        warn_near_chance(decide(net.logits(sample).cpu()), source.labels[spread], net.classes)
         sets: dict[tuple[Any, str | None], Subjects] = {}
         for name, value in named.items():
             sets[name, None] = subjects = gather(net, value, labels, clean, rubbish)

@@ -1,8 +1,10 @@
 """Borrowing a user's model, and giving it back as it was."""
 
+import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,31 +13,83 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.private_api import cpu_has_bfloat16
+from advgeom.core.seeding import seeded
 from advgeom.core.validation import require_count
+from advgeom.models.buffers import SavedBuffers
 from advgeom.models.precision import full_precision
 
 Model = Callable[[Tensor], Any]
+DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 def owner(model: Model) -> nn.Module:
-    """The module behind a model or one of its bound methods; an empty one for any other function."""
+    """Return the module behind a model or one of its bound methods, and an empty one for other functions."""
     module = getattr(model, "__self__", model)
     return module if isinstance(module, nn.Module) else nn.Identity()
 
 
 def placement(model: Model, x: Tensor) -> tuple[torch.device, torch.dtype]:
-    """The device and type in which the model takes its input: those of its weights, or else of `x`."""
-    module = owner(model)
-    weight = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), x)
-    return weight.device, weight.dtype
+    """Find the device and type in which the model takes its input: those of its weights, or else of `x`.
+
+    A function that wraps a module on another device gets its inputs there if it fails on `x` as it is.
+    """
+    if (weight := _first_weight([owner(model)])) is not None:
+        return weight.device, weight.dtype
+    weight = _first_weight(_captured_modules(model))
+    if weight is not None and weight.device != x.device:
+        try:
+            with borrowed(model):
+                model(x[:2].clone())
+        except RuntimeError:
+            return weight.device, x.dtype
+    return x.device, x.dtype
+
+
+class Loan:
+    """The modules of a borrowed model, with what is needed to give them back as they were."""
+
+    def __init__(self, keep_dropout: bool) -> None:
+        self.keep_dropout = keep_dropout
+        self.modes: dict[nn.Module, bool] = {}
+        self.buffers: list[SavedBuffers] = []
+        # Whether dropout was in training mode inside a model in evaluation mode, and is now off.
+        self.stopped_dropout = False
+
+    def take(self, module: nn.Module) -> None:
+        """Put a module and its parts in evaluation mode, and save their buffers."""
+        if module in self.modes:
+            return
+        parts = [part for part in module.modules() if part not in self.modes]
+        self.modes |= {part: _is_training(part) for part in parts}
+        if any(map(_is_training, parts)):
+            _set_mode(module, False)
+        for part in parts:
+            if isinstance(part, DROPOUT) and self.keep_dropout:
+                part.train()
+            elif isinstance(part, DROPOUT) and self.modes[part] and not part.training:
+                self.stopped_dropout |= part.p > 0 and not self.modes[module]
+        self.buffers += [SavedBuffers(part) for part in parts if SavedBuffers.needed_for(part)]
+
+    def restore_buffers(self, *, compare_values: bool = False) -> None:
+        """Undo what passes have done to the buffers, so that the next one meets the user's own model."""
+        for saved in self.buffers:
+            saved.restore(compare_values=compare_values)
+
+    def give_back(self) -> None:
+        """Restore the buffers and each module's mode. Parents come first, since they set their parts."""
+        self.restore_buffers(compare_values=True)
+        for module, training in self.modes.items():
+            if _is_training(module) != training:
+                _set_mode(module, training)
 
 
 @contextmanager
-def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
-    """Evaluation mode, frozen weights, full precision, a private random stream, and autograd only on request.
+def borrowed(model: Model, seed: int = 0, *, keep_dropout: bool = False) -> Iterator[Loan]:
+    """Run a model in evaluation mode, with frozen weights, full precision and a private random stream.
 
-    Undoes `torch.inference_mode` for the duration, so that gradients can be taken. Every flag is
-    restored on the way out, also after an exception.
+    Autograd is off, but can be turned on even inside `torch.inference_mode`. Modes, flags and buffers
+    are restored on the way out, also after an exception.
     """
     if not callable(model):
         raise AdvgeomError(
@@ -43,52 +97,68 @@ def borrowed(model: Model, seed: int = 0) -> Iterator[None]:
             "function; load a state dict into its module first."
         )
     require_count("seed", seed, 0)
-    module = owner(model)
-    training = [part for part in module.modules() if getattr(part, "training", False)]
-    learning = [weight for weight in module.parameters() if weight.requires_grad]
-    thread = threading.get_ident()
-
-    def evaluate(part: nn.Module, inputs: Any) -> None:
-        if getattr(part, "training", False) and threading.get_ident() == thread:
-            training.append(part)
-            part.training = False
-
-    # A plain function hides its modules, so they are caught as it calls them.
-    hidden = module is not model and module is not getattr(model, "__self__", None)
-    try:
-        for part in training:
-            part.training = False
-        for weight in learning:
-            weight.requires_grad = False
-        with (
-            register_module_forward_pre_hook(evaluate) if hidden else nullcontext(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            full_precision(),
-            reseeded(model, seed),
-        ):
-            yield
-    finally:
-        for part in training:
-            part.training = True
-        for weight in learning:
-            weight.requires_grad = True
-
-
-@contextmanager
-def reseeded(model: Model, seed: int) -> Iterator[None]:
-    """A private random stream, on the CPU and on the model's GPUs."""
-    gpus = {weight.get_device() for weight in owner(model).parameters() if weight.is_cuda}
-    with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-            generator.manual_seed(int(seed))
-        yield
+    loan = Loan(keep_dropout)
+    learning = [weight for weight in owner(model).parameters() if weight.requires_grad]
+    is_function = not isinstance(getattr(model, "__self__", model), nn.Module)
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            loan.take(owner(model))
+            for weight in learning:
+                weight.requires_grad = False
+            with (
+                _taking_called_modules(loan) if is_function else nullcontext(),
+                full_precision(),
+                seeded(seed),
+            ):
+                yield loan
+        finally:
+            loan.give_back()
+            for weight in learning:
+                weight.requires_grad = True
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 in hardware, summing in float32."""
+    """Say whether the device multiplies bfloat16 in hardware, summing in float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     onednn = torch.backends.mkldnn
-    usable = device.type == "cpu" and onednn.is_available() and bool(onednn.enabled)
-    return usable and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and onednn.is_available() and bool(onednn.enabled) and cpu_has_bfloat16()
+
+
+def _taking_called_modules(loan: Loan) -> Any:
+    """A plain function hides its modules, so catch them as this thread calls them."""
+    thread = threading.get_ident()
+
+    def take(module: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() == thread:
+            loan.take(module)
+
+    return register_module_forward_pre_hook(take)
+
+
+def _is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # frozen TorchScript has no mode
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """Call the module's own `eval` or `train`, which it may have overridden."""
+    try:
+        module.train() if training else module.eval()
+    except NotImplementedError:  # an exported program has its mode built in
+        module.training = training
+
+
+def _first_weight(modules: Iterable[nn.Module]) -> Tensor | None:
+    tensors = (tensor for module in modules for tensor in chain(module.parameters(), module.buffers()))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def _captured_modules(function: Model) -> list[nn.Module]:
+    """List the modules that a function refers to, or that a callable object holds."""
+    values = list(getattr(function, "__dict__", {}).values())
+    if isinstance(function, partial):
+        values += [function.func, *function.args, *function.keywords.values()]
+    with suppress(TypeError, ValueError):  # it is no Python function, or a variable is not set yet
+        variables = inspect.getclosurevars(function)
+        values += [*variables.nonlocals.values(), *variables.globals.values()]
+    return [value for value in values if isinstance(value, nn.Module)]

@@ -1,37 +1,140 @@
-"""Turning whatever a classifier returns into logits."""
+"""Reading class scores from whatever a classifier returns."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.synchronisation import all_set
 from advgeom.models.borrowing import Model
 
 Selector = int | str | Callable[[Any], Tensor] | None
+SOFTMAXES = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax, torch.special.softmax)
+SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.special.expit)
+WILD_FACTORS = (-100, 100)  # inputs scaled by these drive a logit out of [0, 1], but not a probability
+# Where a rule has replaced the probabilities by constants, this share of the gradient from before the
+# softmax still shows the search a direction. It is too small to bend a gradient that the rule lets through.
+LEAKED_GRADIENT = 1e-3
+
+
+class Scores(NamedTuple):
+    """A model's answer for one batch. Both tensors are (n, classes)."""
+
+    returned: Tensor  # the scores as the model gave them, which alone decide the class
+    logits: Tensor  # the same ranking on the scale of logits, for margins, confidences and gradients
+
+
+def decide(scores: Tensor) -> Tensor:
+    """Return the class of the highest score in each row, or -1 where a score is NaN."""
+    return scores.argmax(-1).masked_fill(scores.isnan().any(-1), -1)
+
+
+def magnitude(logits: Tensor) -> Tensor:
+    """Return the size of each row's two leading logits. A masked class, far below them, may sit at -1e9."""
+    return logits.nan_to_num(0, 0).topk(2).values.abs().amax(-1).nan_to_num(0, 0).clamp_max(1e30)
+
+
+class OutputReader:
+    """Turns a model's output into `Scores`, whether it holds logits, probabilities or a single score.
+
+    Probabilities saturate, and their gradient with them. So in each row of each pass where the output is
+    exactly that of a softmax or sigmoid, the logits are taken from before it. In every other row, as under
+    a reject rule or a prior correction, they are the logarithms of what the model returned.
+    """
+
+    def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
+        self.selector = selector
+        with _LastSquash() as squash:
+            output = model(sample)
+        scores = select(output, len(sample), selector)
+        self.precision = torch.finfo(scores.dtype).eps
+        self.single = scores.shape[1] == 1
+        self.classes = max(2, scores.shape[1])
+        self.watches_squash = squash.fits(scores)
+        self.probabilities = self._holds_probabilities(model, sample, scores, squash)
+
+    def __call__(self, model: Model, x: Tensor) -> Scores:
+        squash = _LastSquash()
+        if self.watches_squash:
+            with squash:
+                output = model(x)
+        else:
+            output = model(x)
+        scores = select(output, len(x), self.selector)
+        returned = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        logits = self._from_probabilities(returned) if self.probabilities else returned
+        if squash.fits(scores):
+            logits = self._from_before(squash, scores, logits)
+        if not self.single:
+            return Scores(returned, logits)
+        threshold = torch.full_like(returned, 0.5 if self.probabilities else 0)
+        return Scores(torch.cat([threshold, returned], 1), torch.cat([torch.zeros_like(logits), logits], 1))
+
+    def require_consistent(self, scores: Scores) -> None:
+        """Refuse a single score that was read as a probability and has left [0, 1]."""
+        if self.single and self.probabilities and ((scores.returned < 0) | (scores.returned > 1)).any():
+            raise AdvgeomError(
+                "The model's single score looked like a probability, but it leaves [0, 1], so its threshold "
+                "is unknown. Return two scores, as with output=lambda z: torch.stack([0 * z, z], 1)."
+            )
+
+    def _holds_probabilities(
+        self, model: Model, sample: Tensor, scores: Tensor, squash: "_LastSquash"
+    ) -> bool:
+        finite = scores[scores.isfinite().all(1)].float()
+        if not len(finite) or (finite < 0).any():
+            return False
+        if self.single:
+            if squash.fits(scores) and squash.gave(scores).all():
+                return True
+            for factor in WILD_FACTORS:
+                with suppress(Exception):  # the model may refuse inputs outside its range
+                    wild = select(model(sample * factor), len(sample), self.selector)
+                    finite = torch.cat([finite, wild[wild.isfinite().all(1)].float()])
+            return bool(((finite >= 0) & (finite <= 1)).all())
+        sums_to_one = ((finite.sum(1) - 1).abs() < max(1e-5, 4 * self.precision)).all()
+        squashed = squash.fits(scores) or (squash.after is not None and (finite <= 1).all())
+        return bool(sums_to_one or squashed)
+
+    def _from_probabilities(self, returned: Tensor) -> Tensor:
+        """Take logarithms, except in a row that a negative score shows to hold no probabilities."""
+        tiny = torch.finfo(returned.dtype).tiny
+        logits = returned.clamp_min(tiny).log()
+        if self.single:
+            return logits - (1 - returned).clamp_min(tiny).log()
+        return logits.where((returned >= 0).all(1, keepdim=True), returned)
+
+    def _from_before(self, squash: "_LastSquash", scores: Tensor, logits: Tensor) -> Tensor:
+        """Use the values from before the softmax or sigmoid in the rows where nothing came after it."""
+        assert squash.before is not None
+        before = squash.before.reshape(scores.shape).to(logits)
+        slope = (before - before.detach()).nan_to_num(0)
+        untouched = squash.gave(scores)[:, None]
+        if squash.sigmoid and not self.single:  # classes whose sigmoids round alike are tied
+            tiny = torch.finfo(logits.dtype).tiny
+            before = scores.detach().to(logits).clamp(tiny, 1 - self.precision / 2).logit() + slope
+        elif not self.single:
+            untouched = untouched & (before.argmax(1) == scores.argmax(1))[:, None]
+        if all_set(untouched):
+            return before
+        return before.where(untouched, logits + LEAKED_GRADIENT * slope)
 
 
 def select(output: Any, n: int, selector: Selector) -> Tensor:
-    """The (n, scores) tensor within a model's output for n inputs."""
+    """Find the (n, scores) tensor within a model's output for n inputs."""
     if selector is not None:
         output = _follow(output, selector)
     elif hasattr(output, "logits"):
         output = output.logits
     elif isinstance(output, Mapping | tuple | list):
-        parts = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
-        fitting = (
-            ["logits"]
-            if "logits" in parts
-            else [k for k, v in parts.items() if _holds_scores(v, n) and v.ndim]
-        )
-        if len(fitting) != 1:
-            raise AdvgeomError(
-                f"The model returns several values ({list(parts)}), and it is ambiguous which holds the "
-                "class scores. Select one with output=: an index, a key, or a function of the output."
-            )
-        output = parts[fitting[0]]
+        output = _only_scores(output, n)
+    if isinstance(output, np.ndarray):
+        output = torch.tensor(output)
     if not _holds_scores(output, n):
         got = f"{output.dtype} of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
         raise AdvgeomError(
@@ -39,6 +142,20 @@ def select(output: Any, n: int, selector: Selector) -> Tensor:
             f"({n}, classes). Select the scores with output=, a function of the model's output."
         )
     return output.reshape(n, -1)
+
+
+def _only_scores(output: Mapping[Any, Any] | tuple[Any, ...] | list[Any], n: int) -> Any:
+    """Return the one part of a compound output that can hold class scores."""
+    parts = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
+    if "logits" in parts:
+        return parts["logits"]
+    fitting = [part for part in parts.values() if _holds_scores(part, n) and part.ndim]
+    if len(fitting) != 1:
+        raise AdvgeomError(
+            f"The model returns several values ({list(parts)}), and it is ambiguous which holds the "
+            "class scores. Select one with output=: an index, a key, or a function of the output."
+        )
+    return fitting[0]
 
 
 def _follow(output: Any, selector: int | str | Callable[[Any], Tensor]) -> Any:
@@ -61,7 +178,7 @@ def _holds_scores(value: Any, n: int) -> bool:
 
 
 class _LastSquash(TorchFunctionMode):
-    """Remembers what went into and came out of the last softmax or sigmoid."""
+    """Remembers what went into and came out of the last softmax or sigmoid of a pass."""
 
     before: Tensor | None = None
     after: Tensor | None = None
@@ -69,62 +186,20 @@ class _LastSquash(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if args and getattr(func, "__name__", "") in ("softmax", "sigmoid", "expit"):
-            self.before, self.after, self.sigmoid = args[0], result, func.__name__ != "softmax"
+        if args and (func in SOFTMAXES or func in SIGMOIDS) and result.shape[2:].numel() == 1:
+            # Copies, because a rule may go on to write to either.
+            self.before = args[0].clone()
+            self.after = result.detach().clone()
+            self.sigmoid = func in SIGMOIDS
         return result
 
+    def fits(self, scores: Tensor) -> bool:
+        """Say whether there was one, with a value for each score."""
+        return self.after is not None and self.after.numel() == scores.numel()
 
-class Reader:
-    """Runs a model and returns (n, classes) logits, whichever form its output takes.
-
-    Probabilities saturate, and their gradient with them, so the logits are taken from before the
-    final softmax or sigmoid. Where that cannot be seen (TorchScript, an ensemble's mean), they are
-    worked out from the probabilities. One logit z becomes the two classes (0, z).
-    """
-
-    def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
-        self.selector = selector
-        scores, hidden, self.sigmoid = self._watch(model, sample.clone())
-        self.precision, self.squashed = torch.finfo(scores.dtype).eps, hidden is not None
-        one = scores.shape[1] == 1
-        if one and not self.squashed and _within_unit(scores):  # a logit would leave [0, 1] on wild inputs
-            scores = torch.cat([self._watch(model, sample * factor)[0] for factor in (-100, 100)])
-        total = scores.double().sum(1)
-        sums_to_one = bool(((total[total.isfinite()] - 1).abs() < max(1e-5, 4 * self.precision)).all())
-        self.probabilities = _within_unit(scores) and (one or sums_to_one)
-
-    def __call__(self, model: Model, x: Tensor) -> Tensor:
-        if self.squashed:
-            scores, hidden, _ = self._watch(model, x, known=True)
-        else:
-            scores, hidden = select(model(x), len(x), self.selector), None
-        logits = (scores if hidden is None else hidden).to(torch.promote_types(scores.dtype, torch.float32))
-        tiny, one = torch.finfo(logits.dtype).tiny, logits.shape[1] == 1
-        if hidden is None and self.probabilities:
-            logits = logits.clamp_min(tiny).log() - ((1 - logits).clamp_min(tiny).log() if one else 0)
-        elif hidden is not None and self.sigmoid and not one:  # classes whose sigmoids round alike are tied
-            told = scores.to(logits).clamp(tiny, 1 - self.precision / 2).logit()
-            logits = told.detach() + (logits - logits.detach())
-        return torch.cat([torch.zeros_like(logits), logits], 1) if one else logits
-
-    def _watch(self, model: Model, x: Tensor, *, known: bool = False) -> tuple[Tensor, Tensor | None, bool]:
-        """The scores; the values behind them if they came from a softmax or sigmoid; and which of the two.
-
-        Once that is `known`, no values are compared, which would make a GPU wait.
-        """
-        with _LastSquash() as last:
-            output = model(x)
-        scores = select(output, len(x), self.selector)
-        if last.before is None or last.after is None or last.after.numel() != scores.numel():
-            return scores, None, False
-        if known:
-            return scores, last.before.reshape(scores.shape), last.sigmoid
-        after = last.after.reshape(scores.shape).to(scores)
-        forms = (after,) if last.sigmoid else (after, after.log())
-        direct = any(torch.allclose(form, scores, 0, 0, equal_nan=True) for form in forms)
-        return scores, last.before.reshape(scores.shape) if direct else None, last.sigmoid
-
-
-def _within_unit(scores: Tensor) -> bool:
-    finite = scores[scores.isfinite()]
-    return len(finite) > 0 and bool(((finite >= 0) & (finite <= 1)).all())
+    def gave(self, scores: Tensor) -> Tensor:
+        """Mark the rows whose scores are exactly its result, or for a softmax the logarithm of that."""
+        assert self.after is not None
+        after = self.after.reshape(scores.shape).to(scores)
+        same = (after == scores).all(1)
+        return same if self.sigmoid else same | (after.log() == scores).all(1)

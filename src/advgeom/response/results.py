@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.result import median
-from advgeom.core.results import Result, only
+from advgeom.core.results import RowResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,7 +54,7 @@ def finite_median(values: Tensor) -> float:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Curvature(Result):
+class Curvature(RowResult):
     """One row per plane. The stimulus at (x, y) is centre + scale * (x * first axis + y * second axis).
 
     Positive curvature is exo-origin: the contour bends toward the preferred stimulus, and the response
@@ -98,7 +98,7 @@ class Curvature(Result):
 
     def select(self, planes: Tensor) -> Self:
         """Only the planes of this mask or these indices."""
-        return only(self, planes)
+        return self[planes]
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the main figure of this result."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from advgeom.core.errors import AdvgeomError
 from advgeom.models.borrowing import Model, borrowed, owner
 from advgeom.models.layers import Layer, capture, list_layers
-from advgeom.models.outputs import Reader, Selector
+from advgeom.models.outputs import OutputReader, Selector
 
 POSITIONS = ("centre", "mean", "all")
 
@@ -73,11 +73,11 @@ class _MarginView(_View):
     def __init__(self, model: Model, output: Selector) -> None:
         super().__init__(model)
         self.output = output
-        self.read: Reader | None = None
+        self.read: OutputReader | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        self.read = self.read or Reader(self.model, x.detach().clone(), self.output)
-        logits = self.read(self.model, x)
+        self.read = self.read or OutputReader(self.model, x.detach().clone(), self.output)
+        logits = self.read(self.model, x).logits
         best, winner = logits.max(1, keepdim=True)
         second = logits.scatter(1, winner, -math.inf).amax(1, keepdim=True)
         return logits - best.expand_as(logits).scatter(1, winner, second)

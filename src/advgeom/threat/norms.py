@@ -1,4 +1,7 @@
-"""The four norms in which a perturbation is measured."""
+"""The four norms in which a perturbation is measured.
+
+To add a norm, name it in `NORMS`, measure it in `size`, and teach `ThreatModel` to project onto its ball.
+"""
 
 import math
 
@@ -7,25 +10,34 @@ from torch import Tensor
 
 NORMS: dict[str, float] = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 NAMES = {norm: name for name, norm in NORMS.items()}
+MOST_CHANNELS = 4  # of an ordinary image: red, green, blue and alpha
+
+
+def find_channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Return the axis of one input along which features form a pixel, or None if it is no image."""
+    if len(shape) != 3:
+        return None
+    usual_channels_last = shape[2] in (1, 3) and shape[0] not in (1, 3)
+    return 2 if usual_channels_last or shape[2] <= MOST_CHANNELS < min(shape[:2]) else 0
 
 
 def channels(shape: tuple[int, ...]) -> int:
-    """How many features of one input form a pixel: the channels of a (c, h, w) image, otherwise one."""
-    return shape[0] if len(shape) == 3 else 1
+    """Return how many features of one input form a pixel."""
+    axis = find_channel_axis(shape)
+    return 1 if axis is None else shape[axis]
 
 
-def size(change: Tensor, norm: float) -> Tensor:
-    """The norm of each row. L0 counts pixels in (n, c, h, w) images, and features in anything else."""
+def size(perturbation: Tensor, norm: float, channels: int = 1) -> Tensor:
+    """Measure each flat row, whose channels come first. L0 counts the pixels in which any channel changes."""
     if norm == 0:
-        changed = (change != 0).any(1) if change.ndim == 4 else change != 0
-        return changed.flatten(1).sum(1).to(change.dtype)
-    flat = change.flatten(1)
+        changed = (perturbation != 0).unflatten(1, (channels, -1)).any(1)
+        return changed.sum(1).to(perturbation.dtype)
     if norm == 2:
-        return torch.linalg.vector_norm(flat, dim=1)
-    return flat.abs().sum(1) if norm == 1 else flat.abs().amax(1)
+        return torch.linalg.vector_norm(perturbation, dim=1)
+    return perturbation.abs().sum(1) if norm == 1 else perturbation.abs().amax(1)
 
 
 def unit_length(vectors: Tensor) -> Tensor:
-    """Each vector along the last axis scaled to length one. Zero vectors stay zero."""
+    """Scale each vector along the last axis to length one. Zero vectors stay zero."""
     vectors = vectors / vectors.abs().amax(-1, keepdim=True)  # so that squaring cannot overflow or vanish
     return (vectors / vectors.norm(dim=-1, keepdim=True)).nan_to_num(0)

@@ -15,8 +15,9 @@ from advgeom.core.storage import PathLike, fingerprint
 from advgeom.core.validation import Bounds, as_box, require_count, require_positive
 from advgeom.data import Data, Source
 from advgeom.data.sources import load_for_training
-from advgeom.models.classifier import decide, open_classifier
+from advgeom.models.classifier import open_classifier
 from advgeom.models.devices import Device, as_device
+from advgeom.models.outputs import decide
 from advgeom.training import autoencoders as autoencoding
 from advgeom.training import sparse_coding as coding
 from advgeom.training.loop import Adversary, Schedule, fit

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
+from advgeom.core.seeding import seeded
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
 from advgeom.data import Source, natural_patches
 from advgeom.data.sources import load_for_training
-from advgeom.models.borrowing import reseeded
 from advgeom.networks.selectivity import front
 from advgeom.sparse import LCA, SparseCoder, learn_dictionary
 
@@ -141,7 +141,7 @@ def split(model: Any, x: Tensor, y: Tensor, views: int, seed: int) -> tuple[nn.M
     cut = list(model).index(model.lca) + 1
     coder, device = model.train()[:cut], model.lca.weight.device
     codes = torch.empty(views, len(x), len(model.lca.weight), dtype=torch.half if views > 1 else None)
-    with torch.no_grad(), reseeded(model, seed), progress("Coding", views * len(x)) as advance:
+    with torch.no_grad(), seeded(seed), progress("Coding", views * len(x)) as advance:
         for view in codes:
             for part, out in zip(x.split(2000), view.split(2000), strict=True):
                 advance(len(out.copy_(coder(part.to(device)))))

@@ -1,7 +1,7 @@
 """Temperature scaling and the expected calibration error (Guo et al. 2017)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,19 +19,42 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HOTTEST = 1e4  # the temperature stays between this and its inverse
+BISECTIONS = 30  # of the temperature's logarithm, which leave eight correct digits
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Calibration(Result):
     """A temperature to divide the logits by, and the reliability diagram without and with it.
 
-    Tensors are (2, bins): before, then after. Bins are (low, high] of equal width; empty ones hold NaN.
+    The tensors have shape (2, bins): before, then after. Bins are (low, high] and of equal width.
+
+    Attributes
+    ----------
+    temperature
+        The fitted temperature, or 1 if that would have raised the calibration error.
+    counts
+        The inputs in each bin.
+    confidence, accuracy
+        Their mean confidence and accuracy, or NaN in an empty bin.
+    declined
+        A fitted temperature that was not applied because it raised the error, or else None.
     """
 
     temperature: float
     counts: Tensor
     confidence: Tensor
     accuracy: Tensor
+    declined: float | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for a report if the fitted temperature was not applied."""
+        if self.declined is None:
+            return []
+        return [
+            f"Temperature scaling (by {self.declined:.3g}) would have raised the calibration error, so "
+            "confidences are the model's own."
+        ]
 
     @property
     def error_before(self) -> float:
@@ -40,6 +63,7 @@ class Calibration(Result):
 
     @property
     def error_after(self) -> float:
+        """The expected calibration error with `temperature` applied."""
         return self._error(1)
 
     def _error(self, stage: int) -> float:
@@ -48,7 +72,7 @@ class Calibration(Result):
         )
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the reliability diagram."""
         from advgeom.attacks.diagnostics.figures import plot_calibration
 
         return plot_calibration(self, **options)
@@ -64,6 +88,7 @@ class Calibration(Result):
         }
 
     def summary(self) -> dict[str, Any]:
+        """Return the temperature and both errors."""
         return {
             "temperature": self.temperature,
             "error_before": self.error_before,
@@ -82,30 +107,64 @@ def calibrate(
     seed: int = 0,
     output: Selector = None,
 ) -> Calibration:
-    """Fit the temperature of least cross-entropy on held-out data, for use in `attack` with a confidence.
+    """Fit a temperature on held-out data, for use in `attack` with a confidence (Guo et al. 2017).
 
-    The errors and the diagram are measured on `test`, or else on the same data. With no mistake in
-    the data the best temperature would be 0, so the labels are then trusted to (n + 1) / (n + 2) only.
+    The temperature T minimises the cross-entropy of softmax(logits / T). With no mistake in the data the
+    best one would be 0, so the labels are then trusted to (n + 1) / (n + 2) only. If T raises the expected
+    calibration error, the model keeps its own temperature of 1.
+
+    Parameters
+    ----------
+    model, batch_size, seed, output
+        As in `attack`.
+    x, y
+        Held-out inputs and their classes.
+    test
+        Other inputs and classes on which the errors and the diagram are measured, in place of `x` and `y`.
+    bins
+        The bins of the reliability diagram.
+
+    Returns
+    -------
+    Calibration
+        The temperature, with the errors before and after.
+
+    Raises
+    ------
+    AdvgeomError
+        If there are no inputs, a label is invalid, or the model returns NaN or infinite scores.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x, y = torch.tensor([[4.0, 0.0]]).repeat(4, 1), torch.tensor([0, 0, 0, 1])
+    >>> round(ag.calibrate(lambda v: v, x, y).temperature, 2)  # 4 / log(3)
+    3.64
     """
     require_count("bins", bins)
     x = x if isinstance(x, Rows) else as_inputs(x)
-    with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as net:
-        logits, labels = _scores(net, x, y)
-        warn_near_chance(logits.argmax(1), labels, net.classes)
+    with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as classifier:
+        logits, labels = _logits_and_labels(classifier, x, y)
+        warn_near_chance(logits.argmax(1), labels, classifier.classes)
         temperature = _fit(logits, labels)
         if test is not None:
-            logits, labels = _scores(net, as_inputs(test[0]), test[1])
+            logits, labels = _logits_and_labels(classifier, as_inputs(test[0]), test[1])
+    settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
+    fitted = _measured(logits, labels, temperature, bins)
+    if fitted.error_after > fitted.error_before:
+        fitted = replace(_measured(logits, labels, 1.0, bins), declined=temperature)
+    return replace(fitted, settings=settings)
+
+
+def _measured(logits: Tensor, labels: Tensor, temperature: float, bins: int) -> Calibration:
     right = (logits.argmax(1) == labels).double()
     confidence = torch.stack([(logits / t).softmax(1).amax(1) for t in (1, temperature)])
-    counts, *means = reliability(confidence, right.expand(2, -1), bins)
-    settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
-    return Calibration(
-        temperature=temperature, counts=counts, confidence=means[0], accuracy=means[1], settings=settings
-    )
+    counts, mean_confidence, accuracy = reliability(confidence, right.expand(2, -1), bins)
+    return Calibration(temperature=temperature, counts=counts, confidence=mean_confidence, accuracy=accuracy)
 
 
 def reliability(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each bin's count, mean confidence and accuracy, along the last axis."""
+    """Return each bin's count, mean confidence and accuracy, along the last axis."""
     index = torch.bucketize(confidence, torch.arange(1, bins, dtype=confidence.dtype) / bins)
     empty = confidence.new_zeros(*confidence.shape[:-1], bins)
     counts, *sums = (
@@ -114,15 +173,15 @@ def reliability(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, T
     return counts.long(), sums[0] / counts, sums[1] / counts
 
 
-def _scores(net: OpenClassifier, x: Inputs, y: Any) -> tuple[Tensor, Tensor]:
-    logits = net.classify(x).double()
+def _logits_and_labels(classifier: OpenClassifier, x: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+    logits = classifier.logits(x).cpu().double()
     if not len(logits):
         raise AdvgeomError("There are no inputs to calibrate on. Pass some held-out data.")
     if not bool(logits.amax(1).isfinite().all()):
         raise AdvgeomError(
             "The model returns NaN or infinite scores for some inputs. Fix the model or drop them."
         )
-    return logits, as_labels(y, len(logits), net.classes).cpu()
+    return logits, as_labels(y, len(logits), classifier.classes).cpu()
 
 
 def _fit(logits: Tensor, labels: Tensor) -> float:
@@ -132,7 +191,7 @@ def _fit(logits: Tensor, labels: Tensor) -> float:
     if bool((logits.argmax(1) == labels).all()):
         wanted = wanted.lerp(finite.gather(1, logits.topk(2).indices[:, 1:]).mean(), 1 / (len(labels) + 2))
     low, high = -math.log(HOTTEST), math.log(HOTTEST)
-    for _ in range(30):
+    for _ in range(BISECTIONS):
         middle = (low + high) / 2
         too_sure = ((logits / math.exp(middle)).softmax(1) * finite).sum(1).mean() > wanted
         low, high = (middle, high) if too_sure else (low, middle)

@@ -1,30 +1,24 @@
-"""Whether a model's gradients can be trusted to find its adversarial examples.
-
-The tests follow the warning signs listed by Athalye, Carlini and Wagner (2018).
-"""
+"""`check`: whether a model's gradients can be trusted to find its adversarial examples."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks import noise
-from advgeom.attacks.domain import Domain
-from advgeom.attacks.fidelity import missed
-from advgeom.attacks.goal import Goal, rivals
+from advgeom.attacks.diagnostics.coverage import cover_attacks
+from advgeom.attacks.diagnostics.findings import Finding, finding
+from advgeom.attacks.diagnostics.masking import compare_attacks, inspect_gradients, transfer_test
 from advgeom.attacks.minimal import Minimal
-from advgeom.attacks.pgd import SignDescent
-from advgeom.attacks.result import Adversarial, median
-from advgeom.attacks.run import chunk_rows, search
-from advgeom.attacks.square import ShrinkingSquare
-from advgeom.attacks.strengthen import Noise, again, from_twin
+from advgeom.attacks.result import Adversarial, share
+from advgeom.attacks.run import AttackOptions, PlannedAttack, chunk_rows
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.core.validation import (
     Bounds,
+    as_box,
     as_inputs,
     as_labels,
     require_count,
@@ -32,44 +26,56 @@ from advgeom.core.validation import (
     warn_near_chance,
 )
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, decide, open_classifier
+from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Job, Runner
-from advgeom.threat.norms import unit_length
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Finding = dict[str, Any]
-PLAIN = Goal(targeted=False, confidence=None, temperature=1)
-CLEARLY = 0.9  # one distance beats another if it is below this share of it
-SEGMENTS = 16
+FEWEST_DRAWN, DRAWN_PER_SAMPLE = 256, 8  # inputs that are classified, to find enough correct ones
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Check(Result):
-    """Each finding has a name, a measured value, its upper limit, `passed`, and a sentence."""
+    """The tests for gradient masking, and their verdict.
+
+    Attributes
+    ----------
+    findings
+        One for each test: its `name`, the measured `value`, its upper `limit`, whether it `passed`, and a
+        sentence under `detail`.
+    """
 
     findings: list[Finding]
 
     @property
     def reliable(self) -> bool:
+        """Whether every test passed."""
         return not self.reasons
 
     @property
     def reasons(self) -> list[str]:
-        return [finding["detail"] for finding in self.findings if not finding["passed"]]
+        """A sentence for each test that failed."""
+        return [one["detail"] for one in self.findings if not one["passed"]]
+
+    def covering(self, attacks: Mapping[str, Adversarial]) -> "Check":
+        """Extend the verdict to every input of some attacks on the same model and inputs, given by name."""
+        findings = [*self.findings, *cover_attacks(attacks)]
+        return Check(findings=findings, settings=self.settings)
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw each test's value beside its limit."""
         from advgeom.attacks.diagnostics.figures import plot_check
 
         return plot_check(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        return {key: [finding[key] for finding in self.findings] for key in self.findings[0]}
+        rows: list[Mapping[str, Any]] = list(self.findings)
+        return {key: [row[key] for row in rows] for key in rows[0]}
 
     def summary(self) -> dict[str, Any]:
+        """Return the verdict and its reasons."""
         return {"reliable": self.reliable, "reasons": self.reasons}
 
 
@@ -86,151 +92,91 @@ def check(
     seed: int = 0,
     output: Selector = None,
 ) -> Check:
-    """Look for signs that gradient attacks overstate the model's robustness, on `samples` correct inputs.
+    """Look for signs that gradient attacks overstate a model's robustness.
 
-    twin: a similar model with sound gradients. Its examples should not fool `model` sooner than its own do.
-    effort: scales the steps of the tests' attacks.
+    The tests follow the signs of gradient masking that Athalye, Carlini and Wagner (2018) list.
+
+    Parameters
+    ----------
+    model, x, y, bounds, batch_size, seed, output
+        As in `attack`.
+    twin
+        A similar model with sound gradients. Its examples should not fool `model` sooner than its own do.
+    samples
+        How many correctly classified inputs to test.
+    effort
+        Scales the steps of the tests' attacks.
+
+    Returns
+    -------
+    Check
+        Passing is evidence and no proof: every distance remains an upper bound.
+
+    Raises
+    ------
+    AdvgeomError
+        In the same cases as `attack`.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x = torch.rand(8, 3, generator=torch.Generator().manual_seed(0))
+    >>> ag.check(lambda v: v, x, x.argmax(1), effort=0.3).reliable
+    True
     """
     require_count("samples", samples)
     require_positive("effort", effort)
-    with open_classifier(model, x := as_inputs(x), output=output, batch_size=batch_size, seed=seed) as net:
-        domain, y = Domain(x, bounds, None, x.device), as_labels(y, len(x), net.classes).to(x.device)
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(int(seed)))[
-            : max(256, 8 * samples)
-        ]
-        x, y = x[order], y[order]
-        predicted = decide(net.logits(x))
-        warn_near_chance(predicted, y, net.classes)
-        x, y = x[predicted == y][:samples], y[predicted == y][:samples]
-        broken = _share(predicted < 0)
-        findings = [
-            _finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
-        ]
-        if not len(x):
+    x = as_inputs(x)
+    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
+        as_box(bounds, x)
+        y = as_labels(y, len(x), classifier.classes).to(x.device)
+        x, y, broken = _correct_inputs(classifier, x, y, samples, seed)
+        if len(x):
             findings = [
-                _finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
+                finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
             ]
-        else:
-
-            def examine() -> tuple[Adversarial, list[Finding]]:
-                l2, linf = (
-                    search(net, x, y, Minimal(norm, effort=effort), bounds=bounds, seed=seed)
-                    for norm in (2, math.inf)
-                )
-                return l2, [*_inspect(net, domain, l2, y), *_compete(net, domain, l2, linf, effort)]
-
             with progress("Checking gradients", None):
-                if len(x) > chunk_rows(net):
-                    l2, found = examine()
-                else:  # too few inputs to share out, so one worker takes all the tests
-                    key = lambda: (net.fingerprint, x, y, domain.lower, domain.upper, effort, seed)  # noqa: E731
-                    job = Job(title="Testing", parts=[None], compute=lambda _: examine(), key=key)
-                    ((l2, found),) = Runner.current().map(job)
-                findings += found
-                if twin is not None:
-                    findings.append(
-                        _beaten(
-                            "transfer", "Transfer from the twin", l2, from_twin(net, twin, l2, output, effort)
-                        )
-                    )
+                l2, tests = _run_tests(classifier, x, y, AttackOptions(bounds=bounds, seed=seed), effort)
+                findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
+        else:
+            findings = [
+                finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
+            ]
     return Check(findings=findings, settings={"samples": len(x), "effort": effort, "seed": seed})
 
 
-def _inspect(net: OpenClassifier, domain: Domain, adv: Adversarial, y: Tensor) -> Iterator[Finding]:
-    """Tests on the outputs and gradients themselves."""
-    logits, varying = net.logits(adv.inputs), _share(net.varying(adv.inputs))
-    yield _finding(
-        "repeatable", varying, 0, f"The output differs between two passes for {varying:.0%} of the inputs."
+def _correct_inputs(
+    classifier: OpenClassifier, x: Tensor, y: Tensor, samples: int, seed: int
+) -> tuple[Tensor, Tensor, float]:
+    """Draw correctly classified inputs. Also return the share of those tried whose output is NaN."""
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(int(seed)))
+    drawn = order[: max(FEWEST_DRAWN, DRAWN_PER_SAMPLE * samples)]
+    x, y = x[drawn], y[drawn]
+    predicted = classifier.predict(x)
+    warn_near_chance(predicted, y, classifier.classes)
+    return x[predicted == y][:samples], y[predicted == y][:samples], share(predicted < 0)
+
+
+def _run_tests(
+    classifier: OpenClassifier, x: Tensor, y: Tensor, options: AttackOptions, effort: float
+) -> tuple[Adversarial, list[Finding]]:
+    """Attack the inputs and test the attacks. The L2 attack is returned too."""
+
+    def examine(_: None) -> tuple[Adversarial, list[Finding]]:
+        l2, linf = (
+            PlannedAttack(classifier, x, y, Minimal(norm, effort=effort), options).run()
+            for norm in (2, math.inf)
+        )
+        return l2, [*inspect_gradients(classifier, l2), *compare_attacks(classifier, l2, linf, effort)]
+
+    if len(x) > chunk_rows(classifier):
+        return examine(None)
+    job = Job(  # the inputs are too few to share out, so one worker takes all the tests
+        title="Testing",
+        parts=[None],
+        compute=examine,
+        key=lambda: (classifier.fingerprint, x, y, options.settings(), effort),
+        replay=lambda _, outcome: classifier.logits(outcome[0].examples),
+        warm_start=lambda part, _: examine(part),
     )
-
-    lead = -median(PLAIN.margin(logits, y, None))
-    yield _finding(
-        "saturation", lead, 80,
-        f"The top logit leads by a median of {lead:.3g}; past 80 a saturated softmax hides its gradient.",
-    )  # fmt: skip
-
-    # Walk to the example, and as far again at random, since a wrong gradient may be right along itself.
-    clean = adv.inputs.flatten(1).to(domain.dtype)
-    change = adv.examples.flatten(1) - clean
-    length = change.norm(dim=1, keepdim=True)
-    random = noise.draw(noise.keys(clean, adv.settings["seed"]), clean.shape[1], clean.dtype, normal=True)
-    change += unit_length(random) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
-    change, rival = domain.snap(clean, change) - clean, rivals(logits, y, 1)[:, 0]
-    values, slopes, zero, broken = [], [], [], []
-    for i in range(SEGMENTS + 1):
-        value, gradient = _gradient(net, (clean + i / SEGMENTS * change).view_as(adv.inputs), y, rival)
-        values.append(value)
-        slopes.append((gradient * change).sum(1))
-        zero.append(~gradient.any(1))
-        broken.append(~gradient.isfinite().all(1))
-    flat, bad = _share(zero[0]), _share(torch.stack(broken).any(0))
-    yield _finding(
-        "nonzero gradients", flat, 0.1, f"The gradient is zero or missing for {flat:.0%} of the inputs."
-    )
-    yield _finding(
-        "finite gradients", bad, 0, f"The gradient is NaN or infinite near {bad:.0%} of the inputs."
-    )
-
-    error = median(missed(values, slopes))
-    yield _finding(
-        "true gradients",
-        error,
-        0.25,
-        f"On the way to the boundary, the gradient misses {error:.0%} of the margin's change.",
-    )
-
-
-def _compete(
-    net: OpenClassifier, domain: Domain, l2: Adversarial, linf: Adversarial, effort: float
-) -> Iterator[Finding]:
-    """Tests that set one attack against another."""
-    reach = domain.width
-    if not domain.bounded:
-        reach = 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
-    steps = max(10, round(100 * effort))
-    failed = _share(~again(net, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps)).success)
-    yield _finding(
-        "unbounded attack",
-        failed,
-        0.1,
-        f"A gradient attack with no budget fails on {failed:.0%} of the inputs.",
-    )
-    yield _beaten("noise", "Plain noise", linf, again(net, linf, Noise(0.99 * CLEARLY, 20), linf))
-    yield _beaten(
-        "gradient-free attack",
-        "A gradient-free attack",
-        linf,
-        again(net, linf, ShrinkingSquare(math.inf, 4 * steps), linf),
-    )
-    longer = again(net, l2, Minimal(2, effort=3 * effort))
-    gain = 1 - float((longer.distance / l2.distance).nan_to_num(1, 1).clamp_max(1).mean())
-    yield _finding(
-        "convergence", gain, 0.1, f"Three times the effort shortens the L2 distances by {gain:.1%}."
-    )
-
-
-def _gradient(net: OpenClassifier, x: Tensor, y: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
-    """The margin and its gradient as the model gives it, NaN included."""
-
-    def run(rows: slice) -> tuple[Tensor, Tensor]:
-        batch, own, other = (t[rows].to(net.device) for t in (x, y, rival))
-        return net.gradient(batch, lambda logits: PLAIN.margin(logits, own, other))[1:]
-
-    parts = net.batches.map(run, len(x))
-    value, gradient = (torch.cat(column).to(x.device) for column in zip(*parts, strict=True))
-    return value, gradient.flatten(1)
-
-
-def _beaten(name: str, subject: str, ours: Adversarial, theirs: Adversarial) -> Finding:
-    share = _share(theirs.distance < CLEARLY * ours.distance)
-    return _finding(
-        name, share, 0.1, f"{subject} clearly beats the gradient attack on {share:.0%} of the inputs."
-    )
-
-
-def _share(flags: Tensor) -> float:
-    return float(flags.double().mean())
-
-
-def _finding(name: str, value: float, limit: float, detail: str) -> Finding:
-    return {"name": name, "passed": value <= limit, "value": value, "limit": limit, "detail": detail}
+    return next(iter(list(Runner.current().map(job))))

@@ -7,7 +7,6 @@ from torch import nn
 
 from advgeom import networks
 from advgeom.attacks import SignDescent, attack, calibrate
-from advgeom.core.results import only
 from advgeom.data import Data
 from advgeom.papers.inputs import correct, shuffled
 from advgeom.papers.shelf import Shelf
@@ -200,7 +199,7 @@ def _pair(models: dict[str, nn.Module], data: Data, kind: str, size: Size, seed:
             "accuracy": networks.describe(model)["accuracy"],
             "calibration": fit,
             "squared": adv.distance.double().square() / x[0].numel(),
-            "examples": only(adv, slice(PICTURED)),
+            "examples": adv[slice(PICTURED)],
             "classes": list(data.classes),
         }
     return found

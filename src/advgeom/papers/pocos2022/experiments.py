@@ -20,7 +20,6 @@ from advgeom.attacks import (
     rubbish,
 )
 from advgeom.attacks.result import Adversarial
-from advgeom.core.results import only
 from advgeom.data import Data
 from advgeom.manifold import trace
 from advgeom.papers.inputs import correct, shuffled
@@ -121,7 +120,7 @@ def _study(shelf: Shelf, name: str, model: nn.Module, data: Data, size: Size, se
             adv = fool(
                 f"{key}-{original}-{predicted}", method, own[: math.ceil(size.per_pair / max(rate, 0.1))]
             )
-            sets[original, predicted, key] = only(adv, adv.predicted == predicted)
+            sets[original, predicted, key] = adv[adv.predicted == predicted]
     search = {"reference": (data.x_train, data.y_train), "k": size.k, "seed": seed}
     traces = shelf.keep(
         f"{name}-trace", trace, model, sets, layers=LAYERS[name], controls=0, images=8, **search

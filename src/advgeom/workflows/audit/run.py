@@ -19,9 +19,9 @@ from advgeom.data import Source
 from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_bounds
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import decide, open_classifier
+from advgeom.models.classifier import open_classifier
 from advgeom.models.devices import Device, as_device, placed
-from advgeom.models.outputs import Selector
+from advgeom.models.outputs import Selector, decide
 from advgeom.response import boundary_curvature
 from advgeom.runtime import folder
 from advgeom.runtime.stages import Stages, overlapped
@@ -125,7 +125,7 @@ def audit(
                 len(data.y_test), samples or (LARGE_SAMPLES if large else 1000), notes, large
             )
             inputs, labels = data.x_test[indices], data.y_test[indices]
-            predicted = decide(logits := net.classify(inputs).to(labels.device))
+            predicted = decide(logits := net.logits(inputs).to(labels.device))
             tracing = None if references == 0 else Tracing(net, data, layers, references, k, notes)
     attacked = _attackable(labels, predicted, target, net.classes, notes)
     x, y, plan = inputs[attacked], labels[attacked], Plan.of(large, int(attacked.sum()), effort)

@@ -18,9 +18,9 @@ from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.manifold import Trace
 from advgeom.models.borrowing import Model, borrowed
-from advgeom.models.classifier import decide, open_classifier
+from advgeom.models.classifier import open_classifier
 from advgeom.models.devices import Device, as_device, placed
-from advgeom.models.outputs import Selector
+from advgeom.models.outputs import Selector, decide
 from advgeom.runtime import folder
 from advgeom.runtime.stages import Stages, overlapped
 from advgeom.workflows.compare.result import Comparison
@@ -90,7 +90,7 @@ def compare(
         predicted, tracings = {}, {}
         for name, model in named.items():
             with open_classifier(model, inputs, seed=seed, **running) as net:
-                predicted[name] = decide(net.classify(inputs)).to(labels.device)
+                predicted[name] = decide(net.logits(inputs)).to(labels.device)
                 if message := near_chance(predicted[name], labels, net.classes):
                     notes.append(f"{name}: {message}")
                 if references != 0:

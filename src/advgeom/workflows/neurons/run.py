@@ -16,7 +16,8 @@ from advgeom.data.natural import PIXEL_NORM
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.models import devices
 from advgeom.models.borrowing import Model, borrowed
-from advgeom.models.classifier import decide, open_classifier
+from advgeom.models.classifier import open_classifier
+from advgeom.models.outputs import decide
 from advgeom.response.gratings import image_shape
 from advgeom.response.planes import axes
 from advgeom.response.probe import Probe

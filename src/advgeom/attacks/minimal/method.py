@@ -6,13 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from advgeom.attacks.fidelity import missed
-from advgeom.attacks.goal import rivals
-from advgeom.attacks.linearised import Linearised
+from advgeom.attacks.goal import strongest_wrong_classes
+from advgeom.attacks.gradient_error import unexplained_share
+from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, State, iterate, require_norm
-from advgeom.attacks.ray import search_ray
+from advgeom.attacks.minimal.linearised import Linearised
+from advgeom.attacks.minimal.swap import Swap
 from advgeom.attacks.square import ShrinkingSquare
-from advgeom.attacks.swap import Swap
 from advgeom.attacks.task import Task
 from advgeom.core.validation import require_positive
 
@@ -46,23 +46,23 @@ class Minimal(Method):
         if self.norm == 0:
             self._thin(task, state)
         else:
-            search_ray(task, state.change, steps=self._scaled(8, least=5))
+            search_line(task, state.perturbation, growths=self._scaled(8, least=5))
         doubtful = ~task.found
-        if self.norm and not task.domain.coarse:
-            doubtful |= task.ledger.score[task.rows] > (1 + 0.02 / min(1, self.effort)) * state.estimate
+        if self.norm and not task.threat.discrete:
+            doubtful |= task.best_score > (1 + 0.02 / min(1, self.effort)) * state.estimate
             if self.effort >= 0.5:
-                doubtful |= _jumps(task, state.change)
+                doubtful |= _jumps(task, state.perturbation)
         if doubtful.any():
             task, state = task[doubtful], state[doubtful]
             self._recover(task, state)
             if self.norm == 0:
-                state.change = task.best
+                state.perturbation = task.best
                 self._thin(task, state)
 
     def _thin(self, task: Task, state: State) -> None:
         swap = Swap(self._scaled(200))
-        iterate(swap, task, swap.start_from(task, state.change))
-        search_ray(task, task.best, steps=self._scaled(4), tolerance=0.01)
+        iterate(swap, task, swap.start_from(task, state.perturbation))
+        search_line(task, task.best, growths=self._scaled(4), tolerance=0.01)
 
     def _scaled(self, usual: int, least: int = 1) -> int:
         return max(least, round(usual * self.effort))
@@ -71,7 +71,9 @@ class Minimal(Method):
         """The state of each input's nearest rival."""
         n, rounds = len(task), TARGETED if task.goal.targeted else RACE
         if not task.goal.targeted:
-            classes = rivals(task.logits, task.label, max(2, round(RIVALS * math.sqrt(self.effort))))
+            classes = strongest_wrong_classes(
+                task.logits, task.label, max(2, round(RIVALS * math.sqrt(self.effort)))
+            )
             task = task.repeat(classes.shape[1]).aim(classes.flatten())
         width, places = len(task) // n, torch.arange(len(task), device=task.rows.device)
         state = Linearised(self.norm).start(task)
@@ -95,19 +97,34 @@ class Minimal(Method):
 
     def _recover(self, task: Task, state: State) -> None:
         cautious = Linearised(self.norm, _cosine(self._scaled(200, least=10)), cautious=True)
-        state.change = task.best.where(task.found[:, None], state.change)
+        state.perturbation = task.best.where(task.found[:, None], state.perturbation)
         iterate(cautious, task, state)
         if (lost := ~task.found).any():
             ShrinkingSquare(self.norm, self._scaled(300, least=100)).run(task[lost])
-            state.change = task.best
+            state.perturbation = task.best
             iterate(cautious, task[lost], state[lost])
-        search_ray(task, task.best, steps=self._scaled(8, least=5))
+        search_line(task, task.best, growths=self._scaled(8, least=5))
 
 
-def _jumps(task: Task, change: Tensor) -> Tensor:
-    """Where the gradient does not account for the margin along `change`."""
-    passes = [task.evaluate(share * change, gradient=True) for share in (0, 1 / 3, 2 / 3, 1)]
-    return missed([p.value for p in passes], [(p.gradient * change).sum(1) for p in passes]) > 0.3
+def refine_on_boundary(task: Task) -> None:
+    """Move each row's candidate toward its clean input."""
+    if not len(task):
+        return
+    minimal = Minimal(task.threat.norm)
+    state = Linearised(minimal.norm).start(task)
+    minimal._recover(task, state)
+    if minimal.norm == 0:
+        state.perturbation = task.best
+        minimal._thin(task, state)
+
+
+def _jumps(task: Task, perturbation: Tensor) -> Tensor:
+    """Where the gradient does not account for the margin along `perturbation`."""
+    passes = [task.evaluate(share * perturbation, gradient=True) for share in (0, 1 / 3, 2 / 3, 1)]
+    return (
+        unexplained_share([p.value for p in passes], [(p.gradient * perturbation).sum(1) for p in passes])
+        > 0.3
+    )
 
 
 def _cosine(steps: int) -> tuple[float, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def missed(values: list[Tensor], slopes: list[Tensor]) -> Tensor:
+def unexplained_share(values: list[Tensor], slopes: list[Tensor]) -> Tensor:
     """Per row, the share of the change that the trapezoid rule misses: near 0 if the gradient is true.
 
     `values` and `slopes` are taken at evenly spaced points from 0 to 1. Jumps, as under

@@ -1,0 +1,158 @@
+"""The tests for gradient masking, on a few inputs and their minimal examples."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks import row_noise
+from advgeom.attacks.diagnostics.findings import Finding, finding
+from advgeom.attacks.goal import Goal, strongest_wrong_classes
+from advgeom.attacks.gradient_error import unexplained_share
+from advgeom.attacks.method import Method
+from advgeom.attacks.minimal import Minimal
+from advgeom.attacks.pgd import SignDescent
+from advgeom.attacks.result import Adversarial, median, share
+from advgeom.attacks.run import attack_again
+from advgeom.attacks.search import SearchModel
+from advgeom.attacks.square import ShrinkingSquare
+from advgeom.attacks.strengthen import transfer_from
+from advgeom.attacks.task import Task
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier
+from advgeom.threat.norms import unit_length
+
+CLEARLY = 0.9  # one distance beats another if it is below this share of it
+FEW_INPUTS = 0.1  # the share of inputs on which a test may go wrong by chance
+SATURATED_LEAD = 80  # a float32 softmax has no gradient once the top logit leads by about this much
+UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks leave under a tenth
+SEGMENTS = 16  # of the path along which the gradient is integrated
+UNBOUNDED_STEPS = 100
+NOISE_DRAWS = 20
+
+
+@dataclass(frozen=True)
+class Noise(Method):
+    """Random signs, as large in Linf as `share` of the best example so far."""
+
+    share: float
+    draws: int
+    norm: float = math.inf
+
+    def run(self, task: Task) -> None:
+        radius = self.share * task.best.abs().amax(1, keepdim=True)
+        for draw in range(self.draws):
+            task.evaluate(radius * task.normal(task.clean.shape[1], draw).sign())
+
+
+def inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:
+    """Test the outputs and gradients themselves."""
+    assert l2.labels is not None
+    varies = classifier.stochastic or classifier.varies(l2.examples[: classifier.batch_size])
+    detail = f"The output {'differs' if varies else 'is the same'} from pass to pass."
+    yield finding("repeatable", float(varies), 0, detail)
+
+    lead = -median(Goal().margin(classifier.logits(l2.inputs), l2.labels, None))
+    detail = f"The top logit leads by a median of {lead:.3g}; past 80 a saturated softmax hides its gradient."
+    yield finding("saturation", lead, SATURATED_LEAD, detail)
+
+    values, gradients = _walk_to_examples(classifier, l2)
+    flat = share(gradients[0][1])
+    yield finding(
+        "nonzero gradients",
+        flat,
+        FEW_INPUTS,
+        f"The gradient is zero or missing for {flat:.0%} of the inputs.",
+    )
+    broken = share(torch.stack([not_finite for _, _, not_finite in gradients]).any(0))
+    yield finding(
+        "finite gradients", broken, 0, f"The gradient is NaN or infinite near {broken:.0%} of the inputs."
+    )
+    error = median(unexplained_share(values, [slope for slope, _, _ in gradients]))
+    detail = f"On the way to the boundary, the gradient misses {error:.0%} of the margin's change."
+    yield finding("true gradients", error, UNEXPLAINED, detail)
+
+
+def compare_attacks(
+    classifier: OpenClassifier, l2: Adversarial, linf: Adversarial, effort: float
+) -> Iterator[Finding]:
+    """Set the gradient attacks against others that should do no better."""
+    reach = l2.threat.width
+    if not l2.threat.bounded:
+        reach = 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
+    steps = max(10, round(UNBOUNDED_STEPS * effort))
+    unbounded = attack_again(classifier, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps))
+    failed = share(~unbounded.success)
+    detail = f"A gradient attack with no budget fails on {failed:.0%} of the inputs."
+    yield finding("unbounded attack", failed, FEW_INPUTS, detail)
+
+    noise = attack_again(classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
+    yield _beaten("noise", "Plain noise", linf, noise)
+    square = attack_again(classifier, linf, ShrinkingSquare(math.inf, 4 * steps), linf)
+    yield _beaten("gradient-free attack", "A gradient-free attack", linf, square)
+
+    longer = attack_again(classifier, l2, Minimal(2, effort=3 * effort))
+    gain = 1 - float((longer.distance / l2.distance).nan_to_num(1, 1).clamp_max(1).mean())
+    yield finding(
+        "convergence", gain, 0.1, f"Three times the effort shortens the L2 distances by {gain:.1%}."
+    )
+
+
+def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effort: float) -> Finding:
+    """Test whether examples from a similar model fool this one sooner than its own."""
+    return _beaten("transfer", "Transfer from the twin", l2, transfer_from(twin, classifier, l2, effort))
+
+
+def _walk_to_examples(
+    classifier: OpenClassifier, l2: Adversarial
+) -> tuple[list[Tensor], list[tuple[Tensor, Tensor, Tensor]]]:
+    """Take margins and gradients toward each example and as far again at random.
+
+    The random part is there because a wrong gradient may be right along itself.
+    """
+    assert l2.labels is not None
+    threat, labels = l2.threat, l2.labels
+    clean = threat.flatten(l2.inputs)
+    path = threat.flatten(l2.examples) - clean
+    length = path.norm(dim=1, keepdim=True)
+    random = row_noise.draw(
+        row_noise.keys(clean, l2.settings["seed"]), clean.shape[1], clean.dtype, normal=True
+    )
+    path += unit_length(random) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
+    path = threat.nearest_valid(clean, path) - clean
+    target = strongest_wrong_classes(classifier.logits(l2.inputs), labels, 1)[:, 0]
+    values, gradients = [], []
+    for segment in range(SEGMENTS + 1):
+        x = threat.unflatten(threat.nearest_valid(clean, segment / SEGMENTS * path))
+        value, gradient = _margin_and_gradient(classifier, x, labels, target)
+        gradient = threat.flatten(gradient)
+        values.append(value)
+        gradients.append(((gradient * path).sum(1), ~gradient.any(1), ~gradient.isfinite().all(1)))
+    return values, gradients
+
+
+def _margin_and_gradient(
+    classifier: OpenClassifier, x: Tensor, labels: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the margin, and its gradient as the model gives it, NaN included."""
+
+    def run(rows: slice) -> tuple[Tensor, Tensor]:
+        batch, own, other = (values[rows].to(classifier.device) for values in (x, labels, target))
+        return SearchModel(classifier).gradient(batch, lambda logits: Goal().margin(logits, own, other))[1:]
+
+    value, gradient = (
+        torch.cat(column).to(x.device) for column in zip(*classifier.batches.map(run, len(x)), strict=True)
+    )
+    return value, gradient
+
+
+def _beaten(name: str, subject: str, ours: Adversarial, theirs: Adversarial) -> Finding:
+    beaten = share(theirs.distance < CLEARLY * ours.distance)
+    return finding(
+        name,
+        beaten,
+        FEW_INPUTS,
+        f"{subject} clearly beats the gradient attack on {beaten:.0%} of the inputs.",
+    )

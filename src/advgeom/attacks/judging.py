@@ -1,0 +1,247 @@
+"""Where success is decided: the user's own model judges what a search has found.
+
+If the judge rejects a candidate, or disagrees with the model that was searched, the attack carries on
+against the real model.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks.fallback import References, fall_back
+from advgeom.attacks.goal import Goal
+from advgeom.attacks.line_search import search_line
+from advgeom.attacks.method import Method, State
+from advgeom.attacks.search import SearchModel
+from advgeom.attacks.task import Task
+from advgeom.core.seeding import generator_states
+from advgeom.models.classifier import RANDOM_SPREAD, OpenClassifier
+from advgeom.models.optimised_copy import optimised_copy
+from advgeom.models.outputs import decide, magnitude
+
+FRESH_PASSES = (
+    128  # that judge an example for a stochastic model; the share that it fools is then known to 4%
+)
+BOUNDED_FOOLED_SHARE = 0.9  # within a budget, a stochastic search goes on this far, since distance is free
+RETRIES = 3
+OTHER_BATCH = 7  # an odd batch size, for which libraries choose other kernels that round differently
+MOST_TOLERANCE = 0.05  # of the clean margin: a retry asks for no more, or caution would count as robustness
+CLEARLY_NEARER = 0.99  # than the best candidate: a near miss that is this close is not down to rounding
+JUMP = 1000  # times the tolerance: a minimal example with such a margin sits on a discontinuity
+STEP_PAST_JUMP = 1.0002  # how far it is stretched, so that rounding cannot put it back on the other side
+
+
+class Judgement(NamedTuple):
+    """The model's own answer for each row."""
+
+    met: Tensor
+    predicted: Tensor
+    confidence: Tensor
+    logits: Tensor
+
+
+def judge(
+    classifier: OpenClassifier, goal: Goal, x: Tensor, label: Tensor, target: Tensor | None
+) -> Judgement:
+    """Decide which inputs meet the goal. A stochastic model must meet it in most of a set of fresh passes."""
+    if not classifier.stochastic:
+        scores = classifier.scores(x)
+        met = goal.met(scores, label, target)
+        return Judgement(met, decide(scores.returned), goal.certainty(scores.logits), scores.logits)
+    passes = []
+    total = torch.zeros(len(x), classifier.classes, device=x.device)
+    for _ in range(FRESH_PASSES):
+        scores = classifier.scores(x)
+        passes.append(
+            (goal.met(scores, label, target), decide(scores.returned), goal.certainty(scores.logits))
+        )
+        total = total + scores.logits
+    mets, classes, certainties = map(torch.stack, zip(*passes, strict=True))
+    met = 2 * mets.sum(0) > FRESH_PASSES
+    # The class is the commonest among the passes that agree with the verdict.
+    unique = -2 - torch.arange(FRESH_PASSES, device=x.device)[:, None]
+    predicted = classes.where(mets == met, unique).cpu().mode(0).values.to(x.device)
+    return Judgement(met, predicted, certainties.mean(0), total / FRESH_PASSES)
+
+
+@dataclass(frozen=True)
+class JudgedSearch:
+    """A method's search on one chunk of inputs, up to the judge's last word on each.
+
+    Its outcome is a `State` with one entry per input under these names:
+
+    points
+        The example, or for a failure the point that came closest.
+    success, predicted, confidence
+        The judge's answer there.
+    queries, no_gradient, fell_back, rejected
+        As in `Adversarial`.
+    stochastic, batch_dependent
+        What the model turned out to be at that point.
+    """
+
+    classifier: OpenClassifier
+    method: Method
+    references: References | None
+    fallback: bool
+
+    def run(self, task: Task) -> State:
+        """Search with the optimised copy, judge, and retry the doubtful rows on the model itself."""
+        states = generator_states()
+        outcome = self._attempt(replace(task.afresh(), search=self._search_model(task, optimised=True)))
+        suspects = outcome.disagrees | (generator_states() != states)
+        if not self.classifier.stochastic and suspects.any():
+            if self.classifier.varies(
+                task.threat.unflatten(outcome.points[suspects][: self.classifier.batch_size])
+            ):
+                return replace(self, classifier=self.classifier.as_stochastic()).run(task)
+            if outcome.disagrees.any() and optimised_copy(self.classifier) is not self.classifier:
+                again = self._attempt(replace(task.afresh(), search=self._search_model(task)))
+                again.queries += outcome.queries
+                again.rejected |= outcome.rejected
+                outcome = again
+        outcome.batch_dependent = outcome.disagrees.clone()
+        for _ in range(RETRIES):
+            if not outcome.doubtful.any():
+                break
+            self._retry(task, outcome)
+        outcome.stochastic = torch.full_like(outcome.success, self.classifier.stochastic)
+        return outcome
+
+    def _search_model(self, task: Task, *, optimised: bool = False) -> SearchModel:
+        if not self.classifier.stochastic:
+            return SearchModel(optimised_copy(self.classifier) if optimised else self.classifier)
+        search = SearchModel(self.classifier, self.classifier.draws)
+        return (
+            search if task.threat.budget == math.inf else replace(search, fooled_share=BOUNDED_FOOLED_SHARE)
+        )
+
+    def _attempt(self, task: Task, *, from_warm_start: bool = False) -> State:
+        """Run the method and its fallback, and judge the result. A warm start that succeeds may stand in."""
+        if from_warm_start:
+            search_line(task, task.warm_start)
+        elif task.warm_start.numel():
+            task.evaluate(task.warm_start)
+        if len(unsolved := task[~task.found] if from_warm_start else task):
+            self.method.run(unsolved)
+        no_gradient = task.best_so_far.steepest == 0
+        lost = ~task.found & (self.fallback and task.threat.budget == math.inf)
+        if lost.any():
+            fall_back(task[lost], self.references)
+        if self.classifier.stochastic and task.threat.budget == math.inf:
+            task = _remeasured(task)
+        outcome = self._confirm(task)
+        outcome.no_gradient = no_gradient
+        outcome.fell_back = lost
+        return outcome
+
+    def _confirm(self, task: Task) -> State:
+        """Judge each row's best point, and say where another attempt could do better."""
+        best = task.best_so_far
+        points = best.candidates.where(task.found[:, None], best.near_misses)
+        verdict = self._judge(task, points)
+        points, verdict = self._step_past_jumps(task, points, verdict)
+        outcome = State(points=points, success=verdict.met, predicted=verdict.predicted)
+        outcome.confidence = verdict.confidence
+        outcome.queries = best.queries + (FRESH_PASSES if self.classifier.stochastic else 2)
+        if self.classifier.stochastic:
+            outcome.disagrees = torch.zeros_like(verdict.met)
+            outcome.rejected = torch.zeros_like(verdict.met)
+            outcome.doubtful = task.found & ~verdict.met
+            outcome.fragile = torch.zeros_like(verdict.met)
+            outcome.next_tolerance = task.tolerance - MOST_TOLERANCE * task.clean_margin
+            return outcome
+
+        # A second opinion, from the searched model in other batches, measures each row's own rounding noise.
+        searched = task.search.classifier
+        second = searched.with_batch_size(min(OTHER_BATCH, searched.batch_size))
+        other = self._judge(task, points, second, reverse=True)
+        margin, other_margin = (task.goal.margin(v.logits, task.label, task.target) for v in (verdict, other))
+        noise = (margin - other_margin).abs().nan_to_num(0).to(points)
+        outcome.disagrees = noise > RANDOM_SPREAD * magnitude(task.logits) + 2 * task.tolerance.abs()
+        outcome.success = verdict.met & (other.met | (searched is not self.classifier and outcome.disagrees))
+        outcome.rejected = task.found & ~outcome.success
+        outcome.fragile = task.found & ~outcome.disagrees & (margin < 2 * noise)
+        too_strict = self._tolerance_hides_an_example(task)
+        outcome.doubtful = outcome.rejected | outcome.fragile | too_strict
+        wider = (4 * task.tolerance.maximum(noise)).minimum(-MOST_TOLERANCE * task.clean_margin)
+        outcome.next_tolerance = wider.maximum(task.tolerance).where(
+            ~too_strict, -torch.finfo(noise.dtype).tiny
+        )
+        return outcome
+
+    def _judge(
+        self, task: Task, points: Tensor, classifier: OpenClassifier | None = None, *, reverse: bool = False
+    ) -> Judgement:
+        order = torch.arange(len(task), device=points.device)
+        order = order.flip(0) if reverse else order
+        rows = task[order]
+        x = task.threat.unflatten(points[order])
+        verdict = judge(classifier or self.classifier, task.goal, x, rows.label, rows.target)
+        return Judgement(*(column[order] for column in verdict))
+
+    def _step_past_jumps(self, task: Task, points: Tensor, verdict: Judgement) -> tuple[Tensor, Judgement]:
+        """Stretch minimal examples that sit on a discontinuity, where their margin gives no safety."""
+        threat = task.threat
+        if threat.budget < math.inf or threat.norm == 0 or threat.discrete or self.classifier.stochastic:
+            return points, verdict
+        margin = task.goal.margin(verdict.logits, task.label, task.target)
+        rows = (verdict.met & ((margin > JUMP * task.tolerance) | (margin == 0))).nonzero()[:, 0]
+        if not len(rows):
+            return points, verdict
+        stretched = threat.apply(task.clean[rows], STEP_PAST_JUMP * (points - task.clean)[rows])
+        further = self._judge(task[rows], stretched)
+        task.best_so_far.queries[rows] += 1
+        kept = (rows[further.met],)
+        columns = (old.index_put(kept, new[further.met]) for old, new in zip(verdict, further, strict=True))
+        return points.index_put(kept, stretched[further.met]), Judgement(*columns)
+
+    def _tolerance_hides_an_example(self, task: Task) -> Tensor:
+        """Mark the rows with a point that fools the model by less than the tolerance, and is clearly nearer.
+
+        That happens where scores are tied over a whole region, and the tie goes to a wrong class.
+        """
+        near_misses = task.best_so_far.near_misses
+        explained = 4 * task.tolerance / task.clean_margin.abs()
+        distance = task.threat.distance(near_misses - task.clean)
+        nearer = distance < (CLEARLY_NEARER - explained) * task.threat.distance(task.best)
+        hidden = (
+            nearer & task.best_so_far.only_just_met & (task.tolerance > 0) & (task.threat.budget == math.inf)
+        )
+        if hidden.any():
+            hidden[hidden.clone()] = self._judge(task[hidden], near_misses[hidden]).met
+        return hidden
+
+    def _retry(self, task: Task, outcome: State) -> None:
+        """Attack the doubtful rows again on the model itself, and keep what is better in `outcome`."""
+        rows = outcome.doubtful.nonzero()[:, 0]
+        old, task = outcome[rows], task[rows].afresh()
+        judged = self
+        if old.disagrees.any():  # the other rows of the batch matter, so each is searched and judged alone
+            judged = replace(self, classifier=self.classifier.with_batch_size(1))
+        earlier = (old.points - task.clean) * (old.next_tolerance > 0)[:, None]
+        task = replace(
+            task, search=judged._search_model(task), tolerance=old.next_tolerance, warm_start=earlier
+        )
+        new = judged._attempt(task.fork(1), from_warm_start=True)
+
+        before, after = (task.threat.distance(state.points - task.clean) for state in (old, new))
+        allowed = before * torch.where(old.fragile, 1 + 2 * MOST_TOLERANCE, 1)
+        better = new.success & (~old.success | (after <= allowed))
+        for name in ("points", "success", "predicted", "confidence", "fell_back"):
+            getattr(outcome, name)[rows[better]] = getattr(new, name)[better]
+        for name in ("disagrees", "fragile", "next_tolerance"):
+            getattr(outcome, name)[rows] = getattr(new, name)
+        outcome.doubtful[rows] = new.doubtful & (better | ~old.success)
+        outcome.queries[rows] += new.queries
+
+
+def _remeasured(task: Task) -> Task:
+    """Measure a stochastic model's candidates again with many draws, since the search kept its luckiest."""
+    careful = replace(task.afresh(), search=replace(task.search, draws=FRESH_PASSES))
+    search_line(careful, task.best, growths=8, tolerance=0.01)
+    careful.best_so_far.queries += task.best_so_far.queries
+    return careful
