@@ -9,6 +9,7 @@ from torch import nn
 
 from advgeom import AdvgeomError, AdvgeomWarning
 from advgeom.models.batches import Batches
+from advgeom.models.classifier import Classifier
 from advgeom.models.devices import as_device, placed
 
 pytestmark = pytest.mark.filterwarnings("error::advgeom.AdvgeomWarning")
@@ -81,6 +82,18 @@ def test_auto_leaves_a_model_on_the_cpu_if_the_gpu_disagrees(message):
     model = Net(BROKEN[message])
     with simulated("cuda"), pytest.warns(AdvgeomWarning, match=f"{message}.*stays on the CPU"):
         assert placed(model, "auto", SAMPLE) is model
+
+
+def test_a_surrogate_moves_with_its_model_or_both_stay():
+    with simulated("cuda"):
+        for device in ("auto", "cuda"):
+            moved = placed(Classifier(Net(), surrogate=Net(), eot_samples=3), device, SAMPLE)
+            assert moved.model.body[0].weight.is_cuda and moved.surrogate.body[0].weight.is_cuda
+            assert moved.eot_samples == 3
+        with_function = Classifier(Net(), surrogate=lambda x: x[:, :3])
+        assert placed(with_function, "auto", SAMPLE) is with_function
+        with pytest.raises(AdvgeomError, match="function cannot be moved"):
+            placed(with_function, "cuda", SAMPLE)
 
 
 class WithoutKernels(SimulatedDevice):

@@ -29,6 +29,10 @@ class Sizes:
 def net():
     return nn.Sequential(nn.Linear(4, WIDTH), nn.ReLU(), nn.Linear(WIDTH, Sizes().classes))
 
+def classifier():
+    from advgeom.models.classifier import Classifier
+    return Classifier(net(), surrogate=net(), eot_samples=3)
+
 def broken():
     return 1 / 0
 
@@ -250,6 +254,17 @@ def test_normalisation_is_folded_in_and_layers_keep_their_names(project):
     for options in ({"std": 0}, {"mean": [1, 2], "std": [1, 2, 3]}):
         with pytest.raises(AdvgeomError, match="std above 0"):
             load_model(plain, **options)
+
+
+def test_a_classifier_keeps_its_options_and_its_surrogate_takes_the_same_inputs(project):
+    loaded = load_with_notes("users_model.py:classifier", weights="w.pt", mean=0.5)
+    classifier, x = loaded.model, torch.rand(3, 4)
+    plain = load_model("users_model.py:net", weights="w.pt")
+    torch.testing.assert_close(classifier.model(x), plain(x - 0.5))
+    torch.testing.assert_close(classifier.surrogate(x), classifier.surrogate.network(x - 0.5))
+    assert (classifier.eot_samples, loaded.mean) == (3, (0.5,))
+    assert load_with_notes(classifier).name == "Sequential"
+    assert layers(classifier, shape=[4]) == layers(plain, shape=[4])
 
 
 class Block(torch.nn.Module):

@@ -22,6 +22,7 @@ from advgeom.loading.checkpoints import read_checkpoint
 from advgeom.loading.hubs import HUBS, from_hub
 from advgeom.loading.state_dicts import ChosenWeights, choose_weights, load_weights
 from advgeom.models.borrowing import Model
+from advgeom.models.classifier import Classifier, unwrapped
 from advgeom.models.preprocessing import Prepared, root
 
 Statistic = float | Sequence[float] | None
@@ -69,7 +70,7 @@ def load_model(
         read without running any code.
     mean, std
         The network is given (x - mean) / std. Each is one number, or one per channel or feature. They
-        replace a hub's own.
+        replace a hub's own, and apply to a `Classifier`'s surrogate too.
 
     Returns
     -------
@@ -115,15 +116,17 @@ def load_with_notes(
     loaded = _build(model, None if weights is None else Path(weights).expanduser(), normalise)
     if normalise:
         loaded = replace(loaded, model=_normalised(loaded.model, mean, std))
-    if not isinstance(loaded.model, Prepared):
+    prepared = unwrapped(loaded.model)
+    if not isinstance(prepared, Prepared):
         return loaded
-    return replace(loaded, mean=tuple(loaded.model.mean.tolist()), std=tuple(loaded.model.std.tolist()))
+    return replace(loaded, mean=tuple(prepared.mean.tolist()), std=tuple(prepared.std.tolist()))
 
 
 def model_name(model: Model | PathLike) -> str:
     """Make a short name for titles, from a model's file, function or class."""
     if isinstance(model, str | os.PathLike):
         return Path(model).name.removesuffix(".safetensors")
+    model = unwrapped(model)
     return getattr(model, "__name__", type(root(model) if isinstance(model, Prepared) else model).__name__)
 
 
@@ -165,15 +168,22 @@ def _from_code(
     model = _call_factory(os.fspath(name))
     if weights is None:
         return model, None
-    if not isinstance(model, nn.Module):
+    module = unwrapped(model)
+    if not isinstance(module, nn.Module):
         raise AdvgeomError("The factory returns no nn.Module to load the weights into. Leave out --weights.")
-    chosen = choose_weights(model, read_checkpoint(weights), weights, normalised=normalised)
-    load_weights(model, chosen.state, weights)
+    chosen = choose_weights(module, read_checkpoint(weights), weights, normalised=normalised)
+    load_weights(module, chosen.state, weights)
     return model, chosen
 
 
 def _normalised(model: Model, mean: Statistic, std: Statistic) -> Model:
     """Put a normalisation in front of the model, in place of any that advgeom has put there before."""
+    if isinstance(model, Classifier):
+        surrogate = model.surrogate
+        # Beside a model with its own normalisation, a plain surrogate takes the data's units already.
+        if isinstance(surrogate, Prepared) or not (surrogate is None or isinstance(model.model, Prepared)):
+            surrogate = _normalised(surrogate, mean, std)
+        return model.with_model(_normalised(model.model, mean, std), surrogate)
     if not isinstance(model, nn.Module):
         raise AdvgeomError("mean and std need an nn.Module. Normalise inside the function instead.")
     before = model if isinstance(model, Prepared) else Prepared(model, 0, 1)

@@ -18,6 +18,7 @@ from advgeom.core.seeding import seeded
 from advgeom.core.validation import require_count
 from advgeom.models.buffers import SavedBuffers
 from advgeom.models.precision import full_precision
+from advgeom.models.recurrent import differentiable_rnns
 
 Model = Callable[[Tensor], Any]
 DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -108,6 +109,7 @@ def borrowed(model: Model, seed: int = 0, *, keep_dropout: bool = False) -> Iter
             with (
                 _taking_called_modules(loan) if is_function else nullcontext(),
                 full_precision(),
+                differentiable_rnns(model if is_function else owner(model)),
                 seeded(seed),
             ):
                 yield loan

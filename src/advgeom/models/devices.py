@@ -7,6 +7,7 @@ look robust. Otherwise the work stays on the CPU, with a warning.
 
 import copy
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning, cause
 from advgeom.models.borrowing import Model, borrowed, placement
+from advgeom.models.classifier import Classifier
 from advgeom.models.layers import first_tensor
 
 Device = str | torch.device
+CPU = torch.device("cpu")
 
 TRIAL_ROWS = 2  # inputs per trial pass: the fewest that are a batch
 OUTPUT_TOLERANCE = 1e-3  # relative difference of outputs: far above float32's rounding in a deep network
@@ -87,7 +90,7 @@ def placed(model: Model, device: Device, sample: Tensor) -> Model:
     Returns
     -------
     Model
-        `model` itself if it stays, or else its copy.
+        The model with the user's own modules if they stay, or else with their copies.
 
     Raises
     ------
@@ -98,16 +101,30 @@ def placed(model: Model, device: Device, sample: Tensor) -> Model:
     if target is None:
         return model
     sample = sample[:TRIAL_ROWS].detach().cpu()
+    parts = _parts(model)
     if device != "auto":
-        return _moved(model, target, sample)
-    if not isinstance(model, nn.Module) or placement(model, sample)[0].type != "cpu":
+        return _rebuilt(model, [_moved(part, target, sample) for part in parts])
+    movable = [part for part in parts if isinstance(part, nn.Module) and placement(part, sample)[0] == CPU]
+    if len(movable) < len(parts):
         return model
     try:
-        return _verified_copy(model, target, sample)
+        return _rebuilt(model, [_verified_copy(part, target, sample) for part in movable])
     except Exception as error:  # a model may raise anything
         message = f"The model cannot be run on {target} ({cause(error)}). It stays on the CPU."
         warnings.warn(message, AdvgeomWarning, stacklevel=3)
         return model
+
+
+def _parts(model: Model) -> list[Model]:
+    """List what must move together: the model, and a classifier's surrogate if it has one."""
+    if not isinstance(model, Classifier):
+        return [model]
+    return [model.model] if model.surrogate is None else [model.model, model.surrogate]
+
+
+def _rebuilt(model: Model, parts: Sequence[Model]) -> Model:
+    """Put together what `_parts` has listed."""
+    return model.with_model(*parts) if isinstance(model, Classifier) else parts[0]
 
 
 def _working_gpu() -> torch.device | None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.private_api import write_count
 from advgeom.core.validation import as_tensor
 from advgeom.models.borrowing import Model
 from advgeom.models.preprocessing import root
@@ -293,7 +294,8 @@ def _identity(value: Tensor) -> tuple[int, int, int] | None:
     """Return a key that two tensors share only if they hold the same memory, unchanged in between."""
     if not value.is_contiguous() or value.is_inference():
         return None
-    return value.data_ptr(), value.numel(), value._version
+    writes = write_count(value)
+    return None if writes is None else (value.data_ptr(), value.numel(), writes)
 
 
 def _all_layers(model: Model, sample: Tensor) -> list[Layer]:

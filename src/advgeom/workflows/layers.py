@@ -12,6 +12,7 @@ from advgeom.loading.data_matching import known_shape, read_for
 from advgeom.loading.models import load_model
 from advgeom.models.blocks import default_layers
 from advgeom.models.borrowing import Model, borrowed, placement
+from advgeom.models.classifier import unwrapped
 from advgeom.models.layers import Layer, list_layers
 from advgeom.models.preprocessing import root
 
@@ -59,7 +60,7 @@ def layers(
     >>> layers(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), shape=[4])
     [('input', 'Input', (4,)), ('0', 'Linear', (3,)), ('1', 'ReLU', (3,))]
     """
-    model = load_model(model, weights=weights)
+    model = unwrapped(load_model(model, weights=weights))
     if shape is None and data is not None:
         shape = read_for(model, data, None).shape
     shape = shape or known_shape(model)
