@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
-from advgeom.loading.data_matching import match_data, read_for, settle_bounds
+from advgeom.loading.data_matching import match_data, match_twin, read_for, settle_bounds
+from advgeom.models.classifier import Classifier
 from advgeom.models.preprocessing import Prepared
 from advgeom.workflows.evaluation import plan
 
@@ -83,6 +84,16 @@ def test_gray_is_repeated_inside_the_model(wrap, shape):
     data, model, notes = matched(wrap(net), (x.view(-1, *shape), y) * 2)
     assert torch.equal(data.x_test, x) and "inside the model" in notes
     assert torch.equal(model(x), net(x.repeat(1, 3, 1, 1)))
+
+
+def test_a_surrogate_and_a_twin_get_colour_as_the_model_does():
+    net = colour_model()
+    x, y = gray_images()
+    given = Classifier(lambda images: (images, net(images)), output=1, surrogate=net)
+    data, classifier, _ = matched(given, (x, y, x, y))
+    assert torch.equal(classifier.predict(x), y)
+    for model in (classifier.surrogate, match_twin(net, data)):
+        assert torch.equal(model(x).argmax(1), y)
 
 
 def test_a_gray_folder_is_attacked_as_gray_whatever_shape_is_given(tmp_path):

@@ -18,7 +18,6 @@ from advgeom.data.labels import case_sensitive, class_orders, listing
 from advgeom.loading.model_fit import accuracy, clearly_better, draw_sample
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
-from advgeom.models.outputs import decide
 from advgeom.models.preprocessing import preparation, root
 
 Names = Sequence[str] | str | PathLike[str] | None
@@ -119,7 +118,7 @@ def _best_order(data: Data, tables: dict[str, Tensor], classifier: OpenClassifie
 
     def right_under(first: str, second: str) -> tuple[Tensor, Tensor]:
         sample = draw_sample(data, (tables[first] != tables[second]).nonzero()[:, 0])
-        predicted = decide(classifier.logits(sample.x))
+        predicted = classifier.predict(sample.x)
         return predicted == tables[first][sample.y], predicted == tables[second][sample.y]
 
     right: dict[tuple[str, str], Tensor] = {}

@@ -15,13 +15,21 @@ from advgeom.core.validation import Bounds, as_box, as_labels
 from advgeom.data import Data, Source, stream
 from advgeom.data.dataset import guess_pixel_scale
 from advgeom.loading.class_matching import ClassOrderError, Names, match_classes, own_names, read_names
-from advgeom.loading.input_matching import Opener, match_layout, match_pixel_scale
+from advgeom.loading.input_matching import Opener, match_layout, match_pixel_scale, running_on
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import open_classifier
-from advgeom.models.outputs import Selector
+from advgeom.models.classifier import Classifier, as_classifier, open_classifier, unwrapped
 from advgeom.models.preprocessing import preparation, root
 
-__all__ = ["AutoBounds", "Matched", "Names", "known_shape", "match_data", "read_for", "settle_bounds"]
+__all__ = [
+    "AutoBounds",
+    "Matched",
+    "Names",
+    "known_shape",
+    "match_data",
+    "match_twin",
+    "read_for",
+    "settle_bounds",
+]
 
 AutoBounds = Bounds | Literal["auto"]
 
@@ -36,11 +44,12 @@ class Matched:
         The data as the models take it, with their class indices and a name for each of their outputs.
         Its `notes` name every guess that was made in reading and matching it.
     models
-        The models in the order given. One that takes colour is wrapped if the images are gray.
+        The classifiers in the order given. If the images are gray, a model that takes colour is wrapped,
+        and so is its surrogate.
     """
 
     data: Data
-    models: tuple[Model, ...]
+    models: tuple[Classifier, ...]
 
 
 def match_data(
@@ -50,7 +59,6 @@ def match_data(
     shape: Sequence[int] | None = None,
     label: str | None = None,
     classes: Names = None,
-    output: Selector = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Matched:
@@ -59,13 +67,13 @@ def match_data(
     Parameters
     ----------
     models
-        One or more classifiers for the same task.
+        One or more models for the same task. Each may be a `Classifier`, which says how to read it.
     source, shape, label
         As for `advgeom.data.load`. The default shape is a model's own, if it knows one.
     classes
         The names of the models' outputs, in order: a list, a text with commas, or a file with one name
         per line. The default is a model's own names, if it has any.
-    output, batch_size, seed
+    batch_size, seed
         How the models are run, as for `attack`.
 
     Returns
@@ -79,14 +87,14 @@ def match_data(
         If a model does not run on the inputs, the order of the classes is ambiguous, a class is not
         among a model's, or the models disagree about the classes or the scale of the inputs.
     """
-    models = list(models)
+    classifiers = [as_classifier(model) for model in models]
     names = read_names(classes)
-    opened = partial(open_classifier, output=output, batch_size=batch_size, seed=seed)
-    shaped = next((model for model in models if known_shape(model)), models[0])
-    data, models = match_layout(_read(shaped, source, shape, label), models, opened)
+    opened = partial(open_classifier, batch_size=batch_size, seed=seed)
+    shaped = next((model for model in classifiers if known_shape(model)), classifiers[0])
+    data, classifiers = match_layout(_read(shaped, source, shape, label), classifiers, opened)
 
     readings, undecided = [], []
-    for model in models:
+    for model in classifiers:
         try:
             readings.append(_match_one(data, model, names, opened))
         except ClassOrderError as error:  # A broken model follows the order that another one shows.
@@ -94,14 +102,36 @@ def match_data(
     if not readings:
         raise undecided[0]
     if undecided:  # The undecided models must still have as many outputs.
-        readings += [_match_one(data, model, readings[0].classes, opened) for model in models]
-    return Matched(_agreed(readings), tuple(models))
+        readings += [_match_one(data, model, readings[0].classes, opened) for model in classifiers]
+    return Matched(_agreed(readings), tuple(classifiers))
 
 
-def _match_one(data: Data, model: Model, names: Sequence[str] | None, opened: Opener) -> Data:
+def match_twin(twin: Model, data: Data) -> Model:
+    """Make a model that only lends its gradients take the matched inputs too.
+
+    Parameters
+    ----------
+    twin
+        A module or function that takes the same inputs as the model that was matched.
+    data
+        The data from `match_data`.
+
+    Returns
+    -------
+    Model
+        `twin`, or a wrapper around it if it takes colour and the images are gray.
+    """
+    if len(data.shape) != 3 or data.shape[0] != 1:
+        return twin
+    with suppress(AdvgeomError):  # A twin that runs in neither way is refused by the stage that uses it.
+        return running_on(data.x_test[:2], as_classifier(twin), open_classifier).model
+    return twin
+
+
+def _match_one(data: Data, model: Classifier, names: Sequence[str] | None, opened: Opener) -> Data:
     """Settle the classes and the scale for one model."""
     with opened(model, data.x_test[:2]) as classifier:
-        names = names or own_names(model, classifier.classes)
+        names = names or own_names(model.model, classifier.classes)
         matched = match_classes(data, classifier, names)
         as_labels(matched.y_test, len(matched.y_test), classifier.classes, "y_test")
         return match_pixel_scale(matched, classifier) if data.doubts.pixel_scale else matched
@@ -127,6 +157,7 @@ def _agreed(readings: list[Data]) -> Data:
 
 def known_shape(model: Model) -> Sequence[int] | None:
     """Give the shape of one input, if the model comes from a hub or from `train`."""
+    model = unwrapped(model)
     prepared = preparation(model)
     return (prepared and prepared.shape) or networks.describe(root(model)).get("options", {}).get("shape")
 
@@ -156,7 +187,7 @@ def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: s
 
 
 def _read(model: Model, source: Source, shape: Sequence[int] | None, label: str | None) -> Data:
-    prepared = preparation(model)
+    prepared = preparation(unwrapped(model))
     own = known_shape(model)
     if shape is None and own is not None and len(own) == 3:
         shape = own

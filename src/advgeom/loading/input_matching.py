@@ -8,25 +8,23 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from advgeom.core.errors import AdvgeomError
+from advgeom.core.errors import AdvgeomError, InputShapeError
 from advgeom.core.validation import channels_last
 from advgeom.data import Data
 from advgeom.data.dataset import as_pixels, with_inputs, with_notes
 from advgeom.data.folders import GRAY_NOTE
 from advgeom.loading.model_fit import accuracy, clearly_better, draw_sample
-from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier
-from advgeom.models.outputs import decide
+from advgeom.models.classifier import Classifier, OpenClassifier
 from advgeom.models.preprocessing import gray_to_colour, preparation
 
-Opener = Callable[[Model, Tensor], AbstractContextManager[OpenClassifier]]
+Opener = Callable[[Classifier, Tensor], AbstractContextManager[OpenClassifier]]
 REPEAT_NOTE = (
     "The images are gray and the model takes colour, so they are repeated as three channels inside the "
     "model. Attacks change the gray image."
 )
 
 
-def match_layout(data: Data, models: Sequence[Model], opened: Opener) -> tuple[Data, list[Model]]:
+def match_layout(data: Data, models: Sequence[Classifier], opened: Opener) -> tuple[Data, list[Classifier]]:
     """Find the first layout of the inputs on which all models run, and return those models.
 
     Moving or adding an axis changes no distance, so it is done to the data. Repeating gray as colour
@@ -41,7 +39,7 @@ def match_layout(data: Data, models: Sequence[Model], opened: Opener) -> tuple[D
     for convert, note in _layouts(data.shape):
         sample = convert(data.x_test[:2])
         try:
-            running = [_running_on(sample, model, opened, repeated) for model in models]
+            running = [running_on(sample, model, opened, repeated) for model in models]
         except AdvgeomError as error:
             failures.append(error)
             continue
@@ -50,7 +48,7 @@ def match_layout(data: Data, models: Sequence[Model], opened: Opener) -> tuple[D
             note for model, given in zip(running, models, strict=True) for note in _notes(model, given, data)
         ]
         return with_notes(data, *dict.fromkeys(inside)), running
-    if len(data.shape) == 3 and isinstance(failures[0].__cause__, RuntimeError | ValueError):
+    if len(data.shape) == 3 and isinstance(failures[0], InputShapeError):
         raise AdvgeomError(f"{failures[0]} --shape sets that for an image folder.") from failures[0]
     raise failures[0]
 
@@ -68,11 +66,11 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[Callable[[Tensor], Tensor
         yield (lambda x: x[:, None]), f"{refused} they are given a channel axis."
 
 
-def _running_on(sample: Tensor, model: Model, opened: Opener, repeat_gray: bool) -> Model:
+def running_on(sample: Tensor, model: Classifier, opened: Opener, repeat_gray: bool = False) -> Classifier:
     """Return the model if it runs on `sample`, or else a wrapper that gives it gray images as colour."""
     candidates = [] if repeat_gray else [model]
     if sample.ndim == 4 and sample.shape[1] == 1:
-        candidates.append(gray_to_colour(model))
+        candidates.append(_taking_gray(model))
     failures = []
     for candidate in candidates:
         try:
@@ -83,9 +81,14 @@ def _running_on(sample: Tensor, model: Model, opened: Opener, repeat_gray: bool)
     raise failures[0]
 
 
-def _notes(model: Model, given: Model, data: Data) -> Iterator[str]:
+def _taking_gray(classifier: Classifier) -> Classifier:
+    surrogate = None if classifier.surrogate is None else gray_to_colour(classifier.surrogate)
+    return classifier.with_model(gray_to_colour(classifier.model), surrogate)
+
+
+def _notes(model: Classifier, given: Classifier, data: Data) -> Iterator[str]:
     """Name the changes that are made to the inputs inside a model."""
-    prepared = preparation(given)
+    prepared = preparation(given.model)
     is_gray = len(data.shape) == 3 and data.shape[0] == 1
     if model is not given or (is_gray and prepared is not None and prepared.channels == 3):
         yield REPEAT_NOTE
@@ -102,7 +105,7 @@ def match_pixel_scale(data: Data, classifier: OpenClassifier) -> Data:
     """
     sample = draw_sample(data)
     inputs = (sample.x, sample.x / 255)
-    stored, scaled = (decide(classifier.logits(x)) == sample.y for x in inputs)
+    stored, scaled = (classifier.predict(x) == sample.y for x in inputs)
     if clearly_better(scaled, stored):
         return as_pixels(data, f"the model is then right on {accuracy(scaled)} against {accuracy(stored)}")
     if clearly_better(stored, scaled):

@@ -16,10 +16,10 @@ from advgeom.core.rows import excerpt, subset
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import near_chance, require_count, require_given_counts
 from advgeom.data import Source
-from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_bounds
+from advgeom.loading.data_matching import AutoBounds, Names, match_data, match_twin, settle_bounds
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import open_classifier
+from advgeom.models.classifier import as_classifier, open_classifier
 from advgeom.models.devices import Device, as_device, placed
 from advgeom.models.outputs import Selector, decide
 from advgeom.response import boundary_curvature
@@ -111,10 +111,18 @@ def audit(
     with stage("Loading"):
         name, model = name or model_name(model), load_model(model, weights=weights, mean=mean, std=std)
         twin = None if twin is None else load_model(twin)
-        matched = match_data([model], data, shape=shape, label=label, classes=classes, **running)
+        matched = match_data(
+            [as_classifier(model, output)],
+            data,
+            shape=shape,
+            label=label,
+            classes=classes,
+            batch_size=batch_size,
+            seed=seed,
+        )
         data, model = matched.data, matched.models[0]
         model = placed(model, device, data.x_test[:2])
-        twin = None if twin is None else placed(twin, device, data.x_test[:2])
+        twin = None if twin is None else placed(match_twin(twin, data), device, data.x_test[:2])
         bounds, bounds_note = settle_bounds(bounds, data)
         notes += filter(None, [*data.notes, bounds_note])
         levels = png_levels(data.shape, bounds, levels) if png else levels

@@ -18,7 +18,7 @@ from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_
 from advgeom.loading.models import Statistic, load_model, model_name
 from advgeom.manifold import Trace
 from advgeom.models.borrowing import Model, borrowed
-from advgeom.models.classifier import open_classifier
+from advgeom.models.classifier import as_classifier, open_classifier
 from advgeom.models.devices import Device, as_device, placed
 from advgeom.models.outputs import Selector, decide
 from advgeom.runtime import folder
@@ -73,7 +73,10 @@ def compare(
     stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
     with stage("Loading"):
         named = {name: load_model(one, mean=mean, std=std) for name, one in _load(models, weights).items()}
-        matched = match_data(named.values(), data, shape=shape, label=label, classes=classes, **running)
+        classifiers = [as_classifier(one, output) for one in named.values()]
+        matched = match_data(
+            classifiers, data, shape=shape, label=label, classes=classes, batch_size=batch_size
+        )
         data, named = matched.data, dict(zip(named, matched.models, strict=True))
         named = {name: placed(one, device, data.x_test[:2]) for name, one in named.items()}
         bounds, bounds_note = settle_bounds(bounds, data)
