@@ -35,6 +35,10 @@ def test_a_resumed_run_ends_with_the_same_weights(optimiser, tmp_path, monkeypat
     assert len(seen) == 9 + 1
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
+    (tmp_path / "state").write_bytes(b"damaged")
+    fit(start, x, y, schedule, checkpoint=tmp_path / "state")
+    torch.testing.assert_close(start.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
 
 def test_learns_and_leaves_the_random_stream_alone():
     network, x, y = problem()

@@ -2,8 +2,10 @@ import math
 
 import pytest
 import torch
+from simulated_device import simulated
 
 import advgeom as ag
+from advgeom.training import classifiers
 
 
 def test_trains_saves_and_never_overwrites_unasked(tmp_path):
@@ -28,6 +30,45 @@ def test_adversarial_training_gives_up_fragile_features():
         return ag.attack(model, x[:20], y[:20], ag.attacks.Minimal(norm=math.inf)).distance.median()
 
     assert median(budget=0.15, steps=3) > 1.5 * median()
+
+
+def tiny_set():
+    x, y = torch.rand(32, 1, 4, 4, dtype=torch.float64), torch.arange(32) % 2
+    return x, y, x, y
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize(
+    ("network", "options", "measure"),
+    [
+        ("fc", {"epochs": 1, "flip": True}, "accuracy"),
+        ("lca2", {"epochs": 1, "neurons": 4, "batches": 2, "lca_steps": 3}, "accuracy"),
+        ("dictionary", {"neurons": 4, "batches": 2, "lca_steps": 3}, "energy"),
+        ("divisive-ae", {"epochs": 1, "neurons": 4}, "unexplained"),
+    ],
+)
+def test_training_keeps_a_devices_rules_to_the_end(kind, network, options, measure, tmp_path):
+    with simulated(kind) as device:
+        model = ag.train(network, tiny_set(), out=tmp_path / "net", device=device, **options)
+        assert all(weight.device.type == "cpu" for weight in model.parameters())
+    assert math.isfinite(ag.networks.describe(ag.networks.load(tmp_path / "net"))[measure])
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
+def test_a_fault_in_measuring_loses_no_training(fault, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise fault
+
+    data, out = tiny_set(), tmp_path / "net"
+    whole = ag.train("fc", data, epochs=2)
+    with monkeypatch.context() as patch, pytest.raises(fault):
+        patch.setattr(classifiers, "_accuracy", fail)
+        ag.train("fc", data, epochs=2, out=out)
+    if fault is KeyboardInterrupt:
+        monkeypatch.setattr(torch.optim.SGD, "step", pytest.fail)
+        ag.train("fc", data, epochs=2, out=out)
+    torch.testing.assert_close(ag.networks.load(out).state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert list(tmp_path.iterdir()) == [out]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

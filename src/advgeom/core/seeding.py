@@ -11,10 +11,17 @@ HAS_MPS = torch.backends.mps.is_available()
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators that a model may draw from, and restore them after the block.
 
-    These are Python's, NumPy's, and torch's on the CPU and on the current CUDA or MPS device.
+    These are Python's, NumPy's, and torch's on the CPU and on one GPU.
+
+    Parameters
+    ----------
+    seed
+        The seed of all of them.
+    device
+        Where the model runs. By default the GPU is the current one.
 
     Examples
     --------
@@ -24,21 +31,16 @@ def seeded(seed: int) -> Iterator[None]:
     ...     torch.equal(torch.rand(3), first)
     True
     """
-    seed = int(seed)
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     with ExitStack() as restore:
-        for generator in generators:
+        for generator in _generators(device):
             restore.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
         if HAS_MPS:
             restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-            torch.mps.manual_seed(seed)
         restore.callback(random.setstate, random.getstate())
-        random.seed(seed)
         restore.callback(np.random.set_state, np.random.get_state())
-        np.random.seed(seed % 2**32)
+        seed_torch(seed, device)
+        random.seed(int(seed))
+        np.random.seed(int(seed) % 2**32)
         yield
 
 
@@ -47,5 +49,24 @@ def generator_states() -> tuple[object, ...]:
     tensors = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         tensors.append(torch.cuda.get_rng_state())
+    if HAS_MPS:
+        tensors.append(torch.mps.get_rng_state())
     _, words, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position, *(t.numpy().tobytes() for t in tensors)
+
+
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch's generators anew inside `seeded`. Unlike `torch.manual_seed`, this spares other GPUs."""
+    for generator in _generators(device):
+        generator.manual_seed(int(seed))
+    if HAS_MPS:
+        torch.mps.manual_seed(int(seed))
+
+
+def _generators(device: torch.device | None) -> list[torch.Generator]:
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    index = torch.cuda.current_device()
+    if device is not None and device.type == "cuda" and device.index is not None:
+        index = device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]

@@ -5,4 +5,6 @@ from torch import Tensor
 
 
 def mirror_half(images: Tensor) -> Tensor:
-    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(-1), images)
+    """Mirror each image of a batch left to right, with probability one half."""
+    mirrored = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
+    return torch.where(mirrored, images.flip(-1), images)

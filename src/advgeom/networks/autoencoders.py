@@ -9,16 +9,51 @@ from torch import Tensor, nn
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count, require_positive
 
-# The paper's Table 1. KL_WEIGHT is absent from it, and comes from the authors' code.
-SPARSITY = 1.25  # lambda
-KEEP = 0.3  # the share of the ReLU code that dropout leaves
-RELU_PENALTIES, SIGMOID_PENALTIES = (0.002, 0.0001), (0.06, 1.0)  # beta_1, beta_2
-TARGET_ACTIVITY, KL_WEIGHT = 0.01, 8.0  # rho, gamma
-LEAST_POWER = 1e-3  # as a share of the mean: weaker directions are left out of the sphering
+# The next five are from the paper's Table 1.
+# lambda, the weight of the linear model's sparsity against its reconstruction error.
+SPARSITY = 1.25
+# The share of the ReLU code that dropout leaves.
+KEEP = 0.3
+# beta_1 and beta_2 of the ReLU model: its weight decay, and the pull of its weights to length one.
+RELU_PENALTIES = (0.002, 0.0001)
+# The same for the sigmoid model.
+SIGMOID_PENALTIES = (0.06, 1.0)
+# rho, the mean activity that each sigmoid neuron is drawn to.
+TARGET_ACTIVITY = 0.01
+# gamma, the weight of that pull. It is not in the paper, and comes from the authors' code.
+KL_WEIGHT = 8.0
+# Directions with less than this share of the mean power are left out, as sphering would amplify their noise.
+LEAST_POWER = 1e-3
+# Weights start this many times smaller than torch's, since the weight decay is too weak to clear more away.
+INITIAL_SHRINK = 10
+# Singular values below this share of the largest are rounding, left by the directions that are left out.
+RANK_TOLERANCE = 1e-4
+# A mean activity stays this far from 0 and 1, where the divergence is infinite.
+ACTIVITY_MARGIN = 1e-6
 
 
 class DivisiveNormalisation(nn.Module):
-    """max(a_i, 0)^2 / (semisaturation^2 + the mean of a_j^2), over axis 1 (Carandini and Heeger 2012)."""
+    """Divides each neuron's rectified energy by that of its population (Carandini and Heeger 2012).
+
+    The response to the drives a, which lie along axis 1, is
+
+        r_i = max(a_i, 0)^2 / (semisaturation^2 + mean_j a_j^2).
+
+    Parameters
+    ----------
+    semisaturation
+        The population's RMS drive at which a response is halved.
+
+    Raises
+    ------
+    AdvgeomError
+        If `semisaturation` is not positive.
+
+    Examples
+    --------
+    >>> DivisiveNormalisation()(torch.tensor([[1.0, -1.0]]))
+    tensor([[0.5000, 0.0000]])
+    """
 
     semisaturation: Tensor
 
@@ -32,33 +67,50 @@ class DivisiveNormalisation(nn.Module):
 
 
 class Autoencoder(nn.Module):
-    """Returns its code. Training minimises `loss` on what `prepare` returns, and ends with `finish`."""
+    """An autoencoder whose forward pass returns the code, so that its neurons can be studied.
+
+    Training minimises `loss` on the rows that `prepare` returns, and ends with `finish`.
+
+    Parameters
+    ----------
+    shape
+        The shape of one input.
+    neurons
+        The length of the code.
+    code
+        The nonlinearity after the encoder's weights.
+    bias
+        Whether the encoder has a bias.
+    """
 
     def __init__(self, shape: Sequence[int], neurons: int, code: nn.Module, bias: bool) -> None:
         super().__init__()
         require_count("neurons", neurons)
-        self.encoder, self.code = nn.Linear(math.prod(shape), neurons, bias), code
-        self.encoder.weight.data /= 10  # the weight decay is too weak to clear away a larger start
-        self.spread = 1.0
+        self.encoder = nn.Linear(math.prod(shape), neurons, bias)
+        self.encoder.weight.data /= INITIAL_SHRINK
+        self.code = code
+        self.input_rms = 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         return self.code(self.encoder(x.flatten(1)))
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The training inputs as rows of unit power, so that the settings suit data of any scale."""
-        self.spread = float(x.square().mean().sqrt())
-        if not self.spread:
+        """Return the training inputs as rows of unit power, so that the settings suit data of any scale."""
+        self.input_rms = float(x.square().mean().sqrt())
+        if not self.input_rms:
             raise AdvgeomError("The training inputs are all zero. Pass data with something to learn.")
-        return x.flatten(1) / self.spread
+        return x.flatten(1) / self.input_rms
 
     def loss(self, rows: Tensor) -> Tensor:
+        """Return the mean training loss of a batch of prepared rows."""
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Adapt the trained weights to inputs as they came."""
+        """Undo the preparation in the trained weights, so that they take the original inputs."""
         raise NotImplementedError
 
     def reconstruct(self, x: Tensor) -> Tensor:
+        """Encode and decode a batch of inputs."""
         raise NotImplementedError
 
 
@@ -69,22 +121,31 @@ class LinearAutoencoder(Autoencoder):
     vary: otherwise most rows hide where there is no signal. They are then applied to inputs as they are.
     """
 
+    unused: Tensor  # Its columns are the directions in which the training inputs do not vary.
+
     def __init__(self, shape: Sequence[int], neurons: int = 768) -> None:
         super().__init__(shape, neurons, nn.Identity(), bias=False)
-        self.unused = torch.zeros(math.prod(shape), 0)
+        self.register_buffer("unused", torch.zeros(math.prod(shape), 0), persistent=False)
 
     def prepare(self, x: Tensor) -> Tensor:
+        """Return the training inputs sphered, and note the directions in which they do not vary."""
         rows = super().prepare(x)
-        powers, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+        covariance = rows.T @ rows / len(rows)
+        powers, directions = torch.linalg.eigh(covariance.cpu())  # MPS has no eigh.
         used = powers > LEAST_POWER
-        self.unused = directions[:, ~used]
-        return rows @ (directions[:, used] / powers[used].sqrt() @ directions[:, used].T)
+        self.unused = directions[:, ~used].to(rows.device)
+        sphering = directions[:, used] / powers[used].sqrt() @ directions[:, used].T
+        return rows @ sphering.to(rows.device)
 
     def loss(self, rows: Tensor) -> Tensor:
-        """On sphered inputs the mean error is |W^T W - I|^2, which spares the gradient a batch's noise."""
+        """Return the loss, with the mean error in closed form, which spares the gradient a batch's noise.
+
+        On sphered inputs that error is |W^T W - I|^2 = |W^T W|^2 - 2 neurons + dimensions.
+        """
         weight = self._filters()
         code = rows @ weight.T
-        error = (weight.T @ weight).square().sum() - 2 * len(weight) + len(self.unused) - self.unused.shape[1]
+        inputs, left_out = self.unused.shape
+        error = (weight.T @ weight).square().sum() - 2 * len(weight) + inputs - left_out
         log_cosh = code + nn.functional.softplus(-2 * code) - math.log(2)
         return error / SPARSITY + log_cosh.sum() / len(rows)
 
@@ -92,10 +153,12 @@ class LinearAutoencoder(Autoencoder):
         self.encoder.weight.data = self._filters().detach()
 
     def reconstruct(self, x: Tensor) -> Tensor:
-        """By least squares, since unit rows that outnumber the inputs would amplify them."""
-        return (self.encoder(x.flatten(1)) @ torch.linalg.pinv(self.encoder.weight, rtol=1e-4).T).view_as(x)
+        """Decode by least squares, since W^T would amplify the inputs when unit rows outnumber them."""
+        decoder = torch.linalg.pinv(self.encoder.weight, rtol=RANK_TOLERANCE)
+        return (self.encoder(x.flatten(1)) @ decoder.T).view_as(x)
 
     def _filters(self) -> Tensor:
+        """Return the weights without their unused directions, as rows of length one."""
         weight = self.encoder.weight
         return nn.functional.normalize(weight - weight @ self.unused @ self.unused.T)
 
@@ -111,25 +174,27 @@ class DivisiveAutoencoder(LinearAutoencoder):
 
     def finish(self) -> None:
         super().finish()
-        self.code.semisaturation.fill_(self.spread)
+        self.code.semisaturation.fill_(self.input_rms)
 
 
 class _Untied(Autoencoder):
+    """An autoencoder whose decoder has weights of its own."""
+
     def __init__(self, shape: Sequence[int], neurons: int, code: nn.Module) -> None:
         super().__init__(shape, neurons, code, bias=True)
         self.decoder = nn.Linear(neurons, math.prod(shape))
-        self.decoder.weight.data /= 10
+        self.decoder.weight.data /= INITIAL_SHRINK
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.decoder(self(x)).view_as(x)
 
     def finish(self) -> None:
-        self.encoder.weight.data /= self.spread
+        self.encoder.weight.data /= self.input_rms
         for part in self.decoder.parameters():
-            part.data *= self.spread
+            part.data *= self.input_rms
 
     def _cost(self, rows: Tensor, code: Tensor, decay: float, unit_norm: float) -> Tensor:
-        """Half of |x - decoded|^2 + beta_1 sum |w|^2 + beta_2 sum (1 - |w|^2)^2, over columns w."""
+        """Return half of |x - decoded|^2 + beta_1 sum |w|^2 + beta_2 sum (1 - |w|^2)^2, over columns w."""
         powers = torch.cat([part.weight.square().sum(0) for part in (self.encoder, self.decoder)])
         error = (self.decoder(code) - rows).square().sum() / len(rows)
         return (error + decay * powers.sum() + unit_norm * (1 - powers).square().sum()) / 2
@@ -153,7 +218,8 @@ class SigmoidAutoencoder(_Untied):
         nn.init.constant_(self.encoder.bias, math.log(TARGET_ACTIVITY))
 
     def loss(self, rows: Tensor) -> Tensor:
-        code, rho = self(rows), TARGET_ACTIVITY
-        mean = code.mean(0).clamp(1e-6, 1 - 1e-6)
+        code = self(rows)
+        rho = TARGET_ACTIVITY
+        mean = code.mean(0).clamp(ACTIVITY_MARGIN, 1 - ACTIVITY_MARGIN)
         divergence = rho * (rho / mean).log() + (1 - rho) * ((1 - rho) / (1 - mean)).log()
         return self._cost(rows, code, *SIGMOID_PENALTIES) + KL_WEIGHT * divergence.sum()

@@ -14,7 +14,7 @@ from advgeom.core.errors import AdvgeomError
 
 
 def fully_connected(shape: Sequence[int], classes: int) -> nn.Module:
-    """Two hidden layers of 128 ReLUs."""
+    """Build a classifier with two hidden layers of 128 ReLUs."""
     return nn.Sequential(
         OrderedDict(
             flatten=nn.Flatten(),
@@ -28,19 +28,23 @@ def fully_connected(shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def convolutional(shape: Sequence[int], classes: int) -> nn.Module:
-    """Twice 16 filters of 5x5, max-pooling and ReLU."""
-    channels, height, width = _image(shape, 16)
+    """Build a classifier with two blocks of 16 filters of 5x5, max-pooling and ReLU."""
+    channels, height, width = _image_shape(shape, least_side=16)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for i in (1, 2):
-        layers |= {f"conv{i}": nn.Conv2d(channels, 16, 5), f"pool{i}": nn.MaxPool2d(2), f"relu{i}": nn.ReLU()}
-        channels, height, width = 16, (height - 4) // 2, (width - 4) // 2
+        layers[f"conv{i}"] = nn.Conv2d(channels, 16, 5)
+        layers[f"pool{i}"] = nn.MaxPool2d(2)
+        layers[f"relu{i}"] = nn.ReLU()
+        channels = 16
+        height = (height - 4) // 2
+        width = (width - 4) // 2
     layers |= {"flatten": nn.Flatten(), "logits": nn.Linear(channels * height * width, classes)}
     return nn.Sequential(layers)
 
 
 def vgg(shape: Sequence[int], classes: int) -> nn.Module:
-    """Three VGG blocks with batch norm and dropout, then 256 ReLUs. Convolutions pad with zeros."""
-    channels, height, width = _image(shape, 8)
+    """Build a classifier with three VGG blocks, with batch norm and dropout, and then 256 ReLUs."""
+    channels, height, width = _image_shape(shape, least_side=8)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for block, (filters, dropout) in enumerate([(32, 0.2), (64, 0.3), (128, 0.4)], 1):
         for i in (2 * block - 1, 2 * block):
@@ -59,10 +63,11 @@ def vgg(shape: Sequence[int], classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
-def _image(shape: Sequence[int], least: int) -> Sequence[int]:
-    if len(shape) != 3 or min(shape[1:]) < least:
+def _image_shape(shape: Sequence[int], least_side: int) -> Sequence[int]:
+    """Return `shape` if it is that of an image which is large enough to survive the pooling."""
+    if len(shape) != 3 or min(shape[1:]) < least_side:
         raise AdvgeomError(
             f"Each input has shape {tuple(shape)}, but this network takes (channels, height, width) with at "
-            f"least {least} pixels a side. Reshape the inputs, or use the network 'fc'."
+            f"least {least_side} pixels a side. Reshape the inputs, or use the network 'fc'."
         )
     return shape

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from advgeom.networks.augmentation import mirror_half
 from advgeom.sparse import LCA
 
+# The slope of the leaky ReLUs below zero.
 SLOPE = 0.2
+# The variance of one gray level. It is added to each image's, so that a flat image stays flat.
+VARIANCE_FLOOR = 1 / 255**2
 
 
 class StandardisedCrop(nn.Module):
-    """Each image scaled to zero mean and unit variance, then cut to `size` x `size` pixels.
+    """Scales each image to zero mean and unit variance, and then cuts it to `size` x `size` pixels.
 
     The cut is central. In training mode it is anywhere, and half of the images are mirrored.
     """
@@ -25,7 +28,7 @@ class StandardisedCrop(nn.Module):
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        x = nn.functional.layer_norm(x, x.shape[1:], eps=1 / 255**2)  # one gray level: flat images stay flat
+        x = nn.functional.layer_norm(x, x.shape[1:], eps=VARIANCE_FLOOR)
         if not self.training:
             top, left = ((side - self.size) // 2 for side in x.shape[2:])
             return x[:, :, top : top + self.size, left : left + self.size]
@@ -34,8 +37,8 @@ class StandardisedCrop(nn.Module):
         return windows[torch.arange(len(x), device=x.device), :, tops, lefts]
 
 
-def front(shape: Sequence[int], crop: int | None) -> tuple[OrderedDict[str, nn.Module], int]:
-    """The layers that turn an input into a vector, and that vector's length."""
+def input_layers(shape: Sequence[int], crop: int | None) -> tuple[OrderedDict[str, nn.Module], int]:
+    """Return the layers that turn an input into a vector, and that vector's length."""
     if crop is None:
         return OrderedDict(flatten=nn.Flatten()), math.prod(shape)
     return OrderedDict(crop=StandardisedCrop(crop), flatten=nn.Flatten()), shape[0] * crop**2
@@ -44,8 +47,8 @@ def front(shape: Sequence[int], crop: int | None) -> tuple[OrderedDict[str, nn.M
 def dictionary(
     shape: Sequence[int], neurons: int, lca: dict[str, Any], crop: int | None = None
 ) -> nn.Sequential:
-    """Inputs to their sparse code. `lca` holds the layer's settings."""
-    layers, inputs = front(shape, crop)
+    """Build a network that returns its input's sparse code. The parameters are those of `classifier`."""
+    layers, inputs = input_layers(shape, crop)
     return nn.Sequential(layers | {"lca": LCA(inputs, neurons, **lca)})
 
 
@@ -59,8 +62,33 @@ def classifier(
     hidden: int = 512,
     dropout: float = 0.5,
 ) -> nn.Sequential:
-    """Two or three layers. The first is an LCA or, with as many weights, leaky ReLUs with dropout."""
-    layers, inputs = front(shape, crop)
+    """Build a classifier whose first layer is an LCA, or its control network with as many weights.
+
+    Parameters
+    ----------
+    shape
+        The shape of one input.
+    classes
+        The number of logits.
+    neurons
+        The width of the first layer.
+    depth
+        The number of layers with weights, 2 or 3.
+    lca
+        The keyword arguments of `LCA`. With None, the first layer has leaky ReLUs with dropout instead.
+    crop
+        The side to which images are cut after they are standardised. With None they are taken as they are.
+    hidden
+        The width of the second of three layers.
+    dropout
+        The probability of dropping a leaky ReLU in training.
+
+    Returns
+    -------
+    nn.Sequential
+        The untrained network.
+    """
+    layers, inputs = input_layers(shape, crop)
     if lca is None:
         layers |= {
             "fc1": nn.Linear(inputs, neurons),

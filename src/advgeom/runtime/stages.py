@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from advgeom.core.errors import AdvgeomWarning
+from advgeom.core.errors import NearChanceWarning, UnreliableAttackWarning
 from advgeom.core.progress import progress
 
 
@@ -16,7 +16,13 @@ def overlapped(jobs: Mapping[Any, Callable[[], Any]]) -> dict[Any, Any]:
 
 
 class Stages:
-    """Shows and times each stage."""
+    """Shows and times the stages of a workflow. Use it as `with stages("Attacking"): ...`.
+
+    Attributes
+    ----------
+    seconds
+        The wall time of each stage so far, by its description.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -24,15 +30,13 @@ class Stages:
     @contextmanager
     def __call__(self, description: str) -> Iterator[None]:
         began = time.perf_counter()
-        try:
-            with progress(description, None), warnings.catch_warnings():
-                # The audit acts on both of these itself, once, and not in every stage.
-                warnings.filterwarnings("ignore", "The gradient was zero|Accuracy is", AdvgeomWarning)
-                yield
-        finally:  # a worker leaves a stage early, and comes back to it
-            self.seconds[description] = round(
-                self.seconds.get(description, 0) + time.perf_counter() - began, 2
-            )
+        with progress(description, None), warnings.catch_warnings():
+            # A workflow acts on both of these itself, once, and not in every stage.
+            warnings.simplefilter("ignore", NearChanceWarning)
+            warnings.simplefilter("ignore", UnreliableAttackWarning)
+            yield
+        elapsed = time.perf_counter() - began
+        self.seconds[description] = round(self.seconds.get(description, 0) + elapsed, 2)
 
     def together(self, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
         """Stages that do not depend on each other, by description. Workers do not wait between them."""

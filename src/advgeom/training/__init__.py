@@ -1,4 +1,4 @@
-"""One resumable training loop."""
+"""Training the reference networks, in one loop that can resume after an interruption."""
 
 from advgeom.training.loop import Adversary, Loss, Schedule, fit
 

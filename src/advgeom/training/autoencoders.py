@@ -1,18 +1,21 @@
-"""The autoencoders' side of `train`."""
+"""Training the autoencoders that sparse coding is compared with."""
 
 import math
 from dataclasses import asdict, replace
-from typing import Any
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from advgeom import networks
+from advgeom.networks.autoencoders import Autoencoder
 from advgeom.training.loop import Schedule, fit
-from advgeom.training.sparse_coding import NEURONS, Checkpoints, Unlabelled
+from advgeom.training.run import Trained, TrainingRun
+from advgeom.training.sparse_coding import NEURONS, Unlabelled
 
-INPUTS = 500_000  # the epochs below are over this many; a smaller set takes as many steps
-# Adam stands in for the paper's L-BFGS (linear) and its million steps of SGD (sigmoid).
+# The epochs below are meant for this many inputs. A smaller set gets more, for the same number of steps.
+INPUTS = 500_000
+# Adam replaces the paper's L-BFGS for the linear model, and its million steps of SGD for the sigmoid one.
 _LINEAR = Schedule(epochs=3, step_size=0.01, optimiser="adam", batch_size=500)
 SCHEDULES = {
     "linear-ae": _LINEAR,
@@ -22,42 +25,37 @@ SCHEDULES = {
 }
 
 
-def learn(
-    network: str,
-    data: Unlabelled,
-    neurons: int | None,
-    epochs: int | None,
-    schedule: Schedule,
-    checkpoints: Checkpoints,
-    seed: int,
-    device: torch.device,
-) -> nn.Module:
-    """The trained autoencoder. Its record gains `unexplained`, the share of held-out power that it loses."""
-    if epochs is None:
-        seen = max(len(data.x_train), schedule.batch_size)
-        schedule = replace(schedule, epochs=math.ceil(schedule.epochs * INPUTS / seen))
+def scaled_to_data(schedule: Schedule, data: Unlabelled) -> Schedule:
+    """Change a default schedule's epochs so that it takes about as many steps on a set of any size."""
+    per_epoch = max(len(data.x_train), schedule.batch_size)
+    return replace(schedule, epochs=math.ceil(schedule.epochs * INPUTS / per_epoch))
+
+
+def train_autoencoder(run: TrainingRun, data: Unlabelled, schedule: Schedule, neurons: int | None) -> Trained:
+    """Train an autoencoder. Its measure is `unexplained`, the share of held-out power that it loses."""
     shape = list(data.x_train.shape[1:])
-    model: Any = networks.build(
-        network, seed=seed, shape=shape, neurons=NEURONS if neurons is None else neurons
-    )
-    record = networks.describe(model)
-    record.update(data=data.name, training={**asdict(schedule), "seed": seed})
-    checkpoint, rows = (
-        checkpoints({"x": data.x_train}, record),
-        model.to(device).prepare(data.x_train.to(device, torch.float32)),
-    )
+    width = NEURONS if neurons is None else neurons
+    network = cast(Autoencoder, networks.build(run.architecture, seed=run.seed, shape=shape, neurons=width))
+    record = networks.describe(network)
+    record.update(data=data.name, training={**asdict(schedule), "seed": run.seed})
+    checkpoint = run.checkpoint({"x": data.x_train}, record)
+
+    rows = network.to(run.device).prepare(data.x_train.float().to(run.device))
+    no_labels = rows[:, :0]
     fit(
-        model,
+        network,
         rows,
-        rows[:, :0],
+        no_labels,
         schedule,
-        loss=lambda _, x, y: model.loss(x),
+        loss=lambda _network, x, _y: network.loss(x),
         checkpoint=checkpoint,
-        seed=seed,
+        seed=run.seed,
     )
-    model.finish()
-    model.cpu()
+    network.finish()
+    network.cpu()
+    return Trained(network, lambda: {"unexplained": _unexplained(network, data.x_test.cpu().float())})
+
+
+def _unexplained(network: Autoencoder, x: Tensor) -> float:
     with torch.no_grad():
-        x = data.x_test.float()
-        record["unexplained"] = float((model.reconstruct(x) - x).square().sum() / x.square().sum())
-    return model
+        return float((network.reconstruct(x) - x).square().sum() / x.square().sum())

@@ -1,11 +1,10 @@
-"""The sparse-coding side of `train`: its data, its dictionaries, and coding a training set once."""
+"""Giving a network its LCA layer: the unlabelled data, the dictionary, and coding a training set once."""
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,51 +17,80 @@ from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
 from advgeom.data import Source, natural_patches
 from advgeom.data.sources import load_for_training
-from advgeom.networks.selectivity import front
+from advgeom.networks.selectivity import input_layers
 from advgeom.sparse import LCA, SparseCoder, learn_dictionary
+from advgeom.training.run import Trained, TrainingRun
 
+
+class LCASettings(NamedTuple):
+    """An LCA's threshold, where None derives it from the data, and its number of steps of `STEP_SIZE`."""
+
+    threshold: float | None
+    steps: int
+
+
+# The name of the natural scenes that Paiton et al. (2020) learn from.
 SCENES = "vanhateren"
-NEURONS, PATCH_SIZE, PATCH_VALUES = 768, 16, 1 << 27
-STEP = 1 / 30
+# The paper's width of the first layer.
+NEURONS = 768
+# The side of the paper's patches, in pixels.
+PATCH_SIZE = 16
+# The number of training patches, unless they would exceed PATCH_VALUES.
+TRAINING_PATCHES = 500_000
+# The values in all training patches together: half a gigabyte as float32.
+PATCH_VALUES = 1 << 27
+# Enough held-out patches for a steady mean.
+TEST_PATCHES = 2000
+# The held-out inputs that a dictionary is measured on. Each needs a whole run of the LCA.
+QUALITY_INPUTS = 500
+# The inputs that are coded in one call: enough to run at full speed, and the progress bar still moves.
+CODING_BATCH = 2000
+# The Euler step of the LCA in the paper, as a share of the time constant.
+STEP_SIZE = 1 / 30
+# The side to which the paper crops the images of a data set.
 CROPS = {"gray-cifar10": 28}
-HEADS = {"gray-cifar10": {"hidden": 1024, "dropout": 0.2}}  # from the authors' code
-# The threshold, and the number of steps of size STEP, in the paper or its authors' code.
-PAPER = {"mnist": (0.25, 75), "gray-cifar10": (0.35, 75), "patches": (0.72, 120)}
-Checkpoints = Callable[
-    [dict[str, Tensor], Any], Path | None
-]  # the file for a stage with these inputs and settings
+# From the paper or its authors' code, by the kind of data.
+PAPER_SETTINGS = {
+    "mnist": LCASettings(threshold=0.25, steps=75),
+    "gray-cifar10": LCASettings(threshold=0.35, steps=75),
+    "patches": LCASettings(threshold=0.72, steps=120),
+}
+GENERAL_SETTINGS = LCASettings(threshold=None, steps=75)
 
 
 @dataclass(frozen=True)
 class Unlabelled:
+    """Inputs without labels. `kind` selects the paper's settings: it is "patches", or else the name."""
+
     name: str
-    kind: str  # the name, or "patches"
+    kind: str
     x_train: Tensor
     x_test: Tensor
 
 
 def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Unlabelled:
-    """A data set's inputs; or whitened patches of "vanhateren" or, with `patch_size`, of a folder."""
+    """Load a data set's inputs, or cut whitened patches from "vanhateren" or a folder of photographs."""
     scenes = isinstance(data, str) and data == SCENES
     if not scenes and patch_size is None:
-        data = load_for_training(data)
-        return Unlabelled(data.name, data.name, data.x_train, data.x_test)
+        loaded = load_for_training(data)
+        return Unlabelled(loaded.name, loaded.name, loaded.x_train, loaded.x_test)
     if not isinstance(data, str | os.PathLike):
         raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
-    folder, size = (
-        None if scenes else Path(data).expanduser(),
-        PATCH_SIZE if patch_size is None else patch_size,
-    )
+    folder = None if scenes else Path(data).expanduser()
+    size = PATCH_SIZE if patch_size is None else patch_size
     require_count("patch_size", size)
-    n = max(1, min(500_000, PATCH_VALUES // size**2))
-    train = natural_patches(folder, n=n, size=size, seed=seed)
-    test = natural_patches(folder, n=min(n, 2000), size=size, seed=seed, held_out=True)
+    count = max(1, min(TRAINING_PATCHES, PATCH_VALUES // size**2))
+    train = natural_patches(folder, n=count, size=size, seed=seed)
+    test = natural_patches(folder, n=min(count, TEST_PATCHES), size=size, seed=seed, held_out=True)
     return Unlabelled(folder.resolve().name if folder else SCENES, "patches", train, test)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Coding:
-    """How a network gets its LCA. None means the paper's value for the data, or else a general default."""
+    """The options of `train` that say how a network gets its LCA.
+
+    None stands for the paper's value for the data, or else a general default.
+    """
 
     neurons: int | None
     threshold: float | None
@@ -71,85 +99,92 @@ class Coding:
     method: Literal["fast", "paper"] | None
     dictionary: PathLike | None
 
-    def build(
-        self,
-        network: str,
-        data: Unlabelled,
-        checkpoints: Checkpoints,
-        seed: int,
-        device: torch.device,
-        /,
-        **options: Any,
-    ) -> nn.Sequential:
-        """The network of that name, with its dictionary learned and frozen."""
-        shape, crop = list(data.x_train.shape[1:]), CROPS.get(data.kind)
+    def build(self, run: TrainingRun, data: Unlabelled, /, **options: Any) -> nn.Module:
+        """Build the run's network, with its dictionary learned or loaded, and frozen."""
+        shape = list(data.x_train.shape[1:])
+        crop = CROPS.get(data.kind)
         if self.dictionary is None:
-            layer = self._learn(
-                nn.Sequential(front(shape, crop)[0]).eval()(data.x_train).to(device),
-                data.kind,
-                checkpoints,
-                seed,
-            )
+            layers, _ = input_layers(shape, crop)
+            layer = self._learn(run, nn.Sequential(layers).eval()(data.x_train), data.kind)
         else:
-            layer = _stored(self.dictionary, shape, crop)
+            layer = _stored_layer(self.dictionary, shape, crop)
         lca = {"threshold": layer.threshold, "steps": layer.steps, "step_size": layer.step_size}
-        model: Any = networks.build(
-            network, seed=seed, shape=shape, neurons=len(layer.weight), lca=lca, crop=crop, **options
+        neurons = len(layer.weight)
+        network = networks.build(
+            run.architecture, seed=run.seed, shape=shape, neurons=neurons, lca=lca, crop=crop, **options
         )
-        model.lca.load_state_dict(layer.state_dict())
-        model.lca.requires_grad_(False)
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        source = {} if self.dictionary is None else {"dictionary": Path(self.dictionary).name}
-        networks.describe(model).update(data=data.name, coding={**given, **source, "seed": seed})
-        return model
+        network.get_submodule("lca").requires_grad_(False).load_state_dict(layer.state_dict())
 
-    def _learn(self, x: Tensor, kind: str, checkpoints: Checkpoints, seed: int) -> SparseCoder:
-        """Where the paper's step size could oscillate, the same time passes in more, shorter steps."""
-        threshold, steps = PAPER.get(kind, (None, 75))
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.dictionary is not None:
+            given["dictionary"] = Path(self.dictionary).name
+        networks.describe(network).update(data=data.name, coding={**given, "seed": run.seed})
+        return network
+
+    def _learn(self, run: TrainingRun, x: Tensor, kind: str) -> SparseCoder:
+        """Learn a dictionary from rows of inputs, and set the LCA's steps to the paper's."""
+        defaults = PAPER_SETTINGS.get(kind, GENERAL_SETTINGS)
         if self.lca_steps is not None:
             require_count("lca_steps", self.lca_steps)
         layer = learn_dictionary(
-            x.float(),
+            x.float().to(run.device),
             NEURONS if self.neurons is None else self.neurons,
-            threshold=threshold if self.threshold is None else self.threshold,
+            threshold=defaults.threshold if self.threshold is None else self.threshold,
             method="fast" if self.method is None else self.method,
             batches=self.batches,
-            checkpoint=checkpoints({"x": x}, (self, kind, seed)),
-            seed=seed,
-            steps=self.lca_steps or steps,
+            checkpoint=run.checkpoint({"x": x}, (self, kind, run.seed)),
+            seed=run.seed,
+            steps=self.lca_steps or defaults.steps,
         )
-        stretch = max(1.0, STEP / layer.stable_step())
-        layer.steps, layer.step_size = self.lca_steps or math.ceil(steps * stretch), STEP / stretch
+        # Where the paper's step size could oscillate, the same time passes in more and shorter steps.
+        stretch = max(1.0, STEP_SIZE / layer.stable_step())
+        layer.steps = self.lca_steps or math.ceil(defaults.steps * stretch)
+        layer.step_size = STEP_SIZE / stretch
         return layer
 
 
-def _stored(file: PathLike, shape: list[int], crop: int | None) -> SparseCoder:
+def _stored_layer(file: PathLike, shape: list[int], crop: int | None) -> SparseCoder:
+    """Take the LCA from a network file, if it codes inputs like these."""
     network = networks.load(file)
-    options, layer = networks.describe(network)["options"], getattr(network, "lca", None)
+    record = networks.describe(network)
+    layer = getattr(network, "lca", None)
     if not isinstance(layer, LCA):
         raise AdvgeomError(f"{file} has no LCA layer. Give a file that `advgeom train dictionary` wrote.")
-    if (options["shape"], options["crop"]) != (shape, crop):
+    if (record["options"]["shape"], record["options"]["crop"]) != (shape, crop):
         raise AdvgeomError(
-            f"{file} codes {networks.describe(network).get('data')} inputs of shape {options['shape']}, "
+            f"{file} codes {record.get('data')} inputs of shape {record['options']['shape']}, "
             f"and these have shape {shape}. Give a dictionary that was learned from such inputs."
         )
     return layer
 
 
-def split(model: Any, x: Tensor, y: Tensor, views: int, seed: int) -> tuple[nn.Module, Tensor, Tensor]:
-    """The layers after the LCA, the codes of `views` random crops of each input, and their labels."""
-    cut = list(model).index(model.lca) + 1
-    coder, device = model.train()[:cut], model.lca.weight.device
-    codes = torch.empty(views, len(x), len(model.lca.weight), dtype=torch.half if views > 1 else None)
-    with torch.no_grad(), seeded(seed), progress("Coding", views * len(x)) as advance:
-        for view in codes:
-            for part, out in zip(x.split(2000), view.split(2000), strict=True):
-                advance(len(out.copy_(coder(part.to(device)))))
-    return model[cut:], codes.flatten(0, 1), y.repeat(views)
+def train_dictionary(run: TrainingRun, data: Unlabelled, coding: Coding) -> Trained:
+    """Learn an LCA alone. Its measures are the mean `energy` and the share of neurons that are `active`."""
+    network = coding.build(run, data).eval()
+    return Trained(network, lambda: _quality(network, data.x_test[:QUALITY_INPUTS].cpu().float()))
 
 
-def quality(model: Any, x: Tensor) -> dict[str, float]:
-    """A dictionary's mean energy, and the mean share of its neurons that are active."""
+def _quality(network: Any, x: Tensor) -> dict[str, float]:
     with torch.no_grad():
-        end = model.lca.infer(model.eval()[:-1](x[:500]))
+        end = network.lca.infer(network[:-1](x))
     return {"energy": float(end.energy.mean()), "active": float(end.code.ne(0).float().mean())}
+
+
+def encode_once(
+    network: Any, x: Tensor, y: Tensor, views: int, seed: int
+) -> tuple[nn.Module, Tensor, Tensor]:
+    """Run the training set through the layers up to the frozen LCA, so that no epoch has to.
+
+    Returns the layers after the LCA, the codes of `views` random crops of each input, and their labels.
+    Several views are stored in half precision, to save memory.
+    """
+    after_lca = list(network).index(network.lca) + 1
+    encoder = network.train()[:after_lca]
+    dictionary = network.lca.weight
+    codes = torch.empty(views, len(x), len(dictionary), dtype=torch.half if views > 1 else None)
+    with torch.no_grad(), seeded(seed, dictionary.device), progress("Coding", views * len(x)) as advance:
+        for view in codes:
+            for inputs, out in zip(x.split(CODING_BATCH), view.split(CODING_BATCH), strict=True):
+                out.copy_(encoder(inputs.to(dictionary.device, dictionary.dtype)))
+                advance(len(inputs))
+    return network[after_lca:], codes.flatten(0, 1), y.repeat(views)
