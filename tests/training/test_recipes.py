@@ -48,8 +48,8 @@ def tiny_set():
     ],
 )
 def test_training_keeps_a_devices_rules_to_the_end(kind, network, options, measure, tmp_path):
-    with simulated(kind) as device:
-        model = ag.train(network, tiny_set(), out=tmp_path / "net", device=device, **options)
+    with simulated(kind):
+        model = ag.train(network, tiny_set(), out=tmp_path / "net", device=kind, **options)
         assert all(weight.device.type == "cpu" for weight in model.parameters())
     assert math.isfinite(ag.networks.describe(ag.networks.load(tmp_path / "net"))[measure])
 
