@@ -15,7 +15,6 @@ It does not know which operators a real device lacks, and it does not see inside
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -24,8 +23,6 @@ from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
 RealGenerator = torch.Generator
-# The storages on each device. They outlast one simulation, as do tensors that the code under test caches.
-STORAGES = {"cuda": WeakSet(), "mps": WeakSet()}
 
 # These copy between devices, or read no more than the shape of their other argument.
 MAY_MIX = {"copy_", "expand_as", "view_as", "reshape_as", "is_same_size", "_has_compatible_shallow_copy_type"}
@@ -58,17 +55,22 @@ def tensors_in(value):
     """List the tensors in nested tuples and lists."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    tensors = []
+    for item in value if isinstance(value, (tuple, list)) else ():
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (tuple, list)):
+            tensors += tensors_in(item)
+    return tensors
 
 
 def storage_of(tensor):
     """Return the storage behind a tensor, or None for one that has none, such as a sparse tensor."""
     try:
-        return torch.func.debug_unwrap(tensor).untyped_storage()
+        return tensor.untyped_storage()
     except RuntimeError:
-        return None
+        inner = torch.func.debug_unwrap(tensor)  # inside vmap, grad or jvp
+        return None if inner is tensor else storage_of(inner)
 
 
 class SimulatedDevice(TorchFunctionMode):
@@ -78,27 +80,27 @@ class SimulatedDevice(TorchFunctionMode):
         super().__init__()
         self.device = torch.device(kind, 0)
         self.generator = Generator(self.device)
-        self.storages = STORAGES[kind]
+        self.kind = kind
+        self.claims = {"device": self.device, "is_cpu": False, f"is_{kind}": True}
         self.operations = 0  # that ran on the device
 
     def holds(self, tensor):
-        storage = storage_of(tensor)
-        return storage is not None and storage in self.storages
+        return getattr(storage_of(tensor), "simulated_device", None) == self.kind
 
-    def mark(self, result, inputs=()):
-        """Put the tensors of `result` on the device, except views of `inputs`, which stay where they are."""
+    def mark(self, result, on_cpu=()):
+        """Put the tensors of `result` on the device, except views of the tensors `on_cpu`."""
         for tensor in tensors_in(result):
             storage = storage_of(tensor)
-            if storage is None or any(storage is storage_of(other) for other in inputs):
+            if storage is None or (on_cpu and any(storage is storage_of(other) for other in on_cpu)):
                 continue
-            if self.device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+            if self.kind == "mps" and tensor.dtype in (torch.float64, torch.complex128):
                 raise TypeError("Cannot convert a MPS Tensor to float64 dtype, which MPS doesn't support.")
-            self.storages.add(storage)
+            storage.simulated_device = self.kind
         return result
 
     def is_this(self, device):
         device = torch.device(device)
-        return device.type == self.device.type and not device.index
+        return device.type == self.kind and not device.index
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -111,25 +113,29 @@ class SimulatedDevice(TorchFunctionMode):
             return self.differentiate(args, kwargs)
         if name in MOVES:
             return self.move(name, args[0], args[1:], kwargs)
-        inputs = tensors_in([args, list(kwargs.values())])
         if kwargs.get("device") is not None or name in FROM_DATA:
             return self.create(func, name, args, kwargs)
-        if not any(map(self.holds, inputs)):
+        inputs = tensors_in([*args, *kwargs.values()])
+        on_cpu = [tensor for tensor in inputs if not self.holds(tensor)]
+        if len(on_cpu) == len(inputs):
             self.check_generator(kwargs, CPU)
             return func(*args, **kwargs)
         if name == "get_device":
             return 0
-        self.check(name, args, kwargs, inputs)
+        if name in ("numpy", "__array__") and not kwargs.get("force"):
+            raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu().")
+        self.check_generator(kwargs, self.device)
+        if on_cpu and name not in MAY_MIX:
+            self.check_mixing(name, self.check_indices(*args) if name in INDEXING else inputs)
         result = self.run(func, name, args, kwargs)
-        return result if name in MAY_MIX and not self.holds(args[0]) else self.mark(result, inputs)
+        return result if name in MAY_MIX and not self.holds(args[0]) else self.mark(result, on_cpu)
 
     def read_attribute(self, getter, tensor):
         value = getter(tensor)
-        if not self.holds(tensor):
-            return value
-        claimed = {"device": self.device, "is_cpu": False, f"is_{self.device.type}": True}
         attribute = getattr(getter.__self__, "__name__", None)
-        return self.mark(value) if attribute == "grad" else claimed.get(attribute, value)
+        if attribute == "grad" and self.holds(tensor):
+            return self.mark(value)
+        return self.claims[attribute] if attribute in self.claims and self.holds(tensor) else value
 
     def differentiate(self, args, kwargs):
         """Put each gradient on the device of the input that it belongs to."""
@@ -166,15 +172,8 @@ class SimulatedDevice(TorchFunctionMode):
             result = result.clone()  # it may share its memory with its source
         return self.mark(result) if there else result
 
-    def check(self, name, args, kwargs, inputs):
-        if name in ("numpy", "__array__") and not kwargs.get("force"):
-            raise TypeError(
-                f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first."
-            )
-        self.check_generator(kwargs, self.device)
-        if name in INDEXING:
-            inputs = self.check_indices(*args)
-        if name in MAY_MIX or not any(map(self.holds, inputs)):
+    def check_mixing(self, name, inputs):
+        if not any(map(self.holds, inputs)):
             return
         writes_to_cpu = name.endswith("_") and not name.endswith("__") and not self.holds(inputs[0])
         scalars_allowed = name not in NO_SCALARS and not writes_to_cpu
@@ -203,7 +202,7 @@ class SimulatedDevice(TorchFunctionMode):
             with self.own_random_stream():
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        if name in RECURRENT and self.device.type == "cuda" and torch.backends.cudnn.enabled:
+        if name in RECURRENT and self.kind == "cuda" and torch.backends.cudnn.enabled:
             packed = isinstance(args[3], list)
             training = args[7 if packed else 6]
             for output in result:
@@ -239,7 +238,7 @@ class SimulatedDevice(TorchFunctionMode):
             "is_bf16_supported": lambda *_, **__: False,
             "is_current_stream_capturing": lambda: False,
         }
-        return shared | cuda if self.device.type == "cuda" else shared
+        return shared | cuda if self.kind == "cuda" else shared
 
 
 def refuse_backward_pass(gradient):
