@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import advgeom as ag
 from advgeom.cli import app
 from advgeom.data.published import Published
-from advgeom.papers.inputs import stand_ins
+from advgeom.papers.inputs import smoke_data
 from advgeom.sparse import learning
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ def pages(pattern):
 @pytest.fixture(scope="module")
 def readers_things(tmp_path_factory):
     """What the examples take the reader to have: small models, data, and a few files."""
-    folder, whole = tmp_path_factory.mktemp("manual"), stand_ins()["mnist"]
+    folder, whole = tmp_path_factory.mktemp("manual"), smoke_data()["mnist"]
     data = ag.data.Data.from_arrays(whole.x_train, whole.y_train, whole.x_test[:24], whole.y_test[:24])
     model, other = (ag.train("fc", data, epochs=4, seed=seed) for seed in (0, 1))
     x, y, w = data.x_test, data.y_test, nn.functional.normalize(torch.randn(24, 256))

@@ -7,9 +7,11 @@ import torch
 
 import advgeom as ag
 from advgeom.cli import main
-from advgeom.papers import shelf
+from advgeom.papers import workspace
 from advgeom.papers.pocos2022 import claims as proximity_claims
+from advgeom.papers.pocos2022 import experiments
 from advgeom.papers.result import exceeds
+from advgeom.runtime.chunks import ChunkStore
 
 
 @pytest.fixture(scope="module", params=["proximity", "selectivity"])
@@ -28,21 +30,42 @@ def test_the_report_shows_every_claim_and_table(run):
     assert ag.load(out / "results.safetensors").rows() == result.rows()
 
 
-def test_a_second_run_redoes_only_a_damaged_stage(run, tmp_path, monkeypatch, capsys):
+def test_a_finished_folder_holds_no_work_and_any_version_reports_it_again(run, tmp_path, monkeypatch, capsys):
     out, result = shutil.copytree(run[0], tmp_path / "copy"), run[1]
-    stages = sorted((out / "stages").iterdir())
-    stages[0].write_bytes(stages[0].read_bytes()[:-3])
-    before = [file.stat().st_mtime_ns for file in stages[1:]]
-    monkeypatch.setattr(shelf, "train", None)
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["networks"]
+    recipe = json.loads((out / "recipe.json").read_text())
+    (out / "recipe.json").write_text(json.dumps(recipe | {"version": "0.0.1"}))
+    (out / "report.html").unlink()
+    monkeypatch.setattr(workspace.Workspace, "network", None)
+    monkeypatch.setattr(type(result), "page", lambda result: "a page")
     with pytest.raises(SystemExit) as end:
         main(["reproduce", result.paper, "--size", "smoke", "--out", str(out)])
     assert end.value.code == 0
     assert "say nothing about the paper" in capsys.readouterr().out
-    assert [file.stat().st_mtime_ns for file in stages[1:]] == before
+    assert (out / "report.html").exists()
     assert ag.load(out / "results.safetensors").rows() == result.rows()
 
 
-def test_another_seed_cannot_use_the_stages(run):
+@pytest.mark.parametrize("run", ["proximity"], indirect=True)
+def test_an_interrupted_run_trains_and_computes_nothing_twice(run, tmp_path, monkeypatch):
+    out = shutil.copytree(run[0], tmp_path / "copy", ignore=shutil.ignore_patterns("results.*"))
+    saved, save = [], ChunkStore.save
+
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        ChunkStore, "save", lambda store, chunk: (saved.append(chunk.name), save(store, chunk))
+    )
+    monkeypatch.setattr(workspace, "train", None)
+    monkeypatch.setattr(experiments._Study, "_trace", interrupt)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            ag.reproduce("proximity", size="smoke", out=out)
+    assert len(saved) == len(set(saved)) >= 4
+
+
+def test_another_seed_cannot_use_the_folder(run):
     with pytest.raises(ag.AdvgeomError, match="another paper, size, seed"):
         ag.reproduce(run[1].paper, size="smoke", out=run[0], seed=1)
 

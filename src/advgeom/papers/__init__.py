@@ -1,4 +1,4 @@
-"""The two papers, as recipes over the rest of the package."""
+"""Reproductions of two papers, made from the public functions of the other packages."""
 
 from advgeom.papers.result import Reproduction
 from advgeom.papers.run import reproduce

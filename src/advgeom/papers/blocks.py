@@ -1,4 +1,4 @@
-"""What the page of a reproduction is made of."""
+"""The blocks that the page of a reproduction is made of."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,12 +6,15 @@ from typing import NamedTuple
 from advgeom.report import canvas
 from advgeom.report.canvas import Drawing
 
+# A panel's width and height in inches, by the number of panels that stand side by side.
 SIZES = {2: (5, 3), 3: (3.7, 2.7), 4: (2.9, 2.7)}
 
 
 class Row(NamedTuple):
+    """A labelled row of pictures. Each is given by its address and its caption."""
+
     label: str
-    pictures: list[tuple[str, str]]  # the address of each, and its caption
+    pictures: list[tuple[str, str]]
 
 
 class Block(NamedTuple):
@@ -27,5 +30,6 @@ class Block(NamedTuple):
 
 
 def figure(title: str, drawings: Iterable[Drawing], columns: int = 3, text: str = "") -> Block:
+    """Render drawings as a block of panels, `columns` to a row."""
     panels = [canvas.panel(*drawing, size=SIZES[columns]) for drawing in drawings]
     return Block(title, text, panels=panels, columns=columns)

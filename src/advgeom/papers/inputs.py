@@ -1,4 +1,4 @@
-"""What the recipes run on: the papers' data, or stand-ins made from the bundled digits."""
+"""The inputs of the experiments: small data sets for a smoke run, and the choice of test rows."""
 
 from collections.abc import Callable
 
@@ -9,44 +9,42 @@ from advgeom.data import Data, load
 from advgeom.data.natural import PIXEL_NORM, gray
 from advgeom.models.borrowing import placement
 
-STAND_IN_ROWS = 1200, 300
+# The sizes of a smoke run's data sets: just enough for its tiny networks to learn something.
+SMOKE_TRAIN_ROWS = 1200
+SMOKE_TEST_ROWS = 300
+# The test rows classified in one pass. A larger batch would classify more rows than are needed.
+BATCH = 250
 
 
-def stand_ins() -> dict[str, Data]:
-    """Small sets of small images, under the names of the real ones."""
-    digits, (train, test) = load("digits"), STAND_IN_ROWS
-    rows = [
-        torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
-        for y in (digits.y_train, digits.y_test)
-    ]
+def smoke_data() -> dict[str, Data]:
+    """Make small sets of small images from the bundled digits, under the names of the papers' data sets."""
+    digits = load("digits")
+    train = _permutation(len(digits.y_train), 0)[:SMOKE_TRAIN_ROWS]
+    test = _permutation(len(digits.y_test), 0)[:SMOKE_TEST_ROWS]
 
-    def made(name: str, change: Callable[[Tensor], Tensor]) -> Data:
-        return Data.from_arrays(
-            change(digits.x_train[rows[0][:train]]),
-            digits.y_train[rows[0][:train]],
-            change(digits.x_test[rows[1][:test]]),
-            digits.y_test[rows[1][:test]],
-            name=name,
-        )
+    def transformed(name: str, transform: Callable[[Tensor], Tensor]) -> Data:
+        x_train = transform(digits.x_train[train])
+        x_test = transform(digits.x_test[test])
+        return Data.from_arrays(x_train, digits.y_train[train], x_test, digits.y_test[test], name=name)
 
-    def patches(x: Tensor) -> Tensor:
+    def central_patch(x: Tensor) -> Tensor:
         return PIXEL_NORM * nn.functional.layer_norm(x[:, :, 10:18, 10:18], (1, 8, 8))
 
     tint = torch.tensor([1, 0.8, 0.6])[:, None, None]
-    tinted = made("tinted digits", lambda x: nn.functional.avg_pool2d(x, 3) * tint)
+    tinted = transformed("tinted digits", lambda x: nn.functional.avg_pool2d(x, 3) * tint)
     return {
-        "mnist": made("digits", lambda x: nn.functional.adaptive_avg_pool2d(x, 16)),
+        "mnist": transformed("digits", lambda x: nn.functional.adaptive_avg_pool2d(x, 16)),
         "cifar10": tinted,
         "gray-cifar10": gray(tinted),
-        "vanhateren": made("patches of digits", patches),
+        "vanhateren": transformed("patches of digits", central_patch),
     }
 
 
 def correct(data: Data, models: list[nn.Module], rows: Tensor, most: int | None = None) -> Tensor:
-    """The first `most` of these test rows that every model classifies correctly."""
+    """Return the first `most` of these test rows that every model classifies correctly."""
     found: list[Tensor] = []
     with torch.no_grad():
-        for part in rows.split(250):
+        for part in rows.split(BATCH):
             x, y = data.x_test[part], data.y_test[part]
             right = [model(x.to(*placement(model, x))).argmax(1).cpu() == y for model in models]
             found.append(part[torch.stack(right).all(0)])
@@ -56,5 +54,9 @@ def correct(data: Data, models: list[nn.Module], rows: Tensor, most: int | None 
 
 
 def shuffled(data: Data, seed: int) -> Tensor:
-    """All test rows, in an order that depends on the seed alone."""
-    return torch.randperm(len(data.x_test), generator=torch.Generator().manual_seed(seed))
+    """Return all test rows, in an order that depends on the seed alone."""
+    return _permutation(len(data.x_test), seed)
+
+
+def _permutation(count: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))

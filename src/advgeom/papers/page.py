@@ -17,13 +17,14 @@ PAPERS: dict[str, Any] = {"proximity": proximity, "selectivity": selectivity}
 
 @canvas.styled
 def plot(result: Reproduction) -> Figure:
-    """A few of the paper's figures."""
+    """Draw a few of the paper's figures side by side."""
     drawings = PAPERS[result.paper].headline(result.measurements)
     return canvas.sheet(drawings, columns=len(drawings))
 
 
 @canvas.styled
 def page(result: Reproduction) -> str:
+    """Write the whole report as HTML."""
     paper = PAPERS[result.paper]
     tables = {
         name: [{column: _cell(column, value) for column, value in row.items()} for row in rows]
@@ -40,6 +41,7 @@ def page(result: Reproduction) -> str:
 
 
 def verdicts(result: Reproduction) -> list[Finding]:
+    """State each claim with its verdict, and name the cases that fail it."""
     found = []
     for name, claim in result.claims.items():
         cases = result.cases[name]
@@ -53,4 +55,6 @@ def verdicts(result: Reproduction) -> list[Finding]:
 def _cell(column: str, value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.2f}" if column.endswith("%") else words.size(value)
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else value
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "" if value is None else value

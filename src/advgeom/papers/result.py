@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
+from scipy import stats
 from torch import Tensor
 
 from advgeom.core.results import Result
@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Table = list[dict[str, Any]]
+# A difference counts from this many standard errors, the two-sided 95% level of a large sample.
+STANDARD_ERRORS = 1.96
 
 
 class Case(NamedTuple):
-    """One test of a claim."""
+    """One test of a claim, with a sentence that gives the numbers behind its outcome."""
 
     name: str
     holds: bool
@@ -25,20 +27,49 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Reproduction(Result):
-    """A paper's claims, each with its tests; its tables; and the measurements that they rest on."""
+    """The verdicts on a paper's claims, its tables, and the measurements that they rest on.
+
+    Attributes
+    ----------
+    paper, size
+        The arguments of `reproduce`.
+    claims
+        Each claim's sentence, by a short name.
+    cases
+        Each claim's tests, as records with a "name", whether it "holds", and the "evidence".
+    tables
+        The report's tables, as lists of records.
+    measurements
+        The attacks, traces and other results, as the paper's `experiments.measure` returns them.
+    seconds
+        The processor time of each stage, without training. A resumed run counts only its own time.
+    """
 
     paper: str
     size: str
-    claims: dict[str, str]  # a short name, and the sentence
-    cases: dict[str, Table]  # by the claim's name: rows with the fields of `Case`
+    claims: dict[str, str]
+    cases: dict[str, Table]
     tables: dict[str, Table]
     measurements: dict[str, Any]
-    seconds: dict[str, float]  # of processor time in each stage, without training
+    seconds: dict[str, float]
 
     def verdict(self, claim: str) -> str:
-        """Of: "holds" in every case, "holds in part", and "does not hold" in any."""
+        """Sum up the tests of one claim.
+
+        Parameters
+        ----------
+        claim
+            A key of `claims`.
+
+        Returns
+        -------
+        str
+            "holds" if every case holds, "holds in part" if some do, and otherwise "does not hold".
+        """
         held = [case["holds"] for case in self.cases[claim]]
-        return "holds" if all(held) else "holds in part" if any(held) else "does not hold"
+        if all(held):
+            return "holds"
+        return "holds in part" if any(held) else "does not hold"
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the main figure of this result."""
@@ -53,12 +84,12 @@ class Reproduction(Result):
         return page(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """One record per claim and case."""
+        """Return one record per claim and case."""
         rows = [{"claim": claim, **case} for claim, cases in self.cases.items() for case in cases]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
+        """Return the content of summary.json."""
         return {
             "format": 1,
             "paper": self.paper,
@@ -85,16 +116,23 @@ class Reproduction(Result):
 
 
 def mean(values: Tensor) -> float:
-    """Of the finite values."""
+    """Return the mean of the finite values."""
     return float(values[values.isfinite()].double().mean())
 
 
 def exceeds(values: Tensor, other: Tensor | float) -> bool:
-    """Whether the mean of the finite `values` is above a number, or another mean, by 1.96 standard errors."""
+    """Tell whether the mean of `values` is measurably above a number, or above another sample's mean.
 
-    def uncertainty(sample: Tensor) -> float:
-        sample = sample[sample.isfinite()].double()
-        return float(sample.var()) / len(sample) if len(sample) > 1 else math.inf
+    The statistic is Welch's t, over the finite values. A sample of fewer than two shows nothing.
+    """
+    other_moments = _moments(other) if isinstance(other, Tensor) else (other, 0.0, 2)
+    test = stats.ttest_ind_from_stats(*_moments(values), *other_moments, equal_var=False)
+    return bool(test.statistic > STANDARD_ERRORS)
 
-    other = other if isinstance(other, Tensor) else torch.full((2,), other)
-    return mean(values) - mean(other) > 1.96 * math.sqrt(uncertainty(values) + uncertainty(other))
+
+def _moments(sample: Tensor) -> tuple[float, float, int]:
+    """Return the mean, the standard deviation and the number of the finite values."""
+    finite = sample[sample.isfinite()].double()
+    if len(finite) < 2:
+        return math.nan, math.nan, 2
+    return float(finite.mean()), float(finite.std()), len(finite)

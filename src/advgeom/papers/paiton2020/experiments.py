@@ -1,51 +1,103 @@
 """The measurements of Paiton et al. (2020), and LCA under minimal attacks and adversarial training."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from advgeom import networks
 from advgeom.attacks import SignDescent, attack, calibrate
-from advgeom.data import Data
 from advgeom.papers.inputs import correct, shuffled
-from advgeom.papers.shelf import Shelf
-from advgeom.workflows import compare, neurons
+from advgeom.papers.workspace import TrainingOptions, Workspace
+from advgeom.workflows import Comparison, Neurons, compare, neurons
 
+# The names of an LCA classifier and of its control network, which has leaky ReLUs in the LCA's place.
+LCA = "with LCA"
+CONTROL = "without LCA"
 AUTOENCODERS = ("linear-ae", "relu-ae", "sigmoid-ae")
+# The number of neurons at each overcompleteness, for patches of 256 pixels.
 OVERCOMPLETE = {2: 512, 4: 1024, 10: 2560}
-# From the authors' code: the threshold for each width of the first layer, and the attack's step.
-WIDTHS = {"mnist": {768: 0.25, 1568: 0.3}, "gray-cifar10": {1568: 0.35, 3136: 0.35}}
+# The classifiers' widths, each with its LCA's threshold, from the authors' code.
+THRESHOLDS = {"mnist": {768: 0.25, 1568: 0.3}, "gray-cifar10": {1568: 0.35, 3136: 0.35}}
+# The step of the paper's attack, from the authors' code.
 STEP_SIZES = {"mnist": 0.005, "gray-cifar10": 0.001}
-WIDTH, SCENE_THRESHOLD, CONFIDENCE = 768, 0.72, 0.9
-BUDGET = 0.1  # of adversarial training, in Linf
+# The paper's usual width of the first layer.
+WIDTH = 768
+# The paper's threshold for natural scenes.
+SCENE_THRESHOLD = 0.72
+# The calibrated confidence at which the paper's attack stops.
+CONFIDENCE = 0.9
+# The Linf budget of adversarial training.
+BUDGET = 0.1
+# Dictionaries wider than this are slow to learn, so `Size.batches` may shorten their training.
+WIDE = 1024
+# The examples of each network that the page shows.
 PICTURED = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Size:
-    shrink: int = 1  # every layer has this many times fewer neurons than the paper's
-    batches: int | None  # of dictionary learning, where there are over 1,024 neurons
-    tuned: int = WIDTH  # neurons of each of the four models
-    curved: int  # neurons at each overcompleteness
-    planes: int = 1  # of each kind for each of those
+    """The scale of a reproduction.
+
+    Attributes
+    ----------
+    shrink
+        Every layer has this many times fewer neurons than the paper's.
+    batches
+        The batches that a dictionary of over `WIDE` neurons learns from. None takes the default.
+    tuned
+        How many neurons are studied in the LCA and in each autoencoder.
+    curved
+        How many neurons are studied at each overcompleteness.
+    planes
+        How many planes of each kind each of those neurons gets.
+    images
+        For each data set, the images that the paper's attack gets.
+    compared
+        The inputs of each comparison under minimal attacks.
+    seeds
+        How many training seeds those comparisons cover.
+    effort
+        The effort of the minimal attacks.
+    steps
+        The most steps that the paper's attack takes.
+    training
+        Options of `train`. Those under "learning" are for every dictionary, and those under "fitting" for
+        every other network. A key such as "mnist/lca2" or "robust/lca2" is for that network alone.
+    """
+
+    shrink: int = 1
+    batches: int | None
+    tuned: int = WIDTH
+    curved: int
+    planes: int = 1
     images: dict[str, int]
     compared: int
     seeds: int = 3
     effort: float = 1
     steps: int = 500
-    # Options of `train`: for all "learning" of dictionaries, all other "fitting", and single networks.
-    training: dict[str, dict[str, Any]] = field(default_factory=dict)
+    training: dict[str, TrainingOptions] = field(default_factory=dict)
 
 
-def _training(scale: int) -> dict[str, dict[str, Any]]:
-    """Step sizes and decay were chosen on the last tenth of the training set, and lengths by their cost."""
-    twin, head = {"epochs": 100 * scale, "batch_size": 500}, {"step_size": 3e-3}
+def _training(scale: int) -> dict[str, TrainingOptions]:
+    """Return the options of the networks that depart from their defaults, for runs `scale` times as long.
+
+    Step sizes and weight decay were chosen on the last tenth of the training set, and lengths by their cost.
+    """
+    control: TrainingOptions = {"epochs": 100 * scale, "batch_size": 500}
     return {
-        "gray-cifar10/mlp2": twin,
-        "gray-cifar10/mlp3": twin,
-        "gray-cifar10/lca2": head | {"views": 2 * scale, "epochs": 4},
-        "gray-cifar10/lca3": head | {"views": 4 * scale, "epochs": 6, "batch_size": 500, "weight_decay": 0.3},
+        "gray-cifar10/mlp2": control,
+        "gray-cifar10/mlp3": control,
+        "gray-cifar10/lca2": {"step_size": 3e-3, "views": 2 * scale, "epochs": 4},
+        "gray-cifar10/lca3": {
+            "step_size": 3e-3,
+            "views": 4 * scale,
+            "epochs": 6,
+            "batch_size": 500,
+            "weight_decay": 0.3,
+        },
         "robust/mlp2": {"epochs": 6 * scale},
         "robust/lca2": {"epochs": 2 * scale},
     }
@@ -82,124 +134,136 @@ SIZES = {
 }
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    shelf: Shelf
-    sources: dict[str, Any]
-    size: Size
+def measure(workspace: Workspace, sources: Mapping[str, Any], size: Size, seed: int) -> dict[str, Any]:
+    """Train every network and run every experiment.
 
-    def dictionary(self, data: str, width: int, seed: int) -> str:
-        """The name of a network of LCA neurons alone, once it is on the shelf."""
-        name, threshold = (
-            f"{data}-dictionary-{width}-seed{seed}",
-            WIDTHS.get(data, {}).get(width, SCENE_THRESHOLD),
-        )
-        options = {
-            "neurons": width // self.size.shrink,
-            "batches": self.size.batches if width > 1024 else None,
-        }
-        options |= self.size.training.get("learning", {})
-        self.shelf.network(name, "dictionary", self.sources[data], threshold=threshold, seed=seed, **options)
-        return name
-
-    def network(self, data: str, kind: str, width: int, seed: int, robust: bool = False) -> nn.Module:
-        training = self.size.training
-        options = {
-            **training.get("fitting", {}),
-            **training.get(f"{'robust' if robust else data}/{kind}", {}),
-        }
-        if kind.startswith("lca"):
-            options["dictionary"] = self.shelf.file(self.dictionary(data, width, seed))
-        else:
-            options["neurons"] = width // self.size.shrink
-        name = f"{data}-{kind}-{width}{'-robust' * robust}-seed{seed}"
-        return self.shelf.network(
-            name, kind, self.sources[data], budget=BUDGET if robust else None, seed=seed, **options
-        )
-
-    def twins(
-        self, data: str, depth: int, width: int, seed: int, robust: bool = False
-    ) -> dict[str, nn.Module]:
-        kinds = {"without LCA": f"mlp{depth}", "with LCA": f"lca{depth}"}
-        return {name: self.network(data, kind, width, seed, robust) for name, kind in kinds.items()}
-
-
-def measure(shelf: Shelf, sources: dict[str, Any], size: Size, seed: int) -> dict[str, Any]:
-    recipe = _Recipe(shelf, sources, size)
-
-    def study(
-        name: str, model: Any, count: int, planes: int = 1, data: str = "vanhateren", **options: Any
-    ) -> Any:
-        return shelf.keep(
-            f"neurons-{name}",
-            neurons,
-            model,
-            sources[data],
-            neurons=count,
-            planes=planes,
-            seed=seed,
-            device=shelf.device,
-            **options,
-        )
-
-    def coder(width: int) -> Any:
-        return shelf.file(recipe.dictionary("vanhateren", width, seed))
-
-    def contest(seed: int, robust: bool) -> Any:
-        models, name = (
-            recipe.twins("mnist", 2, WIDTH, seed, robust),
-            f"compare{'-robust' * robust}-seed{seed}",
-        )
-        options = {"samples": size.compared, "effort": size.effort, "references": 0 if robust else None}
-        return shelf.keep(name, compare, models, sources["mnist"], seed=seed, device=shelf.device, **options)
-
+    Returns "pairs" (the paper's attack on each LCA classifier and its control), "models", "overcomplete"
+    and "classifier" (studies of neurons), and "plain" and "robust" (one comparison for each seed).
+    """
+    lab = _Experiments(workspace, sources, size, seed)
     pairs = {
-        (data, depth, width): shelf.keep(
-            f"pair-{data}-{depth}-{width}",
-            _pair,
-            recipe.twins(data, depth, width, seed),
-            sources[data],
-            data,
-            size,
-            seed,
-        )
-        for data, widths in WIDTHS.items()
+        (data, depth, width): lab.attack_pair(data, depth, width)
+        for data, widths in THRESHOLDS.items()
         for width in widths
         for depth in (2, 3)
     }
     models = {
-        kind: study(kind, recipe.network("vanhateren", kind, WIDTH, seed), size.tuned)
+        kind: lab.study_neurons(kind, lab.network("vanhateren", kind, WIDTH), size.tuned)
         for kind in AUTOENCODERS
     }
-    seeds = range(seed, seed + size.seeds)
+    models["lca"] = lab.study_neurons("lca", lab.dictionary("vanhateren", WIDTH), size.tuned)
+    overcomplete = {
+        times: lab.study_neurons(f"{times}x", lab.dictionary("vanhateren", width), size.curved, size.planes)
+        for times, width in OVERCOMPLETE.items()
+    }
+    by_seed = [replace(lab, seed=each) for each in range(seed, seed + size.seeds)]
     return {
         "pairs": pairs,
-        "models": models | {"lca": study("lca", coder(WIDTH), size.tuned)},
-        "overcomplete": {
-            n: study(f"{n}x", coder(w), size.curved, size.planes) for n, w in OVERCOMPLETE.items()
-        },
-        "classifier": study(
-            "mnist", recipe.network("mnist", "lca2", WIDTH, seed), 2, data="mnist", samples=100
-        ),
-        "plain": [contest(s, robust=False) for s in seeds],
-        "robust": [contest(s, robust=True) for s in seeds],
+        "models": models,
+        "overcomplete": overcomplete,
+        "classifier": lab.study_classifier(),
+        "plain": [each.compare_pair(robust=False) for each in by_seed],
+        "robust": [each.compare_pair(robust=True) for each in by_seed],
     }
 
 
-def _pair(models: dict[str, nn.Module], data: Data, kind: str, size: Size, seed: int) -> dict[str, Any]:
-    """Two calibrated models under the paper's attack, on the same inputs and with the same targets."""
-    tested, held_out = shuffled(data, seed).chunk(2)
-    rows, found = correct(data, list(models.values()), tested, size.images[kind]), {}
-    x, y, method = data.x_test, data.y_test, SignDescent(step_size=STEP_SIZES[kind], steps=size.steps)
-    for name, model in models.items():
-        fit = calibrate(model, x[held_out], y[held_out], test=(x[tested], y[tested]))
-        goal: dict[str, Any] = {"target": "random", "confidence": CONFIDENCE, "temperature": fit.temperature}
-        adv = attack(model, x[rows], y[rows], method, seed=seed, **goal)
-        found[name] = {
-            "accuracy": networks.describe(model)["accuracy"],
-            "calibration": fit,
-            "squared": adv.distance.double().square() / x[0].numel(),
-            "examples": adv[slice(PICTURED)],
-            "classes": list(data.classes),
+@dataclass(frozen=True)
+class _Experiments:
+    """The networks and experiments of one seed. Widths are the paper's, before `Size.shrink`."""
+
+    workspace: Workspace
+    sources: Mapping[str, Any]
+    size: Size
+    seed: int
+
+    def dictionary(self, data: str, width: int) -> Path:
+        """Learn an LCA alone unless that has been done, and return its file."""
+        name = f"{data}-dictionary-{width}-seed{self.seed}"
+        options: TrainingOptions = {
+            "neurons": width // self.size.shrink,
+            "batches": self.size.batches if width > WIDE else None,
+            "threshold": THRESHOLDS.get(data, {}).get(width, SCENE_THRESHOLD),
+            "seed": self.seed,
         }
-    return found
+        options.update(self.size.training.get("learning", {}))
+        self.workspace.network(name, "dictionary", self.sources[data], **options)
+        return self.workspace.file(name)
+
+    def network(self, data: str, kind: str, width: int, robust: bool = False) -> nn.Module:
+        """Train or load a classifier or an autoencoder. A `robust` one is trained adversarially."""
+        options: TrainingOptions = {"budget": BUDGET if robust else None, "seed": self.seed}
+        options.update(self.size.training.get("fitting", {}))
+        options.update(self.size.training.get(f"{'robust' if robust else data}/{kind}", {}))
+        if kind.startswith("lca"):
+            options["dictionary"] = self.dictionary(data, width)
+        else:
+            options["neurons"] = width // self.size.shrink
+        name = f"{data}-{kind}-{width}{'-robust' if robust else ''}-seed{self.seed}"
+        return self.workspace.network(name, kind, self.sources[data], **options)
+
+    def pair(self, data: str, depth: int, width: int, robust: bool = False) -> dict[str, nn.Module]:
+        """Train or load an LCA classifier and its control network."""
+        kinds = {CONTROL: f"mlp{depth}", LCA: f"lca{depth}"}
+        return {name: self.network(data, kind, width, robust) for name, kind in kinds.items()}
+
+    def attack_pair(self, data: str, depth: int, width: int) -> dict[str, Any]:
+        """Run the paper's attack on both calibrated networks, with the same inputs and target classes."""
+        models = self.pair(data, depth, width)
+        source = self.sources[data]
+        x, y = source.x_test, source.y_test
+        tested, held_out = shuffled(source, self.seed).chunk(2)
+        method = SignDescent(step_size=STEP_SIZES[data], steps=self.size.steps)
+        found = {}
+        with self.workspace.stage(f"pair-{data}-{depth}-{width}"):
+            rows = correct(source, list(models.values()), tested, self.size.images[data])
+            for name, model in models.items():
+                calibration = calibrate(model, x[held_out], y[held_out], test=(x[tested], y[tested]))
+                adv = attack(
+                    model,
+                    x[rows],
+                    y[rows],
+                    method,
+                    target="random",
+                    confidence=CONFIDENCE,
+                    temperature=calibration.temperature,
+                    seed=self.seed,
+                )
+                found[name] = {
+                    "accuracy": networks.describe(model)["accuracy"],
+                    "calibration": calibration,
+                    "squared": adv.distance.double().square() / x[0].numel(),
+                    "examples": adv[:PICTURED],
+                    "classes": list(source.classes),
+                }
+        return found
+
+    def study_neurons(self, name: str, model: nn.Module | Path, count: int, planes: int = 1) -> Neurons:
+        """Measure the curvature and selectivity of some neurons that were trained on natural scenes."""
+        scenes = self.sources["vanhateren"]
+        with self.workspace.stage(f"neurons-{name}"):
+            return neurons(
+                model, scenes, neurons=count, planes=planes, seed=self.seed, device=self.workspace.device
+            )
+
+    def study_classifier(self) -> Neurons:
+        """Study two neurons of the MNIST classifier, for the attack path that Figure 6 shows."""
+        model = self.network("mnist", "lca2", WIDTH)
+        mnist = self.sources["mnist"]
+        with self.workspace.stage("neurons-mnist"):
+            return neurons(
+                model, mnist, neurons=2, planes=1, samples=100, seed=self.seed, device=self.workspace.device
+            )
+
+    def compare_pair(self, robust: bool) -> Comparison:
+        """Compare the two-layer MNIST networks under minimal attacks. Only the plain ones are traced."""
+        models = self.pair("mnist", 2, WIDTH, robust)
+        with self.workspace.stage(f"compare{'-robust' if robust else ''}-seed{self.seed}"):
+            return compare(
+                models,
+                self.sources["mnist"],
+                samples=self.size.compared,
+                effort=self.size.effort,
+                references=0 if robust else None,
+                seed=self.seed,
+                device=self.workspace.device,
+            )

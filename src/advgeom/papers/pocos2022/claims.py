@@ -11,8 +11,11 @@ from advgeom.papers.result import Case, Table, exceeds, mean
 from advgeom.report.words import NORMS as TITLES
 from advgeom.threat.norms import NORMS
 
+# The paper's test accuracies, in percent.
 ACCURACY = {"fc": 98.0, "conv": 98.9, "vgg": 87.2}
-MAGNET = {"fc": "8", "conv": "8", "vgg": "frog"}  # the class that the paper's untargeted rubbish went to
+# The class that the paper's untargeted rubbish went to.
+RUBBISH_CLASS = {"fc": "8", "conv": "8", "vgg": "frog"}
+# The place of the last hidden layer among the traced ones, just before the logits.
 LAST_HIDDEN = -2
 CLAIMS = {
     "early": "Early layers keep adversarial examples in their true class",
@@ -25,6 +28,7 @@ CLAIMS = {
 
 
 def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
+    """Test each claim on the measurements of `experiments.measure`."""
     studies = found["networks"]
     traces = {name: {key: study["traces"][key] for key in NORMS} for name, study in studies.items()}
     return {
@@ -46,6 +50,7 @@ def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
 
 
 def tables(found: dict[str, Any]) -> dict[str, Table]:
+    """Make the report's tables from the measurements of `experiments.measure`."""
     studies = found["networks"]
     return {
         "accuracy": [
@@ -88,7 +93,7 @@ def _sets(study: dict[str, Any]) -> list[Adversarial]:
 
 
 def _sizes(adv: Adversarial) -> dict[str, Any]:
-    """Means over the successes."""
+    """Give an attack's success rate, and its mean confidence and distances over the successes."""
     return {
         "inputs": len(adv.success),
         "success %": 100 * mean(adv.success.double()),
@@ -103,20 +108,24 @@ def _shares(layer: str, ratios: dict[str, Tensor]) -> str:
 
 
 def _early(name: str, paths: dict[str, Trace], clean: Trace) -> Case:
+    """Test whether, at the first hidden layer, most neighbours of every attack are in the true class."""
     ratios = {key: path.ratio[:, path.layers.index("relu1")] for key, path in paths.items()}
     evidence = f"{_shares('relu1', ratios)} The clean inputs have {mean(clean.ratio[:, -1]):.0%}."
     return Case(name, all(exceeds(ratio, 0.5) for ratio in ratios.values()), evidence)
 
 
 def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]) -> Case:
-    """Whether each of some attacks keeps more true neighbours than each of the others, on the same inputs."""
+    """Test whether each attack in `more` keeps more true neighbours than each in `fewer`, input by input."""
     ratios = {key: path.ratio[:, LAST_HIDDEN] for key, path in paths.items()}
     holds = all(exceeds(ratios[high] - ratios[low], 0) for high in more for low in fewer)
     return Case(name, holds, _shares(paths["l2"].layers[LAST_HIDDEN], ratios))
 
 
 def _falls(name: str, path: Trace) -> Case:
-    """Also from the first hidden layer on, since merely blurring the projected image nears every class."""
+    """Test whether the distance to the predicted class falls from the input to the last hidden layer.
+
+    It must also fall from the first hidden layer on, since a blurred projection is nearer to every class.
+    """
     start, first, last = path.distance_predicted[:, [0, 1, LAST_HIDDEN]].T
     evidence = (
         f"{mean(start):.2f} at the input, {mean(first):.2f} at {path.layers[1]} "
@@ -126,10 +135,11 @@ def _falls(name: str, path: Trace) -> Case:
 
 
 def _collapse(name: str, start: str, study: dict[str, Any]) -> Case:
+    """Test whether over half of the untargeted rubbish goes to one class."""
     adv = study["rubbish"][start, False]
     classes = adv.predicted[adv.success]
     ((top, _),) = Counter(classes.tolist() or [0]).most_common(1)
     there = (classes == top).double()
     evidence = f"{mean(there):.0%} of {len(there):,} go to “{study['classes'][top]}”. "
-    evidence += f"The paper's went to “{MAGNET[name]}”."
+    evidence += f"The paper's went to “{RUBBISH_CLASS[name]}”."
     return Case(f"{name}, {start}", exceeds(there, 0.5), evidence)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,30 +22,64 @@ from advgeom.attacks import (
 )
 from advgeom.attacks.result import Adversarial
 from advgeom.data import Data
-from advgeom.manifold import trace
+from advgeom.manifold import Trace, trace
 from advgeom.papers.inputs import correct, shuffled
-from advgeom.papers.shelf import Shelf
+from advgeom.papers.workspace import Workspace
 from advgeom.threat.norms import NORMS
 
+# Each network's data set, and the layers at which it is traced.
 DATA = {"fc": "mnist", "conv": "mnist", "vgg": "cifar10"}
 LAYERS = {
     "fc": ["input", "fc1", "relu1", "fc2", "relu2", "logits"],
     "conv": ["input", "conv1", "relu1", "conv2", "relu2", "logits"],
     "vgg": ["input", *(f"relu{i}" for i in range(1, 8)), "logits"],
 }
-# In hundredths: PGD's largest budget, from the paper, and the one that stands for Linf, from Polaško's code.
-BUDGETS = {"mnist": (15, 12), "cifar10": (5, 4)}
+# PGD's largest Linf budget in hundredths, from the paper.
+LARGEST_BUDGET = {"mnist": 15, "cifar10": 5}
+# The budget whose examples stand for Linf beside the other norms, in hundredths, from Polaško's code.
+LINF_BUDGET = {"mnist": 12, "cifar10": 4}
+# Each PGD budget in the sweep gets this many times fewer images than an attack, as there are many budgets.
+SWEEP_SHRINK = 8
+# Each kind of rubbish gets this many times fewer inputs than an attack has images.
+RUBBISH_SHRINK = 2
+# A pair of classes gets inputs as if at least this share of them fell into it, which bounds the cost.
+LEAST_PAIR_RATE = 0.1
+# The examples of each set whose projected images are stored, to choose the page's pictures from.
+PROJECTED_IMAGES = 8
+# The calibrated confidence that all attacks must reach in the comparison at equal confidence.
 CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
 class Size:
-    images: dict[str, int]  # per attack, for each data set; each other PGD budget gets an eighth as many
+    """The scale of a reproduction.
+
+    Attributes
+    ----------
+    images
+        For each data set, the images that each attack gets.
+    pairs
+        How many pairs of an original and a predicted class are traced apart.
+    per_pair
+        About how many examples each attack should find for such a pair.
+    k
+        The number of nearest neighbours.
+    seeds
+        How many training seeds the comparison at equal confidence covers.
+    equal_images
+        The images that each attack gets in that comparison.
+    epochs
+        The epochs of training. None takes each network's default.
+    effort
+        The effort of the minimal attacks.
+    """
+
+    images: dict[str, int]
     pairs: int = 2
     per_pair: int = 100
     k: int = 100
     seeds: int = 3
-    equal_images: int  # per attack at equal confidence
+    equal_images: int
     epochs: int | None = None
     effort: float = 1
 
@@ -65,103 +100,155 @@ SIZES = {
 }
 
 
-def measure(shelf: Shelf, sources: dict[str, Any], size: Size, seed: int) -> dict[str, Any]:
-    def network(name: str, seed: int) -> nn.Module:
-        options: dict[str, Any] = {"epochs": size.epochs, "flip": name == "vgg" or None, "seed": seed}
-        return shelf.network(f"{name}-seed{seed}", name, sources[DATA[name]], **options)
+def measure(workspace: Workspace, sources: Mapping[str, Data], size: Size, seed: int) -> dict[str, Any]:
+    """Train the three networks and run every experiment.
 
-    equal = {
-        name: [
-            shelf.keep(
-                f"{name}-seed{s}-equal", _equal, network(name, s), sources["mnist"], LAYERS[name], size, s
-            )
-            for s in range(seed, seed + size.seeds)
-        ]
-        for name in ("fc", "conv")
-    }
-    studies = {
-        name: _study(shelf, name, network(name, seed), sources[DATA[name]], size, seed) for name in DATA
-    }
-    return {"networks": studies, "equal": equal}
+    Returns "networks", with each network's examples and traces, and "equal", with the traces at equal
+    confidence of each MNIST network and seed.
+    """
+
+    def study(name: str, seed: int) -> _Study:
+        data = sources[DATA[name]]
+        flip = True if name == "vgg" else None
+        model = workspace.network(f"{name}-seed{seed}", name, data, epochs=size.epochs, flip=flip, seed=seed)
+        return _Study(workspace, name, model, data, size, seed)
+
+    seeds = range(seed, seed + size.seeds)
+    equal = {name: [study(name, each).at_equal_confidence() for each in seeds] for name in ("fc", "conv")}
+    return {"networks": {name: study(name, seed).as_in_paper() for name in DATA}, "equal": equal}
 
 
-def _study(shelf: Shelf, name: str, model: nn.Module, data: Data, size: Size, seed: int) -> dict[str, Any]:
-    """One network's examples, rubbish and traces."""
+@dataclass(frozen=True)
+class _Study:
+    """The experiments on one trained network."""
 
-    def fool(key: str, method: Method, rows: Tensor) -> Adversarial:
-        return shelf.keep(
-            f"{name}-{key}", attack, model, data.x_test[rows], data.y_test[rows], method, seed=seed
+    workspace: Workspace
+    name: str
+    model: nn.Module
+    data: Data
+    size: Size
+    seed: int
+
+    def as_in_paper(self) -> dict[str, Any]:
+        """Make the paper's examples and rubbish, and trace the examples through the layers."""
+        count = self.size.images[DATA[self.name]]
+        rows = correct(self.data, [self.model], shuffled(self.data, self.seed))
+        attacks = {key: self._attack(key, method, rows[:count]) for key, method in self._methods().items()}
+        budgets = self._budget_sweep(rows[: count // SWEEP_SHRINK])
+        rubbish_sets = self._rubbish(count // RUBBISH_SHRINK)
+        pairs = _commonest(attacks, self.size.pairs)
+
+        sets: dict[Any, Adversarial] = {**attacks, **budgets}
+        for original, predicted in pairs:
+            for key, adv in attacks.items():
+                sets[original, predicted, key] = self._pair_examples(key, adv, rows, original, predicted)
+        with self.workspace.stage(f"{self.name}-trace"):
+            traces = self._trace(sets, images=PROJECTED_IMAGES)
+        return {
+            "data": self.data.name,
+            "classes": list(self.data.classes),
+            "accuracy": networks.describe(self.model)["accuracy"],
+            "attacks": attacks,
+            "budgets": budgets,
+            "rubbish": rubbish_sets,
+            "pairs": pairs,
+            "traces": traces,
+            "clean": self._clean_control(attacks["l2"]),
+        }
+
+    def at_equal_confidence(self) -> dict[str, Trace]:
+        """Trace the smallest examples in each norm that reach one calibrated confidence."""
+        x, y = self.data.x_test, self.data.y_test
+        tested, held_out = shuffled(self.data, self.seed).chunk(2)
+        with self.workspace.stage(f"{self.name}-seed{self.seed}-equal"):
+            temperature = calibrate(self.model, x[held_out], y[held_out]).temperature
+            rows = correct(self.data, [self.model], tested, self.size.equal_images)
+            sets = {
+                key: attack(
+                    self.model,
+                    x[rows],
+                    y[rows],
+                    Minimal(norm=norm, effort=self.size.effort),
+                    confidence=CONFIDENCE,
+                    temperature=temperature,
+                    seed=self.seed,
+                )
+                for key, norm in NORMS.items()
+            }
+            return self._trace(sets, images=0)
+
+    def _methods(self) -> dict[str, Method]:
+        linf = _pgd(LINF_BUDGET[DATA[self.name]])
+        return {"l0": GreedyPixel(), "l1": ElasticNet(), "l2": CarliniWagner(), "linf": linf}
+
+    def _attack(self, stage: str, method: Method, rows: Tensor) -> Adversarial:
+        with self.workspace.stage(f"{self.name}-{stage}"):
+            return attack(self.model, self.data.x_test[rows], self.data.y_test[rows], method, seed=self.seed)
+
+    def _budget_sweep(self, rows: Tensor) -> dict[float, Adversarial]:
+        hundredths = range(1, LARGEST_BUDGET[DATA[self.name]] + 1)
+        return {each / 100: self._attack(f"pgd{each}", _pgd(each), rows) for each in hundredths}
+
+    def _rubbish(self, count: int) -> dict[tuple[str, bool], Adversarial]:
+        """Turn both kinds of noise into confident inputs, with and without a target class."""
+        sets: dict[tuple[str, bool], Adversarial] = {}
+        for start in ("uniform", "pixels"):
+            for targeted in (True, False):
+                with self.workspace.stage(
+                    f"{self.name}-rubbish-{start}-{'targeted' if targeted else 'free'}"
+                ):
+                    sets[start, targeted] = rubbish(
+                        self.model, self.data.x_train, n=count, start=start, targeted=targeted, seed=self.seed
+                    )
+        return sets
+
+    def _pair_examples(
+        self, key: str, adv: Adversarial, rows: Tensor, original: int, predicted: int
+    ) -> Adversarial:
+        """Attack enough inputs of one class that about `per_pair` go to another, at the rate in `adv`."""
+        rate = float((adv.predicted[adv.labels == original] == predicted).double().mean())
+        needed = math.ceil(self.size.per_pair / max(rate, LEAST_PAIR_RATE))
+        of_class = rows[self.data.y_test[rows] == original]
+        found = self._attack(f"{key}-{original}-{predicted}", self._methods()[key], of_class[:needed])
+        return found[found.predicted == predicted]
+
+    def _trace(self, sets: dict[Any, Adversarial], images: int) -> dict[Any, Trace]:
+        return trace(
+            self.model,
+            sets,
+            reference=(self.data.x_train, self.data.y_train),
+            layers=LAYERS[self.name],
+            k=self.size.k,
+            controls=0,
+            images=images,
+            seed=self.seed,
         )
 
-    def pgd(hundredths: int) -> Method:
-        return PGD(hundredths / 100, keep="strongest")
-
-    n, (largest, chosen) = size.images[DATA[name]], BUDGETS[DATA[name]]
-    methods = {"l0": GreedyPixel(), "l1": ElasticNet(), "l2": CarliniWagner(), "linf": pgd(chosen)}
-    rows = correct(data, [model], shuffled(data, seed))
-    attacks = {key: fool(key, method, rows[:n]) for key, method in methods.items()}
-    budgets = {i / 100: fool(f"pgd{i}", pgd(i), rows[: n // 8]) for i in range(1, largest + 1)}
-    junk = {
-        (start, targeted): shelf.keep(
-            f"{name}-rubbish-{start}-{'targeted' if targeted else 'free'}",
-            rubbish, model, data.x_train, n=n // 2, start=start, targeted=targeted, seed=seed,
-        )
-        for start in ("uniform", "pixels")
-        for targeted in (True, False)
-    }  # fmt: skip
-
-    sets: dict[Any, Adversarial] = {**attacks, **budgets}
-    pairs = _commonest(attacks, size.pairs)
-    for original, predicted in pairs:  # enough inputs of that class for about `per_pair` examples
-        own = rows[data.y_test[rows] == original]
-        for key, method in methods.items():
-            adv = attacks[key]
-            rate = float((adv.predicted[adv.labels == original] == predicted).double().mean())
-            adv = fool(
-                f"{key}-{original}-{predicted}", method, own[: math.ceil(size.per_pair / max(rate, 0.1))]
+    def _clean_control(self, adv: Adversarial) -> Trace:
+        """Trace the clean inputs behind some examples, at the first hidden layer."""
+        reference = self.data.x_train, self.data.y_train
+        with self.workspace.stage(f"{self.name}-controls"):
+            path = trace(
+                self.model,
+                adv,
+                reference=reference,
+                layers="relu1",
+                k=self.size.k,
+                controls=None,
+                seed=self.seed,
             )
-            sets[original, predicted, key] = adv[adv.predicted == predicted]
-    search = {"reference": (data.x_train, data.y_train), "k": size.k, "seed": seed}
-    traces = shelf.keep(
-        f"{name}-trace", trace, model, sets, layers=LAYERS[name], controls=0, images=8, **search
-    )
-    early = shelf.keep(
-        f"{name}-controls", trace, model, attacks["l2"], layers="relu1", controls=None, **search
-    )
-    return {
-        "data": data.name,
-        "classes": list(data.classes),
-        "accuracy": networks.describe(model)["accuracy"],
-        "attacks": attacks,
-        "budgets": budgets,
-        "rubbish": junk,
-        "pairs": pairs,
-        "traces": traces,
-        "clean": early.controls["clean"],
-    }
+        return path.controls["clean"]
+
+
+def _pgd(hundredths: int) -> Method:
+    return PGD(hundredths / 100, keep="strongest")
 
 
 def _commonest(attacks: dict[str, Adversarial], count: int) -> list[tuple[int, int]]:
-    """The (original, predicted) pairs with the most examples under the attack that finds the fewest."""
+    """Find the (original, predicted) pairs with the most examples under the attack that finds the fewest."""
     tallies = [
         Counter((row["label"], row["predicted"]) for row in adv.rows() if row["success"])
         for adv in attacks.values()
     ]
     counts = {pair: sorted(tally[pair] for tally in tallies) for pair in sorted(sum(tallies, Counter()))}
     return sorted(counts, key=counts.__getitem__, reverse=True)[:count]
-
-
-def _equal(model: nn.Module, data: Data, layers: list[str], size: Size, seed: int) -> Any:
-    """Traces of the smallest examples in each norm that reach one calibrated confidence."""
-    tested, held_out = shuffled(data, seed).chunk(2)
-    temperature = calibrate(model, data.x_test[held_out], data.y_test[held_out]).temperature
-    rows = correct(data, [model], tested, size.equal_images)
-    goal: dict[str, Any] = {"confidence": CONFIDENCE, "temperature": temperature, "seed": seed}
-    sets = {
-        key: attack(
-            model, data.x_test[rows], data.y_test[rows], Minimal(norm=norm, effort=size.effort), **goal
-        )
-        for key, norm in NORMS.items()
-    }
-    reference = data.x_train, data.y_train
-    return trace(model, sets, reference=reference, layers=layers, k=size.k, controls=0, images=0, seed=seed)

@@ -14,14 +14,17 @@ from advgeom.workflows.audit import gallery
 
 TITLE = "The proximity of adversarial examples to class manifolds"
 AUTHORS = "Pócoš, Bečková and Farkaš (2022)"
+# The examples in one row of Figure 1, which is as many as fit across the page.
 PICTURED = 10
 
 
 def headline(found: dict[str, Any]) -> list[Drawing]:
+    """Choose the few drawings that `Reproduction.plot` shows."""
     return [_neighbours(name, study["traces"]) for name, study in found["networks"].items()]
 
 
 def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
+    """Lay out the page: its sections by heading, each as a list of blocks."""
     studies = found["networks"]
     pairs = [
         (
@@ -111,10 +114,11 @@ def _confusions(studies: dict[str, Any]) -> list[Drawing]:
 
 
 def _gallery(studies: dict[str, Any]) -> list[Row]:
+    """Picture the first successes of each attack and of each kind of targeted rubbish."""
     rows = []
     for name, study in studies.items():
-        junk = {start: adv for (start, targeted), adv in study["rubbish"].items() if targeted}
-        for key, adv in (study["attacks"] | junk).items():
+        targeted_rubbish = {start: adv for (start, targeted), adv in study["rubbish"].items() if targeted}
+        for key, adv in (study["attacks"] | targeted_rubbish).items():
             shown = adv.success.nonzero()[:PICTURED, 0]
             pictures = [
                 (images.picture(adv.examples[i], 0, 1), study["classes"][adv.predicted[i]]) for i in shown
@@ -124,6 +128,7 @@ def _gallery(studies: dict[str, Any]) -> list[Row]:
 
 
 def _strips(studies: dict[str, Any]) -> list[Row]:
+    """Picture one example of each attack, followed by its projected image at each layer."""
     rows = []
     for name, study in studies.items():
         sets = {key: (adv, study["traces"][key]) for key, adv in study["attacks"].items()}
