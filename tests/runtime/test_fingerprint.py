@@ -14,6 +14,7 @@ from torch import nn
 from toys import Then
 
 import advgeom as ag
+from advgeom.core.rows import Rows
 from advgeom.models.fingerprint import fingerprint_model, weights_hash
 from advgeom.runtime.hashing import digest
 
@@ -79,6 +80,14 @@ def test_settings_deep_inside_an_attribute_or_outside_a_dataclasss_fields_count(
     methods = [ag.attacks.Minimal(norm=2) for _ in range(2)]
     vars(methods[1])["extra"] = 1
     assert digest(methods[0]) != digest(methods[1])
+
+
+def test_inputs_on_disk_are_hashed_by_their_values():
+    def on_disk(x):
+        return Rows(lambda rows: x[rows], torch.arange(len(x)), x[:0])
+
+    x = torch.rand(5, 3)
+    assert digest(on_disk(x)) == digest(on_disk(x.clone())) != digest(on_disk(x.flip(0)))
 
 
 def test_hooks_partial_functions_and_repeated_layers_count():

@@ -127,11 +127,38 @@ def test_an_attack_is_reused_only_with_the_same_data_and_settings(tmp_path, cach
     changes = [{}, {"x": moved}, {"seed": 1}, {"method": A.PGD(0.3, steps=3)}, {"method": Mine(0.3, steps=2)}]
     changes += [{"bounds": (0, 2)}, {"levels": 256}, {"target": 1}, {"confidence": 0.5}, {"temperature": 2}]
     changes += [{"output": lambda z: 2 * z}, {"model": Then(model, lambda z: z + 1)}]
-    for count, change in [*enumerate(changes, 1), (len(changes), {})]:
+    for count, change in enumerate(changes, 1):
         with ag.resumable(tmp_path / "out"):
             adv = ag.attack(**usual | change)
         assert len(list(cached.glob("*/*"))) == count
         assert adv.rows() == ag.attack(**usual | change).rows()
+    with ag.resumable(tmp_path / "out"):
+        ag.attack(**usual)
+        assert "started from examples of an earlier run" in Runner.current().notes[0]
+    assert len(list(cached.glob("*/*"))) == len(changes)
+
+
+def test_a_resumed_attack_sees_a_change_that_no_hash_shows(tmp_path):
+    network, x, y = problem()
+
+    def model(inputs):
+        """While a file exists, it takes each input for the nearest clean one, so that attacks fail."""
+        gaps, nearest = (inputs.detach()[:, None] - x).flatten(2).norm(dim=2).min(1)
+        defends = gaps.max() > 1e-3 and (tmp_path / "defend").exists()
+        return network(inputs + (x[nearest] - inputs).detach() if defends else inputs)
+
+    def attack():
+        return ag.attack(model, x, y, A.PGD(0.05, steps=5))
+
+    (tmp_path / "defend").touch()
+    with suppress(KeyboardInterrupt), ag.resumable(tmp_path / "out"):
+        defended = attack()
+        raise KeyboardInterrupt
+    (tmp_path / "defend").unlink()
+    with ag.resumable(tmp_path / "out"):
+        resumed = attack()
+    assert resumed.rows() == attack().rows()
+    assert resumed.success.sum() > defended.success.sum()
 
 
 def test_the_cache_is_private_and_other_files_are_left_alone(tmp_path, cached):

@@ -96,7 +96,7 @@ class Inventory:
             case np.ndarray() if not value.dtype.hasobject:
                 return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
             case rows.Rows():
-                return rows.digest(value)
+                return repr([_hash_tensor(block) for block in rows.blocks(value)])
             case torch.device():
                 return value.type  # Each worker has a GPU of another number.
             case set() | frozenset():
