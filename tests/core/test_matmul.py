@@ -2,13 +2,17 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from advgeom.core import matmul as products
+from advgeom.core import matmul
 from advgeom.core.matmul import linear
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(products, "WORK", 1)
+def by_onednn(monkeypatch):
+    """Force the product that only large matrices on AVX-512 get by themselves."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(matmul, "AVAILABLE", True)
+    monkeypatch.setattr(matmul, "WORK", 1)
 
 
 @pytest.mark.parametrize(
@@ -37,3 +41,13 @@ def test_transforms_see_through_it():
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(linear(forward_ad.make_dual(x, x), weight)).tangent
     torch.testing.assert_close(tangent, x @ weight.T)
+
+
+@pytest.mark.parametrize("offered", [True, False])
+def test_onednn_multiplies_if_torch_offers_it(offered, monkeypatch):
+    if not offered:
+        monkeypatch.setattr(torch.ops, "mkldnn", object())
+    x, weight = torch.randn(3, 8), torch.randn(5, 8)
+    with torch.profiler.profile() as run:
+        torch.testing.assert_close(linear(x, weight), x @ weight.T)
+    assert any("_linear_pointwise" in event.name for event in run.events()) == offered

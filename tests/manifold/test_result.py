@@ -7,7 +7,7 @@ from scipy import stats
 
 from advgeom import AdvgeomError
 from advgeom.manifold import Trace
-from advgeom.manifold.result import MEASURES
+from advgeom.manifold.measures import MEASURES
 
 RATIO = torch.tensor([[1, 0.4, 0.1], [0.2, 0.9, 0.3], [0.9, 0.2, 0.5], [math.nan] * 3, [0.1, 0, 0]])
 PATH = Trace(
@@ -27,6 +27,15 @@ def test_crossing_is_the_layer_from_which_an_example_stays_across():
     assert PATH.crossed((1, 8)).tolist() == [0, 0, 0]
     assert PATH.summary()["crossing_layer"] == "hidden"
     assert replace(PATH, labels=None, share_predicted=1 - RATIO).crossing.tolist() == [1, 2, -1, -1, 0]
+
+
+def test_a_stored_trace_is_judged_against_its_clean_control():
+    """Rows 0 and 1 have controls. Row 1 shows that being across at the input is no work of the attack."""
+    clean = torch.tensor([[1, 1, 1], [0.2, 1, 1], *[[math.nan] * 3] * 3])
+    path = replace(PATH, controls={"clean": replace(PATH, ratio=clean)})
+    assert path.crossing.tolist() == [1, 2, -1, -1, 1]
+    assert path[4].crossing.tolist() == [1]
+    assert replace(PATH, controls={"clean": PATH}).crossing.tolist() == [-1] * 5
 
 
 def test_pairs_come_commonest_first():

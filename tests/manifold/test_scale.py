@@ -10,10 +10,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import advgeom as ag
 from advgeom.core.rows import Rows
 from advgeom.manifold import activations, reference
-from advgeom.manifold.kept import Kept
-from advgeom.manifold.result import MEASURES
-from advgeom.manifold.scratch import Scratch
-from advgeom.manifold.search import Search
+from advgeom.manifold.activation_cache import ActivationFile
+from advgeom.manifold.buffers import Buffers
+from advgeom.manifold.measures import MEASURES
+from advgeom.manifold.neighbour_search import Search
+from advgeom.models.classifier import OpenClassifier
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def case():
 def test_blocks_merge_into_the_exact_neighbours_whoever_searched_them():
     points, labels = torch.randint(3, (400, 4)).float(), torch.arange(400) % 3  # many ties
     queries, pairs = points[:30], torch.tensor([[0, 2]]).expand(30, 2)
-    whole, merged, *workers = (Search(queries, 7, Scratch(), pairs) for _ in range(4))
+    whole, merged, *workers = (Search(queries, 7, Buffers(), pairs) for _ in range(4))
     whole.add(points, labels)
     for worker, start in ((0, 300), (1, 0), (0, 100), (1, 200)):
         workers[worker].add(points[start : start + 100], labels[start : start + 100], start)
@@ -53,14 +54,14 @@ def test_references_on_disk_are_read_a_few_at_a_time(case, monkeypatch):
 
 
 @pytest.mark.parametrize("memory", [None, 40_000])
-def test_dear_activations_serve_other_examples_but_no_other_model_or_data(
+def test_costly_activations_serve_other_examples_but_no_other_model_or_data(
     case, memory, tmp_path, monkeypatch
 ):
     model, x, _, trace = case
     monkeypatch.setenv("ADVGEOM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("ADVGEOM_CACHE_GB", "1")
-    monkeypatch.setattr(activations, "DEAR_PASS", 0)
-    monkeypatch.setattr(activations, "DEAR_VALUE", 2)
+    monkeypatch.setattr(activations, "COSTLY_PASS", 0)
+    monkeypatch.setattr(activations, "COSTLY_VALUE", 2)
     computed, fill = [], activations.Activations.fill
 
     def counting(self, take, rows, outs, *more):
@@ -86,19 +87,43 @@ def test_dear_activations_serve_other_examples_but_no_other_model_or_data(
     assert references_computed(612) == 600
 
 
+@pytest.mark.parametrize("memory", [None, 40_000])
+@pytest.mark.parametrize("surviving", ["chunk", "rows"])
+def test_saved_work_counts_only_if_the_model_still_gives_it(case, memory, surviving, tmp_path, monkeypatch):
+    model, _, _, trace = case
+    monkeypatch.setenv("ADVGEOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ADVGEOM_CACHE_GB", "1")
+    monkeypatch.setattr(activations, "COSTLY_PASS", 0 if surviving == "rows" else 10**11)
+    monkeypatch.setattr(activations, "COSTLY_VALUE", 2)
+    monkeypatch.setattr(OpenClassifier, "fingerprint", "a hash that misses the change")
+    with ag.resumable(tmp_path / "out"):
+        before = trace(memory=memory)
+    files = list(tmp_path.glob("cache/*/*.*"))
+    assert any(file.suffix == f".{surviving}" for file in files)
+    for file in files:
+        if file.suffix != f".{surviving}":
+            file.unlink()
+    model[0].weight *= 2  # this leaves the classes as they are
+    model[0].bias *= 2
+    model[-1].bias *= 2
+    with ag.resumable(tmp_path / "out"):
+        after = trace(memory=memory)
+    torch.testing.assert_close(after[-1][:, 1:], 2 * before[-1][:, 1:])
+
+
 def test_an_arena_that_is_refused_shrinks(case, monkeypatch):
-    usual, allocate = case[3](), Scratch.__call__
+    usual, allocate = case[3](), Buffers.get
 
     def stingy(self, role, *shape, **options):
         if role == "arena" and shape[0] > 9000:
             raise MemoryError
         return allocate(self, role, *shape, **options)
 
-    monkeypatch.setattr(Scratch, "__call__", stingy)
+    monkeypatch.setattr(Buffers, "get", stingy)
     torch.testing.assert_close(case[3](), usual)
 
 
 def test_stored_activations_still_open():
     out, rows = torch.zeros(4, 2), torch.arange(4)
-    missing = Kept(Path(__file__).parents[1] / "stored/activations-1.rows").read(rows, out, rows)
+    missing = ActivationFile(Path(__file__).parents[1] / "stored/activations-1.rows").read(rows, out, rows)
     assert missing.tolist() == [False, True, False, True] and out[~missing].tolist() == [[1, 2], [3, 4]]

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import nnls
+from simulated_device import simulated
 from torch import nn
 
 import advgeom as ag
 from advgeom.attacks.result import Adversarial, Status
+from advgeom.manifold.examples import scramble
 from advgeom.manifold.grouping import overlapping_groups
-from advgeom.manifold.result import MEASURES
-from advgeom.manifold.subjects import scramble
+from advgeom.manifold.measures import MEASURES
+from advgeom.models.classifier import Classifier, open_classifier
 from advgeom.threat.norms import NORMS, size
 
 K = 6
@@ -147,13 +149,89 @@ def test_controls(case):
     assert (distances[0] != distances[1])[:, 0].all() and (distances[1] != distances[2])[:, 0].all()
 
 
-def test_noise_keeps_all_norms_and_the_range():
+@pytest.mark.parametrize("controls", [None, 10])
+def test_a_crossing_counts_only_against_the_clean_control(controls):
+    """Feature 0 holds the class. Feature 1 dominates the input, where it misleads for the first 12 rows."""
+    model = nn.Sequential(nn.Linear(2, 1, bias=False))
+    model[0].weight.data = torch.tensor([[1.0, 0]])
+    y = torch.arange(40) % 2
+    x = (2 * y[:, None] - 1) * torch.tensor([1, 100]) + 0.1 * torch.randn(40, 2)
+    clean = torch.tensor([[-1.0, 100]] * 12 + [[-1, -100]] * 6 + [[1, 100]] * 2)  # the last two are wrong
+    examples = clean.index_fill(1, torch.tensor(0), 1)
+    options = {"labels": torch.zeros(20).long(), "reference": (x, y), "k": 5}
+    path = ag.trace(model, examples, clean=clean, controls=controls, **options)
+    assert path.ratio[:, 0].tolist() == [0] * 12 + [1] * 6 + [0] * 2
+    assert path.crossing.tolist() == [1] * 18 + [-1] * 2
+    assert path.crossed().tolist() == [0, 0.9] and path.summary()["crossing_layer"] == "0"
+    assert [int(path[row].crossing) for row in range(20)] == path.crossing.tolist()
+
+    examples[12:18, 1] = 100  # now the attack itself takes these across at the input
+    moved = ag.trace(
+        model, examples[12:18], clean=clean[12:18], controls=2, **options | {"labels": y[::7] * 0}
+    )
+    assert moved.crossing.tolist() == [0] * 6
+
+
+@pytest.mark.parametrize("index", [4, -1, slice(3, 9), [7, 1, 1], [], torch.arange(20) % 2 == 0])
+def test_indexing_selects_inputs_with_their_images_and_controls(case, index):
+    path = run(case, clean=case[2].flip(0), images=None, controls=5)
+    rows, part = torch.arange(20)[index].view(-1), path[index]
+    assert_same(part, path, rows)
+    assert_same(part.controls["noise"], path.controls["noise"], rows)
+    assert torch.equal(part.crossing, path.crossing[rows]) and len(part.images) == part.traced.sum()
+    for row, image in zip(part.image_rows, part.images, strict=True):
+        assert torch.equal(image, path.images[path.image_rows == rows[row]][0])
+
+
+def test_a_classifier_is_accepted_and_its_returned_output_decides(case):
+    class Rejecting(nn.Sequential):
+        def forward(self, x):
+            return {"scores": super().forward(x).softmax(1) * torch.tensor([1, 1, 0]), "other": x}
+
+    model, reference, examples, labels = case
+    classifier = Classifier(Rejecting(*model), output="scores")
+    path = run((classifier, reference, examples, labels))
+    assert torch.equal(path.predicted, classifier.predict(examples)) and path.predicted.max() == 1
+    with open_classifier(classifier, examples) as opened:
+        assert_same(run((opened, reference, examples, labels)), path)
+
+
+def test_the_model_takes_over_where_its_optimised_copy_raises(case):
+    class Flatten(nn.Module):
+        def forward(self, x):  # only a large batch is viewed, which fails with the channels last
+            return x.view(len(x), -1) if len(x) > 4 else x.flatten(1)
+
+    model, (x, y), examples, labels = case
+    single = model.float(), (x.float(), y), examples.float(), labels
+    expected = run(single)
+    model[4] = Flatten()
+    torch.testing.assert_close(run(single).ratio, expected.ratio, equal_nan=True)
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_model_and_data_may_be_on_a_gpu(case, device):
+    model, (x, y), examples, labels = case
+    model, x, examples = model.float(), x.float(), examples.float()
+    options = {"memory": 10_000, "layers": ["input", "2"]}
+    expected = run((model, (x, y), examples, labels), clean=examples.flip(0), **options)
+    with simulated(device):
+        model, x, y, examples, labels = (part.to(device) for part in (model, x, y, examples, labels))
+        path = run((model, (x, y), examples, labels), clean=examples.flip(0), **options)
+        distances, indices = ag.manifold.neighbours(examples, x.cpu().double(), 3)
+        assert distances.device == ag.manifold.project(examples, x[indices])[1].device == x.device
+        assert path[labels > 0].crossing.is_cpu
+    assert_same(path, expected)
+
+
+@pytest.mark.parametrize("channel_axis", [1, 3])
+def test_noise_keeps_all_norms_and_the_range(channel_axis):
     clean = (torch.rand(9, 3, 6, 6) < 0.3).double()
     examples = (clean - 0.9 * torch.rand_like(clean) * (torch.rand(9, 1, 6, 6) < 0.4)).abs()
-    noisy = scramble(clean, examples, torch.Generator().manual_seed(0))
+    laid_out = clean.movedim(1, channel_axis), examples.movedim(1, channel_axis)
+    noisy = scramble(*laid_out, torch.Generator().manual_seed(0)).movedim(channel_axis, 1)
     assert noisy.min() >= 0 and noisy.max() <= 1 and not torch.equal(noisy != clean, examples != clean)
     for norm in NORMS.values():
-        torch.testing.assert_close(size(noisy - clean, norm), size(examples - clean, norm))
+        torch.testing.assert_close(*(size((x - clean).flatten(1), norm, 3) for x in (noisy, examples)))
 
 
 def test_nothing_of_the_users_changes(case):

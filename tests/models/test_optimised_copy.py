@@ -81,10 +81,11 @@ class Force(nn.Module):
             return torch.autograd.grad(self.energy(x).tanh().sum(), x, create_graph=True)[0]
 
 
-@pytest.mark.skipif(not products.AVAILABLE, reason="needs AVX-512")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("wrap", [lambda model: model, Force], ids=["plain", "twice differentiated"])
 @pytest.mark.parametrize("shape", [(100,), (3, 100)])
 def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monkeypatch):
+    monkeypatch.setattr(products, "AVAILABLE", True)
     monkeypatch.setattr(products, "WORK", 0)
     layers = nn.Sequential(nn.Linear(100, 90), nn.ReLU(inplace=True), nn.Linear(90, 100, bias=False))
     model, x = nn.Sequential(wrap(layers), nn.Flatten()), torch.rand(9, *shape)

@@ -4,10 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import nnls
+from simulated_device import simulated
 from torch.nn import functional
 
 import advgeom as ag
-from advgeom.sparse import equilibrium, tuned
+from advgeom.sparse import cpu_dispatch, equilibrium
 
 
 def lasso_by_its_dual(w, x, threshold):
@@ -21,7 +22,7 @@ def lasso_by_its_dual(w, x, threshold):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_agrees_with_an_independent_solver(signed, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(tuned, "MAX_NEURONS", 0)
+        monkeypatch.setattr(cpu_dispatch, "MAX_NEURONS", 0)
     lca = ag.LCA(30, 90, threshold=0.2, steps=None, signed=signed).double().requires_grad_(False)
     x, w = torch.randn(6, 30).double().requires_grad_(), lca.weight.numpy()
     both = np.vstack([w, -w if signed else 0 * w])
@@ -74,3 +75,23 @@ def test_an_unfinished_solve_raises(monkeypatch):
     monkeypatch.setattr(equilibrium, "MAX_STEPS", 30)
     with pytest.raises(ag.AdvgeomError, match="not reached"):
         ag.ConvLCA(1, 8, 3, threshold=0.01, steps=None)(torch.randn(1, 1, 9, 9))
+
+
+def test_the_equilibrium_is_reached_where_convolutions_default_to_tf32(monkeypatch):
+    def in_tf32(convolve):
+        def rounded(x, *others):
+            if torch.backends.cudnn.conv.fp32_precision == "tf32":  # which has ten bits of mantissa
+                x = (x.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
+            return convolve(x, *others)
+
+        return rounded
+
+    lca, x = ag.ConvLCA(1, 4, 3, stride=2, padding=1, steps=None), torch.randn(3, 1, 6, 6)
+    expected = lca(x)
+    monkeypatch.setattr(equilibrium, "MAX_STEPS", 1000)
+    for name in ("conv2d", "conv_transpose2d"):
+        monkeypatch.setattr(functional, name, in_tf32(getattr(functional, name)))
+    with simulated("cuda"):
+        assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+        code = lca.to("cuda")(x.to("cuda")).cpu()
+    torch.testing.assert_close(code, expected, atol=1e-4, rtol=0)

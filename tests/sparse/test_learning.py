@@ -47,7 +47,7 @@ def test_no_atom_stays_noise(method):
 
 
 def test_resumes_to_the_same_atoms(tmp_path, monkeypatch):
-    x, file, step, seen = planted(300)[1], tmp_path / "state", learning._Lesson._step, []
+    x, file, step, seen = planted(300)[1], tmp_path / "state", learning._Learner._step, []
     state, expected = torch.get_rng_state(), ag.learn_dictionary(x, 12, batches=9)
 
     def interrupted(self, state, batch):
@@ -57,7 +57,7 @@ def test_resumes_to_the_same_atoms(tmp_path, monkeypatch):
         step(self, state, batch)
 
     monkeypatch.setattr(learning, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(learning._Lesson, "_step", interrupted)
+    monkeypatch.setattr(learning._Learner, "_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ag.learn_dictionary(x, 12, batches=9, checkpoint=file)
     assert torch.equal(ag.learn_dictionary(x, 12, batches=9, checkpoint=file).weight, expected.weight)

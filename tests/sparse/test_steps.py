@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import advgeom as ag
-from advgeom.sparse import dynamics, tuned
+from advgeom.sparse import cpu_dispatch, dynamics
 from advgeom.sparse.dictionaries import Dictionary
 
 RULES = [{}, {"signed": True}, {"hard": True}, {"signed": True, "hard": True}]
@@ -43,7 +43,7 @@ def assert_same_function(ours, theirs, x, tolerance):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_follows_the_definition(rule, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(tuned, "run", dynamics.run)
+        monkeypatch.setattr(cpu_dispatch, "run", dynamics.run)
     w, settings = atoms(200, 60), {"threshold": 0.9, "steps": 43, "step_size": 0.08, **rule}
     lca, x = ag.LCA.from_weight(w, **settings), torch.randn(7, 60, dtype=torch.float64)
     code = assert_same_function(lca, lambda x: definition(x, w, **settings), x, 1e-10)
@@ -115,7 +115,7 @@ def test_gradcheck(steps, signed, convolutional):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_convolution_is_its_matrix(rule, stride, padding, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(tuned, "MAX_FILTER_VALUES", 0)
+        monkeypatch.setattr(cpu_dispatch, "MAX_FILTER_VALUES", 0)
     w, x = atoms(70 if padding else 5, 2, 3, 4), torch.randn(3, 2, 8, 11, dtype=torch.float64)
     matrix = (
         functional.conv2d(torch.eye(176).view(-1, 2, 8, 11).double(), w, None, stride, padding).flatten(1).T
@@ -123,7 +123,10 @@ def test_a_convolution_is_its_matrix(rule, stride, padding, kernels, monkeypatch
     settings = {"threshold": 0.5, "steps": 17, "step_size": 0.04, **rule}
     lca = ag.ConvLCA.from_weight(w, stride=stride, padding=padding, **settings)
     assert lca(x).shape == functional.conv2d(x, w, None, stride, padding).shape
-    theirs = lambda x: definition(x.flatten(1), matrix, **settings)  # noqa: E731
+
+    def theirs(x):
+        return definition(x.flatten(1), matrix, **settings)
+
     assert assert_same_function(lambda x: lca(x).flatten(1), theirs, x, 1e-10).any()
 
 
@@ -132,8 +135,8 @@ def test_a_convolution_is_its_matrix(rule, stride, padding, kernels, monkeypatch
 def test_the_kernels_watch_the_same_energy(rule, convolutional):
     lca = (ag.ConvLCA(2, 5, 3, padding=1, **rule) if convolutional else ag.LCA(50, 70, **rule)).double()
     x, schedule = torch.randn(3, 2, 5, 5).double(), dynamics.Schedule(lca.rule(), 15, 0.1, True)
-    arguments = lca.snapshots(lca.weight), schedule, lca.rows(x)[0], False
-    assert torch.allclose(tuned.run(*arguments).energies, dynamics.run(*arguments).energies)
+    arguments = lca.dictionaries.get(lca.weight), schedule, lca.rows(x)[0], False
+    assert torch.allclose(cpu_dispatch.run(*arguments).energies, dynamics.run(*arguments).energies)
 
 
 def test_warm_start_and_time_courses():
@@ -187,16 +190,16 @@ def test_a_long_step_that_settles_is_allowed():
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_input_gradient_keeps_little(kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(tuned, "run", dynamics.run)
-    lca, x, kept = ag.LCA(64, 256).requires_grad_(False), torch.randn(20, 64, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+        monkeypatch.setattr(cpu_dispatch, "run", dynamics.run)
+    lca, x, saved = ag.LCA(64, 256).requires_grad_(False), torch.randn(20, 64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
         code = lca(x)
-    assert 0 < sum(kept) < 75 * code.nbytes / 20
+    assert 0 < sum(saved) < 75 * code.nbytes / 20
 
 
 def test_the_tensor_loop_never_reads_a_value():
     """Meta tensors hold none, so whatever would make a GPU wait for the host fails on them."""
     x, schedule = torch.ones(3, 5, device="meta"), dynamics.Schedule(ag.LCA(1, 1).rule(), 3, 0.1, True)
     dictionary = Dictionary(torch.ones(7, 5, device="meta"))
-    run = tuned.run(dictionary, schedule, x, True)
-    assert run.pull_back(dictionary, schedule, run.code, x.shape[1:], *run.kept).shape == x.shape
+    run = cpu_dispatch.run(dictionary, schedule, x, True)
+    assert run.input_gradient(dictionary, schedule, run.code, x.shape[1:], *run.saved).shape == x.shape

@@ -14,10 +14,15 @@ from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
+from numba import extending, types
+
+# Defines a function by the LLVM code that it emits. Callers leave out its first argument.
+intrinsic: Any = extending.intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first call. Sums may be reordered, but NaN and inf keep their meaning."""
+    """Compile a function on its first call. Sums may be reordered, but NaN and inf keep their meaning."""
     flags = {"reassoc", "contract", "nsz", "arcp"}
     compiled = numba.njit(nogil=True, fastmath=flags, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
@@ -37,7 +42,22 @@ def over_rows(function: Callable[..., None], n: int, *arguments: Any, grain: int
             job.result()
 
 
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """Return the position of the lowest bit that is set, inside a kernel. `bits` must not be zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
+
+
+def llvm_function(builder: Any, signature: Any, name: str) -> Any:
+    """Return LLVM's built-in function of this name, for an intrinsic to call. It is declared on first use."""
+    return builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+
+
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process: a forked child inherits none of its parent's threads."""
+    """Return this process's threads. A forked child inherits none of its parent's."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="advgeom")

@@ -10,40 +10,46 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-WORK = 1 << 23  # multiplications that repay the dearer call
+from advgeom.core.private_api import onednn_linear, under_func_transform
+
+WORK = 1 << 23  # multiplications from which the faster product repays the overhead of its call
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x weight^T + bias, as `nn.functional.linear` computes it, up to rounding."""
-    if x.numel() * len(weight) < WORK or not _suits(x, weight, *([] if bias is None else [bias])):
+    """Compute `x @ weight.T + bias` as `nn.functional.linear` does, up to rounding."""
+    parameters = [weight] if bias is None else [weight, bias]
+    if x.numel() * len(weight) < WORK or not _suits_onednn(x, parameters):
         return nn.functional.linear(x, weight, bias)
     return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
-def transformed() -> bool:
-    """Whether `torch.func` is at work. Its tensors cannot be handed to a kernel, or kept."""
-    return torch._C._are_functorch_transforms_active()
+def _suits_onednn(x: Tensor, parameters: list[Tensor]) -> bool:
+    """Say whether `_Linear` applies: to plain float32 on the CPU, with no derivative but the input's."""
+    if not (AVAILABLE and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch.compiler.is_compiling() or under_func_transform():
+        return False
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters):
+        return False
+    return all(map(_is_plain, (x, *parameters)))
 
 
-def _suits(x: Tensor, *fixed: Tensor) -> bool:
-    plain = all(
-        type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 and not t.is_nested
-        for t in (x, *fixed)
-    )
-    learning = torch.is_grad_enabled() and any(t.requires_grad for t in fixed)
-    traced = torch.compiler.is_compiling() or transformed() or forward_ad._current_level >= 0
-    allowed = AVAILABLE and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
-    return allowed and plain and not (learning or traced)
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
+        return False
+    return tensor.is_cpu and tensor.dtype == torch.float32 and forward_ad.unpack_dual(tensor).tangent is None
 
 
 class _Linear(torch.autograd.Function):
+    """The product by oneDNN, with a gradient for the input only."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, bias, "none", [], "")
+        return onednn_linear(x.contiguous(), dense, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -1,4 +1,7 @@
-"""Every use of a private part of torch, each with a fallback for a version that lacks it."""
+"""Every use of a private part of torch, each with a fallback for a version that lacks it.
+
+Those of Numba are in `private_numba`, so that importing this module does not load Numba.
+"""
 
 import torch
 from torch import Tensor
@@ -19,3 +22,23 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Say whether a hook sees the module's passes. If torch does not say, one might."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return any(getattr(module, kind, True) for kind in kinds)
+
+
+def under_func_transform() -> bool:
+    """Say whether `torch.func` is at work, whose tensors no kernel can read. If torch does not say, it is."""
+    query = getattr(torch._C, "_are_functorch_transforms_active", None)
+    return query is None or query()
+
+
+def backward_pass_reaches(tensor: Tensor) -> bool:
+    """Say whether the running backward pass wants this view's gradient. If torch does not say, it does."""
+    query = getattr(torch._C, "_will_engine_execute_node", None)
+    return query is None or query(tensor.grad_fn)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias` by oneDNN, without autograd. If torch lacks that, use its own product."""
+    product = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    if product is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    return product(x, weight, bias, "none", [], "")

@@ -12,33 +12,37 @@ from advgeom.manifold.result import Pair, Trace
 from advgeom.report import canvas, words
 
 CONTROLS = {"clean": ("clean inputs", "--"), "noise": ("random noise as large as {}", ":")}
+LOG_SCALE_RATIO = 30  # distances that span a larger factor get a logarithmic axis
+MOST_DOTS = 16  # with more layers, markers would hide the line
 Traces = Mapping[str, Trace]
 Colours = Mapping[str, str]
 
 
 @canvas.styled
 def plot(path: Trace, *, pair: Pair | None = None) -> Figure:
-    """The neighbours and the distances by layer, for all examples or one (original, predicted) pair."""
-    one, colour = {"the examples": path}, {"the examples": canvas.RED}
+    """Draw the neighbours and distances by layer, for all examples or one (original, predicted) pair."""
+    one = {"the examples": path}
+    colour = {"the examples": canvas.RED}
     if path.labels is None:
         return canvas.sheet([("Neighbours", share, one, colour), ("Distance", hull, one, colour, None)])
     return canvas.sheet([("Neighbours", ratio, one, colour, pair), ("Distances", distances, path, pair)])
 
 
 def ratio(axes: Axes, traces: Traces, colours: Colours, pair: Pair | None = None) -> None:
-    """The share of neighbours in the original class. The controls are those of the last trace."""
+    """Draw the share of neighbours in the original class. The controls are those of the last trace."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
         _curve(axes, path, "ratio", pair, color=colours[name], label=words.title(name))
     for kind, control in path.controls.items() if pair is None else ():
-        label, line = CONTROLS[kind][0].format(words.title(name)), CONTROLS[kind][1]
+        label, line = CONTROLS[kind]
+        label = label.format(words.title(name))
         _curve(axes, control, "ratio", None, band=False, color=canvas.MUTED, linestyle=line, label=label)
     canvas.share_axis(axes, "neighbours in the original class")
     canvas.layer_axis(axes, path.layer_titles)
 
 
 def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
-    """The share of examples that have crossed for good."""
+    """Draw the share of examples that have crossed for good."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
         axes.plot(path.crossed().tolist(), color=colours[name], label=words.title(name), **_dots(path))
@@ -47,7 +51,7 @@ def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
 
 
 def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
-    """From the projected image to both classes, with the clean inputs dashed."""
+    """Draw the distances from the projected image to both classes, with the clean inputs dashed."""
     for side, colour in (("original", canvas.BLUE), ("predicted", canvas.RED)):
         _curve(axes, path, f"distance_{side}", pair, color=colour, label=f"to the {side} class")
         if pair is None and (clean := path.controls.get("clean")):
@@ -57,7 +61,7 @@ def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
 
 
 def share(axes: Axes, traces: Traces, colours: Colours) -> None:
-    """The share of neighbours, of any class, that are in the predicted class."""
+    """Draw the share of neighbours, of any class, that are in the predicted class."""
     for name, path in traces.items():
         _curve(axes, path, "share_predicted", None, color=colours[name], label=words.title(name))
     canvas.share_axis(axes, "neighbours in the predicted class")
@@ -65,7 +69,7 @@ def share(axes: Axes, traces: Traces, colours: Colours) -> None:
 
 
 def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> None:
-    """The distance from each activation to the hull of its neighbours."""
+    """Draw the distance from each activation to the hull of its neighbours."""
     for name, path in traces.items():
         _curve(axes, path, "distance_hull", None, band=False, color=colours[name], label=words.title(name))
     if clean is not None:
@@ -73,7 +77,8 @@ def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> N
         _curve(
             axes, clean, "distance_hull", None, band=False, color=canvas.MUTED, linestyle=line, label=label
         )
-    if (top := axes.get_ylim()[1]) > 0 and axes.dataLim.y0 > 0 and top > 30 * axes.dataLim.y0:
+    top = axes.get_ylim()[1]
+    if 0 < LOG_SCALE_RATIO * axes.dataLim.y0 < top:
         axes.set(yscale="log", ylim=(max(axes.dataLim.y0 / 2, top / 1e4), 2 * top))
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     else:
@@ -83,6 +88,7 @@ def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> N
 
 
 def _curve(axes: Axes, path: Trace, measure: str, pair: Pair | None, band: bool = True, **style: Any) -> None:
+    """Draw a measure's mean by layer, and with `band` its confidence interval."""
     mean, low, high, examples = path.curve(measure, pair=pair)
     if not examples:
         return
@@ -94,4 +100,5 @@ def _curve(axes: Axes, path: Trace, measure: str, pair: Pair | None, band: bool 
 
 
 def _dots(path: Trace) -> dict[str, Any]:
-    return {"marker": "o", "markersize": 3} if len(path.layers) <= 16 else {}
+    """Return the line's markers, unless there are too many layers for them."""
+    return {"marker": "o", "markersize": 3} if len(path.layers) <= MOST_DOTS else {}

@@ -9,49 +9,62 @@ from torch.nn.functional import embedding_bag
 
 from advgeom.data.objects import labelled
 from advgeom.runtime.hashing import digest
-from advgeom.runtime.runner import Runner
 
-HELD_BYTES = 128 << 20  # the inputs that are copied at one time
+HELD_BYTES = 128 << 20  # the most inputs that are copied at one time; more would only save a few reads
 
 
 class Reference:
-    """Anything that `labelled` takes. Only the labels have to be in memory."""
+    """The references of a trace, in any form that `labelled` takes. Only the labels must be in memory.
+
+    Attributes
+    ----------
+    inputs, labels
+        The inputs, which may be on disk or on a GPU, and their classes on the CPU.
+    shape
+        The shape of one input.
+    capacity
+        How many inputs may be copied at one time.
+    """
 
     def __init__(self, value: Any) -> None:
         self.inputs, self.labels = labelled(value, "reference")
         self.shape = tuple(self.inputs.shape[1:])
-        self.capacity = max(1, HELD_BYTES // (4 * self.inputs.shape[1:].numel()))
+        self.capacity = max(1, HELD_BYTES // (torch.float32.itemsize * self.inputs.shape[1:].numel()))
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
     @cached_property
     def key(self) -> str:
-        """Names the values. That takes a pass, so it is empty unless the work is saved or shared."""
-        return digest(self.inputs, self.labels) if Runner.current().records else ""
+        """A hash of the values, for the key of a job. It takes a pass over all inputs."""
+        return digest(self.inputs, self.labels)
 
     def take(self, rows: Tensor) -> Tensor:
+        """Return the inputs with these indices, on the device where they are stored."""
         if isinstance(self.inputs, Tensor):
             return self.inputs.index_select(0, rows.to(self.inputs.device))
         return self.inputs[rows]
 
-    def mix(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """sum_j weights[i, j] input[rows[i, j]] for each i, flat and on the CPU, in the type of `weights`."""
-
-        def add(table: Tensor, places: Tensor, used: Tensor) -> Tensor:
-            counts, shares = used.sum(1), weights[used]
-            starts = counts.cumsum(0) - counts
-            return embedding_bag(places, table.flatten(1), starts, mode="sum", per_sample_weights=shares)
-
-        table, rows, used = self.inputs, rows.long(), weights > 0
-        if (
-            isinstance(table, Tensor)
-            and table.is_cpu
-            and table.is_contiguous()
-            and table.dtype == weights.dtype
-        ):
-            return add(table, rows[used], used)
+    def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return sum_j weights[i, j] inputs[rows[i, j]] for each i: flat, on the CPU, typed as `weights`."""
+        table = self.inputs
+        rows = rows.long()
+        used = weights > 0
+        in_memory = isinstance(table, Tensor) and table.is_cpu and table.is_contiguous()
+        if in_memory and table.dtype == weights.dtype:
+            return _weighted_sums(table[:], rows[used], weights, used)
         total = weights.new_zeros(len(rows), table.shape[1:].numel())
-        for needed in rows[used].unique().split(self.capacity) if len(rows) else ():
-            now = used & (rows >= needed[0]) & (rows <= needed[-1])
-            total += add(
-                self.take(needed).to("cpu", weights.dtype), torch.searchsorted(needed, rows[now]), now
-            )
+        if not len(rows):
+            return total
+        for needed in rows[used].unique().split(self.capacity):
+            block = self.take(needed).cpu().to(weights.dtype)
+            in_block = used & (rows >= needed[0]) & (rows <= needed[-1])
+            total += _weighted_sums(block, torch.searchsorted(needed, rows[in_block]), weights, in_block)
         return total
+
+
+def _weighted_sums(table: Tensor, places: Tensor, weights: Tensor, used: Tensor) -> Tensor:
+    """Add up `table[places]` times `weights[used]`, with one sum for each row of `weights`."""
+    counts = used.sum(1)
+    starts = counts.cumsum(0) - counts
+    return embedding_bag(places, table.flatten(1), starts, mode="sum", per_sample_weights=weights[used])

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from scipy.special import stdtrit
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
+from advgeom.manifold.crossing import EVEN_SHARE, clean_in_class, first_lasting
+from advgeom.manifold.measures import MEASURES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MEASURES = ("ratio", "distance_original", "distance_predicted", "share_predicted", "distance_hull")
-Pair = tuple[int, int]
+Pair = tuple[int, int]  # an original class and a predicted class
 
 
 class Curve(NamedTuple):
@@ -31,25 +33,66 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Trace(Result):
-    """One row per input and one column per layer. Rows that were not traced are NaN.
+    """Where each example lies among the references, with one row per input and one column per layer.
 
-    The projected image of an example at a layer is sum_i w_i x_i, where x_i are the reference inputs
-    with the k nearest activations, of any class, and w projects the example's activation onto their hull.
-    Rubbish has no original class, so its `ratio` and `distance_original` are NaN.
+    The projected image of an example at a layer is sum_i w_i x_i, where x_i are the reference inputs with
+    the k nearest activations, of any class, and w projects the example's activation onto their convex hull
+    (Pócoš, Bečková and Farkaš 2022). Rows that were not traced are NaN. `trace[rows]` selects inputs.
+
+    Attributes
+    ----------
+    layers
+        The layers' names, in the order in which they run.
+    labels
+        The original classes. Rubbish has None, and its `ratio` and `distance_original` are NaN.
+    predicted
+        The classes that the model gives. A control has that of the example that it stands beside.
+    traced
+        Which rows were traced.
+    ratio
+        Of the k nearest references of the original or the predicted class, the share in the original.
+    distance_original, distance_predicted
+        The distance from the projected image to the hull of its k nearest inputs of that class.
+    share_predicted
+        Of the k nearest references of any class, the share in the predicted class.
+    distance_hull
+        The distance from the activation to the hull of those k, in the layer's own units.
+    images, image_rows
+        The projected images of m inputs, as (m, layers, *input shape), and the rows of those inputs.
+    controls
+        The traces "clean" and "noise", row for row. Only some of their rows are traced.
+    clean_in_class
+        Where the clean input is on its own class's side, as measured or as estimated from the controls.
+        It is None if the clean inputs are unknown, and in older files, where `controls` serve instead.
     """
 
     layers: list[str]
-    labels: Tensor | None  # (n,) the original classes; None for rubbish
-    predicted: Tensor  # (n,) in a control, the class of the example that it stands beside
-    traced: Tensor  # (n,) bool
-    ratio: Tensor  # of the k nearest references of the original or predicted class, the share in the original
-    distance_original: Tensor  # from the projected image to the hull of its k nearest inputs of that class
+    labels: Tensor | None
+    predicted: Tensor
+    traced: Tensor
+    ratio: Tensor
+    distance_original: Tensor
     distance_predicted: Tensor
-    share_predicted: Tensor  # of the k nearest references of any class, the share in the predicted class
-    distance_hull: Tensor  # from the activation to the hull of those k, in the layer's own units
-    images: Tensor  # (m, layers, *input shape): the projected images of the rows `image_rows`
-    image_rows: Tensor  # (m,)
-    controls: dict[str, "Trace"] = field(default_factory=dict)  # "clean" and "noise", row for row
+    share_predicted: Tensor
+    distance_hull: Tensor
+    images: Tensor
+    image_rows: Tensor
+    controls: dict[str, "Trace"] = field(default_factory=dict)
+    clean_in_class: Tensor | None = None
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """Select some inputs, with their images and controls. A single index gives a trace with one row."""
+        rows = torch.arange(len(self.traced))[index.cpu() if isinstance(index, Tensor) else index].view(-1)
+        by_input = {name: getattr(self, name) for name in ("labels", "predicted", "traced", *MEASURES)}
+        by_input["clean_in_class"] = self._clean_in_class()
+        image, row = (self.image_rows[:, None] == rows).nonzero().unbind(1)
+        return replace(
+            self,
+            images=self.images[image],
+            image_rows=row,
+            controls={kind: control[rows] for kind, control in self.controls.items()},
+            **{name: values[rows] for name, values in by_input.items() if values is not None},
+        )
 
     @property
     def layer_titles(self) -> list[str]:
@@ -61,29 +104,30 @@ class Trace(Result):
 
     @property
     def crossing(self) -> Tensor:
-        """The index of the layer from which each example stays on the predicted class's side.
+        """The index of the layer from which each example stays across, or -1 if there is none.
 
-        That side is `ratio` < 1/2, or for rubbish `share_predicted` > 1/2. -1 for an example that
-        is not there at the last layer, or was not traced.
+        An example is across where its `ratio` is below 1/2 while that of its clean input is above 1/2.
+        For rows without a control of their own, the controls of the other rows decide which layers count.
+        If the trace has no controls, all layers do. Rubbish is across where `share_predicted` is above 1/2.
         """
-        across = self.share_predicted > 0.5 if self.labels is None else self.ratio < 0.5
-        stays = across.flip(1).cumprod(1).sum(1)
-        return (len(self.layers) - stays).masked_fill(stays == 0, -1)
+        across = self.share_predicted > EVEN_SHARE if self.labels is None else self.ratio < EVEN_SHARE
+        counts = self._clean_in_class()
+        return first_lasting(across if counts is None else across & counts)
 
     def crossed(self, pair: Pair | None = None) -> Tensor:
-        """The share of traced examples that have crossed by each layer."""
+        """Return the share of traced examples, or of those of one class pair, crossed by each layer."""
         crossing = self.crossing[self.select(pair), None]
         return ((crossing >= 0) & (crossing <= torch.arange(len(self.layers)))).double().mean(0)
 
     def pairs(self) -> dict[Pair, int]:
-        """How many traced examples went from each original class to each predicted one, commonest first."""
+        """Count the traced examples of each (original, predicted) pair, commonest first."""
         if self.labels is None:
             return {}
         moves = zip(self.labels[self.traced].tolist(), self.predicted[self.traced].tolist(), strict=True)
         return dict(Counter(sorted(moves)).most_common())
 
     def select(self, pair: Pair | None = None) -> Tensor:
-        """The mask of traced rows: all of them, or those of one (original, predicted) pair."""
+        """Return the mask of traced rows: all of them, or those of one (original, predicted) pair."""
         if pair is None:
             return self.traced
         if self.labels is None:
@@ -91,19 +135,39 @@ class Trace(Result):
         return self.traced & (self.labels == pair[0]) & (self.predicted == pair[1])
 
     def curve(self, measure: str = "ratio", *, pair: Pair | None = None, level: float = 0.95) -> Curve:
-        """The mean of a measure by layer, with Student's t interval cut to the measure's range.
+        """Average a measure over the traced examples, layer by layer.
 
-        The mean of no examples is NaN, and so is the interval of fewer than two.
+        Parameters
+        ----------
+        measure
+            The name of a measure, such as "ratio" or "distance_hull".
+        pair
+            An (original, predicted) pair of classes, to average only its examples.
+        level
+            The coverage of the confidence interval.
+
+        Returns
+        -------
+        Curve
+            The means with Student's t interval, cut to the measure's range. The mean of no examples is
+            NaN, and so is the interval of fewer than two.
+
+        Raises
+        ------
+        AdvgeomError
+            If the trace lacks the measure, `level` is not between 0 and 1, or rubbish is asked for a pair.
         """
-        if measure not in MEASURES:
-            raise AdvgeomError(f"There is no measure {measure!r}. Choose from {', '.join(MEASURES)}.")
+        measures = self._measures()
+        if measure not in measures:
+            raise AdvgeomError(f"There is no measure {measure!r}. Choose from {', '.join(measures)}.")
         if not 0 < level < 1:
             raise AdvgeomError(f"level is {level!r}, but must lie between 0 and 1, such as 0.95.")
-        values = getattr(self, measure)[self.select(pair)].double()
-        n, mean = len(values), values.mean(0)
+        values = measures[measure][self.select(pair)].double()
+        n = len(values)
+        mean = values.mean(0)
         half = stdtrit(n - 1, (1 + level) / 2) * values.std(0) / math.sqrt(n) if n > 1 else math.nan
-        top = math.inf if measure.startswith("distance") else 1
-        return Curve(mean, (mean - half).clamp(0, top), (mean + half).clamp(0, top), n)
+        _, lowest, highest = MEASURES[measure]
+        return Curve(mean, (mean - half).clamp(lowest, highest), (mean + half).clamp(lowest, highest), n)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the main figure of this result."""
@@ -112,18 +176,18 @@ class Trace(Result):
         return plot(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """One record per input and layer."""
+        """Return the table behind `rows`, with one record per input and layer."""
         n, depth = self.ratio.shape
         inputs = {"row": torch.arange(n), "label": self.labels, "predicted": self.predicted}
         inputs |= {"traced": self.traced, "crossing": self.crossing}
         return {
             **{name: c.repeat_interleave(depth) for name, c in inputs.items() if c is not None},
             "layer": self.layers * n,
-            **{name: getattr(self, name).flatten() for name in MEASURES},
+            **{name: values.flatten() for name, values in self._measures().items()},
         }
 
     def summary(self) -> dict[str, Any]:
-        """`crossing_layer` is the first layer by which half of the traced examples have crossed, if any."""
+        """Return headline values. `crossing_layer` is the first by which half have crossed, if any."""
         crossed = self.crossed().tolist()
         return {
             "inputs": len(self.traced),
@@ -133,3 +197,12 @@ class Trace(Result):
             "crossed": crossed[-1],
             "crossing_layer": next((n for n, s in zip(self.layers, crossed, strict=True) if s >= 0.5), None),
         }
+
+    def _measures(self) -> dict[str, Tensor]:
+        """Return the measures by name. A trace from an older file may lack the newer ones."""
+        return {name: getattr(self, name) for name in MEASURES if getattr(self, name) is not None}
+
+    def _clean_in_class(self) -> Tensor | None:
+        if self.clean_in_class is None and "clean" in self.controls:
+            return clean_in_class(self.ratio, self.controls["clean"].ratio)
+        return self.clean_in_class

@@ -1,7 +1,7 @@
 """Tracing examples through a model's layers (Pócoš, Bečková and Farkaš 2022)."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +11,24 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_labels, require_count, warn_near_chance
 from advgeom.manifold.activations import Activations
-from advgeom.manifold.classes import Classes
-from advgeom.manifold.passes import Passes
+from advgeom.manifold.class_hulls import class_distances
+from advgeom.manifold.crossing import clean_in_class
+from advgeom.manifold.examples import ExampleSet, example_set
+from advgeom.manifold.measures import MEASURES, Neighbourhood
+from advgeom.manifold.neighbour_search import working_type
+from advgeom.manifold.neighbourhoods import Neighbourhoods, find_neighbourhoods
 from advgeom.manifold.reference import Reference
-from advgeom.manifold.result import MEASURES, Trace
-from advgeom.manifold.search import working_type
-from advgeom.manifold.subjects import Subjects, gather
+from advgeom.manifold.result import Trace
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.layers import Layer, list_layers
-from advgeom.models.outputs import Selector, decide
+from advgeom.models.outputs import Selector
+from advgeom.runtime.runner import Runner
 
-IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
+ACCURACY_SAMPLE = 200  # references that are classified, which is enough to notice accuracy near chance
+SMALL_BATCH = 16  # every layer's activations are copied, so passes are smaller than in an attack
+
+SetName = tuple[Any, str | None]  # the user's name for a set, and which of its controls is meant, if any
 
 
 def trace(
@@ -42,160 +48,210 @@ def trace(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Any:
-    """Follow misclassified examples through the layers, among the activations of `reference`.
+    """Follow misclassified examples through the layers, among the activations of labelled references.
 
-    `reference` is (x, y), where x may be memory-mapped, or a `Dataset` or `DataLoader`.
-    `examples` is an attack's result, or a batch with its original `labels` and optionally its `clean`
-    inputs, or a batch of `rubbish`. A dict of these gives a dict of traces, which share their passes
-    over the references. `Trace` defines the measures. They are the paper's, for all class pairs at once.
+    At each layer an example's activation is compared with its k nearest references, and projected onto
+    their convex hull. The measures are those of Pócoš, Bečková and Farkaš (2022), for all class pairs at
+    once. `Trace` defines them.
 
-    `controls` and `images` limit, per set, the rows that get controls and that keep their projected
-    images; None is all. `memory` is the bytes of activations held at a time; more saves passes. The
-    default is 0.5 MB per traced example, within 0.6 to 2 GB, or more if k activations of one layer need it.
+    Parameters
+    ----------
+    model
+        An `nn.Module`, a function or a `Classifier`. It classifies the examples afresh.
+    examples
+        An attack's result, or a batch of inputs, or a dict of either. The sets in a dict share their
+        passes over the references.
+    reference
+        The labelled inputs: (x, y), where x may be memory-mapped, or a `Dataset` or `DataLoader`.
+    labels
+        The original classes of a batch of examples.
+    clean
+        The inputs from which a batch of examples was made. They are needed for the controls.
+    rubbish
+        Whether a batch of examples has no original classes.
+    layers
+        Names or patterns of layers. The default is the input and every leaf module.
+    k
+        The number of neighbours.
+    controls
+        The most rows of each set that get a clean and a noisy control. None is all.
+    images
+        The most rows of each set whose projected images are stored. None is all.
+    memory
+        The bytes of activations to hold at a time; more saves passes. The default is 0.5 MB per traced
+        example, within 0.6 to 2 GB, or more if k activations of one layer need it.
+    output
+        Where the scores are, if the model returns several values: an index, a key or a function.
+    batch_size
+        The number of inputs per pass. By default it follows from the size of the activations.
+    seed
+        Decides which rows get controls, their noise, and the draws of a stochastic model.
+
+    Returns
+    -------
+    Trace or dict of Trace
+        One trace, or for a dict of examples a dict with the same keys.
+
+    Raises
+    ------
+    AdvgeomError
+        If a class that is involved has fewer than k references, a layer is unknown, activations are not
+        finite or depend on the rest of the batch, `memory` is too small, or the arguments do not match.
+
+    Examples
+    --------
+    >>> x = torch.linspace(-1, 1, 40)[:, None]
+    >>> y = (x[:, 0] > 0).long()
+    >>> model = torch.nn.Sequential(torch.nn.Identity())  # its one logit is the input
+    >>> trace(model, x[-2:], labels=y[:2], clean=x[:2], reference=(x, y), k=3).crossing
+    tensor([0, 0])
     """
     require_count("k", k)
     for option, value in (("memory", memory), ("controls", controls), ("images", images)):
         if value is not None:
             require_count(option, value, 0)
-    source = Reference(reference)
-    if k > len(source.labels):
-        raise AdvgeomError(f"k is {k}, but there are only {len(source.labels)} references. Lower k.")
-    spread = torch.arange(0, len(source.labels), math.ceil(len(source.labels) / 200))
-    sample = source.take(spread)
-    with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as net:
-        # Every layer is copied, so keep passes small.
-        net = net.with_batch_size(batch_size or net.default_batch_size(16))
-        as_labels(source.labels, len(source.labels), net.classes, "reference y")
-        chosen = list_layers(net.model, net.sample, layers)
-        named = examples if isinstance(examples, Mapping) else {None: examples}
-        if not named:
-            raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
-        warn_near_chance(decide(net.logits(sample).cpu()), source.labels[spread], net.classes)
-        sets: dict[tuple[Any, str | None], Subjects] = {}
+    named = examples if isinstance(examples, Mapping) else {None: examples}
+    if not named:
+        raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
+    references = Reference(reference)
+    if k > len(references):
+        raise AdvgeomError(f"k is {k}, but there are only {len(references)} references. Lower k.")
+    spread = torch.arange(0, len(references), math.ceil(len(references) / ACCURACY_SAMPLE))
+    sample = references.take(spread)
+
+    with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as classifier:
+        classifier.require_independent_rows()
+        small = min(classifier.batch_size, classifier.default_batch_size(SMALL_BATCH))
+        classifier = classifier.with_batch_size(batch_size or small)
+        as_labels(references.labels, len(references), classifier.classes, "reference y")
+        chosen = list_layers(classifier.model, classifier.sample, layers)
+        warn_near_chance(classifier.predict(sample).cpu(), references.labels[spread], classifier.classes)
+        sets: dict[SetName, ExampleSet] = {}
         for name, value in named.items():
-            sets[name, None] = subjects = gather(net, value, labels, clean, rubbish)
-            sets |= {(name, kind): control for kind, control in subjects.controls(controls, seed).items()}
-        survey = Survey(net, source, chosen, list(sets.values()), k, memory)
-    settings = {
-        "k": k,
-        "references": len(source.labels),
-        "seed": seed,
-        "kinds": [layer.kind for layer in chosen],
-    }
-    traces = {key: survey.trace(i, 0 if key[1] else images, settings) for i, key in enumerate(sets)}
-    results = {
-        name: replace(
-            traces[name, None], controls={kind: t for (of, kind), t in traces.items() if kind and of == name}
-        )
-        for name in named
-    }
+            sets[name, None] = example_set(classifier, value, labels, clean, rubbish)
+            sets |= {(name, kind): one for kind, one in sets[name, None].controls(controls, seed).items()}
+        joint = _JointTrace(classifier, references, chosen, sets, k)
+        joint.measure(memory, Runner.current())
+
+    settings = {"k": k, "references": len(references), "seed": seed, "kinds": [one.kind for one in chosen]}
+    results = {name: joint.result(name, images, settings) for name in named}
     return results if isinstance(examples, Mapping) else results[None]
 
 
-class Survey:
-    """All measures for the traced rows of several sets, taken together."""
+class _JointTrace:
+    """The traced rows of all sets and their controls, taken together as one batch of queries."""
 
     def __init__(
         self,
-        net: OpenClassifier,
-        source: Reference,
-        layers: list[Layer],
-        sets: list[Subjects],
+        classifier: OpenClassifier,
+        reference: Reference,
+        layers: Sequence[Layer],
+        sets: Mapping[SetName, ExampleSet],
         k: int,
-        memory: int | None,
     ) -> None:
-        self.source, self.layers, self.sets, self.k = source, layers, sets, k
-        self.dtype = working_type(net.sample)
+        self.classifier = classifier
+        self.reference = reference
+        self.layers = layers
+        self.sets = sets
+        self.k = k
+        self.dtype = working_type(classifier.sample)
+
+        # A layer that only passes values on shares the column of the layer that computed them.
         firsts = {layer.origin: layer for layer in reversed(layers)}
-        distinct = [layer for layer in layers if firsts[layer.origin] is layer]
-        self.columns = [distinct.index(firsts[layer.origin]) for layer in layers]
+        self.distinct = [layer for layer in layers if firsts[layer.origin] is layer]
+        self.columns = [self.distinct.index(firsts[layer.origin]) for layer in layers]
 
-        # Examples made from one input have much the same neighbours: side by side, they share the cache.
-        pairs, rows = torch.cat([s.pairs for s in sets]), torch.cat([s.rows for s in sets])
-        keys = pairs[:, 0].where(pairs[:, 0] >= 0, pairs[:, 1] - net.classes)
-        order = (keys * max(len(s.predicted) for s in sets) + rows).argsort(stable=True)
-        self.places = order.argsort().split([len(s.rows) for s in sets])
-        self.pairs = pairs[order]
-        self._require_class_sizes(net.classes)
+        self.order = _query_order(list(sets.values()), classifier.classes)
+        places = self.order.argsort().split([len(one.rows) for one in sets.values()])
+        self.places = dict(zip(sets, places, strict=True))  # where each set's rows are among the queries
+        self.pairs = torch.cat([one.pairs for one in sets.values()])[self.order]
+        _require_class_sizes(reference, self.pairs, k, classifier.classes)
 
-        shape = len(order), len(distinct)
-        self.measures = {name: torch.full(shape, math.nan, dtype=self.dtype) for name in MEASURES}
-        self.nearest = torch.empty(*shape, k, dtype=torch.int32)
-        self.weights = torch.empty(*shape, k, dtype=self.dtype)
-        if len(order):
-            activations = Activations(net, source, distinct, self.dtype)
-            passes = Passes(
-                activations, distinct, torch.cat([s.examples for s in sets])[order], self.pairs, k
+        self.found = Neighbourhoods.empty(0, len(self.distinct), k, self.dtype)
+        self.measures = dict.fromkeys(MEASURES, torch.empty(0, len(self.distinct), dtype=self.dtype))
+
+    def measure(self, memory: int | None, runner: Runner) -> None:
+        """Find every query's neighbourhood at each distinct layer, and compute all measures from it."""
+        if not len(self.order):
+            return
+        queries = torch.cat([one.examples for one in self.sets.values()])[self.order]
+        activations = Activations(self.classifier, self.reference, self.distinct, self.dtype, runner)
+        self.found = find_neighbourhoods(activations, self.distinct, queries, self.pairs, self.k, memory)
+        to_classes = class_distances(self.found, self.pairs, self.reference, runner)
+        by_layer = [
+            Neighbourhood(
+                reference_labels=self.reference.labels,
+                original=self.pairs[:, :1],
+                predicted=self.pairs[:, 1:],
+                nearest=self.found.nearest[:, column],
+                nearest_in_pair=self.found.nearest_in_pair[:, column],
+                weights=self.found.weights[:, column],
+                hull_distance=self.found.distances[:, column],
+                class_distances=to_classes[:, column],
             )
-            passes.run(memory)
-            self._measure_layers(passes)
-            del passes
-            self._measure_classes(activations)
+            for column in range(len(self.distinct))
+        ]
+        for name, measure in MEASURES.items():
+            self.measures[name] = torch.stack([measure.compute(at) for at in by_layer], 1).to(self.dtype)
 
-    def trace(self, index: int, images: int | None, settings: dict[str, Any]) -> Trace:
-        """The result for one set."""
-        subjects, places = self.sets[index], self.places[index]
-        n, shown = len(subjects.predicted), subjects.shown(images)
+    def result(self, name: Any, images: int | None, settings: dict[str, Any]) -> Trace:
+        """Return the trace of one of the user's sets, with its controls."""
+        path = self._trace((name, None), images, settings)
+        if self.sets[name, None].clean is None:
+            return path
+        controls = {
+            kind: self._trace((of, kind), 0, settings) for of, kind in self.sets if kind and of == name
+        }
+        clean_ratio = controls["clean"].ratio if controls else torch.full_like(path.ratio, math.nan)
+        in_class = clean_in_class(path.ratio, clean_ratio, self.sets[name, None].unperturbed)
+        if controls:
+            controls["noise"] = replace(controls["noise"], clean_in_class=in_class)
+        return replace(path, controls=controls, clean_in_class=in_class)
+
+    def _trace(self, name: SetName, images: int | None, settings: dict[str, Any]) -> Trace:
+        one = self.sets[name]
+        places = self.places[name]
+        n = len(one.predicted)
         blank = torch.full((n, len(self.layers)), math.nan, dtype=self.dtype)
         measures: dict[str, Any] = {
-            name: blank.index_put((subjects.rows,), values[places][:, self.columns])
-            for name, values in self.measures.items()
+            measure: blank.index_put((one.rows,), values[places][:, self.columns])
+            for measure, values in self.measures.items()
         }
-        nearest, weights = (
-            t[places[shown]][:, self.columns].flatten(0, 1) for t in (self.nearest, self.weights)
-        )
+        shown = one.shown(images)
+        nearest = self.found.nearest[places[shown]][:, self.columns].flatten(0, 1)
+        weights = self.found.weights[places[shown]][:, self.columns].flatten(0, 1)
+        projected = self.reference.combine(nearest, weights)
         return Trace(
             layers=[layer.name for layer in self.layers],
-            labels=subjects.labels,
-            predicted=subjects.predicted,
-            traced=torch.zeros(n, dtype=torch.bool).index_fill_(0, subjects.rows, True),
-            images=self.source.mix(nearest, weights).view(len(shown), len(self.layers), *self.source.shape),
-            image_rows=subjects.rows[shown],
+            labels=one.labels,
+            predicted=one.predicted,
+            traced=torch.zeros(n, dtype=torch.bool).index_fill_(0, one.rows, True),
+            images=projected.view(len(shown), len(self.layers), *self.reference.shape),
+            image_rows=one.rows[shown],
             settings=settings,
             **measures,
         )
 
-    def _require_class_sizes(self, classes: int) -> None:
-        involved = self.pairs[self.pairs >= 0].unique()
-        sizes = self.source.labels.bincount(minlength=classes)[involved]
-        if len(sizes) and (least := int(sizes.min())) < self.k:
-            label = int(involved[sizes.argmin()])
-            cure = (
-                f"Pass k={least} or less, or more references." if least else "Add references of that class."
-            )
-            raise AdvgeomError(f"k is {self.k}, but class {label} has only {least} references. {cure}")
 
-    def _measure_layers(self, passes: Passes) -> None:
-        self.nearest, self.weights = passes.nearest, passes.weights
-        self.measures["distance_hull"] = passes.distances
-        labels, (original, predicted) = self.source.labels, self.pairs.T[:, :, None]
-        for column, nearest in enumerate(self.nearest.unbind(1)):
-            in_pair = labels[passes.nearest_in_pair[:, column].where(original >= 0, 0)]
-            ratio = self._share(in_pair == original)
-            self.measures["ratio"][:, column] = ratio.where(original[:, 0] >= 0, math.nan)
-            self.measures["share_predicted"][:, column] = self._share(labels[nearest] == predicted)
+def _query_order(sets: Sequence[ExampleSet], classes: int) -> Tensor:
+    """Sort the traced rows of all sets by their class, and then by their input. Rubbish comes first.
 
-    def _share(self, marks: Tensor) -> Tensor:
-        return marks.sum(1).to(self.dtype) / self.k
+    Examples made from one input have much the same neighbours, so side by side they share the CPU cache.
+    """
+    original, predicted = torch.cat([one.pairs for one in sets]).unbind(1)
+    rows = torch.cat([one.rows for one in sets])
+    group = original.where(original >= 0, predicted - classes)
+    return (group * max(len(one.predicted) for one in sets) + rows).argsort(stable=True)
 
-    def _measure_classes(self, activations: Activations) -> None:
-        """Distances from projected images to the hulls of the original and the predicted class."""
-        row_bytes = self.nearest.shape[1] * math.prod(self.source.shape) * self.dtype.itemsize
-        parts = []
-        for label in self.pairs[self.pairs >= 0].unique().tolist():
-            involved = (self.pairs == label).any(1).nonzero()[:, 0]
-            parts += [
-                (label, rows) for rows in involved.chunk(math.ceil(len(involved) * row_bytes / IMAGE_BYTES))
-            ]
-        classes = Classes(self.source, self.k, self.dtype)
 
-        def work(part: tuple[int, Tensor]) -> Tensor:
-            label, rows = part
-            images = self.source.mix(self.nearest[rows].flatten(0, 1), self.weights[rows].flatten(0, 1))
-            return classes.distances(images, label).view(len(rows), -1).to(self.dtype)
-
-        found = activations.chunks(work, parts, self.nearest, self.weights, title="Measuring projections")
-        for (label, rows), distances in zip(parts, found, strict=True):
-            for side, name in enumerate(("distance_original", "distance_predicted")):
-                mine = self.pairs[rows, side] == label
-                self.measures[name][rows[mine]] = distances[mine]
+def _require_class_sizes(reference: Reference, pairs: Tensor, k: int, classes: int) -> None:
+    """Refuse a trace in which some original or predicted class has fewer than k references."""
+    involved = pairs[pairs >= 0].unique()
+    sizes = reference.labels.bincount(minlength=classes)[involved]
+    if (sizes >= k).all():
+        return
+    least = int(sizes.min())
+    cure = f"Pass k={least} or less, or more references." if least else "Add references of that class."
+    raise AdvgeomError(
+        f"k is {k}, but class {int(involved[sizes.argmin()])} has only {least} references. {cure}"
+    )

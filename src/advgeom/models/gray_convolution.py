@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-BLOCK = 4
+BLOCK = 4  # the side of a block, whose pixels then fill the sixteen lanes of a vector
 
 
 def suits(conv: nn.Conv2d) -> bool:
+    """Say whether `forward_of` applies: on the CPU, to one channel, without stride or dilation."""
     plain = conv.stride == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
     if isinstance(conv.padding, str) or not plain or conv.in_channels != 1 or not conv.weight.is_cpu:
         return False
@@ -23,8 +24,13 @@ def suits(conv: nn.Conv2d) -> bool:
 
 
 def forward_of(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
-    """`conv.forward` for fixed weights."""
-    flipped, last = conv.weight.detach().flip(2, 3).transpose(0, 1), BLOCK - 1
+    """Return `conv.forward` with the faster input gradient. The weights must stay fixed.
+
+    The gradient is the convolution with the flipped filter. Each of the sixteen output channels gets that
+    filter shifted to one pixel of the block, and `pixel_shuffle` puts the pixels back in place.
+    """
+    flipped = conv.weight.detach().flip(2, 3).transpose(0, 1)
+    last = BLOCK - 1
     shifted = [F.pad(flipped, (j, last - j, i, last - i)) for i in range(BLOCK) for j in range(BLOCK)]
     blocks = torch.cat(shifted).contiguous(memory_format=torch.channels_last)
     padding = [conv.kernel_size[axis] - 1 - int(conv.padding[axis]) for axis in (0, 1)]
@@ -37,8 +43,7 @@ def forward_of(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
 
         @staticmethod
         def backward(ctx: Any, gradient: Tensor) -> Tensor:
-            return F.pixel_shuffle(
-                F.conv2d(gradient, blocks.to(gradient.dtype), stride=BLOCK, padding=padding), BLOCK
-            )
+            pixels = F.conv2d(gradient, blocks.to(gradient.dtype), stride=BLOCK, padding=padding)
+            return F.pixel_shuffle(pixels, BLOCK)
 
     return lambda x: plain(x) if x.shape[-1] % BLOCK or x.shape[-2] % BLOCK else Convolution.apply(x)

@@ -11,66 +11,70 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
 from advgeom.core.matmul import linear
-from advgeom.sparse.lanes import LANES
+from advgeom.models.precision import full_precision
+from advgeom.sparse._kernels.simd import LANES
 
-POWER_STEPS = 40
+POWER_STEPS = 40  # of the power iteration, whose error the margin in `stable_step` has to cover
+PROBE_ATOMS = 8  # the side of the image on which a convolution's gain is measured, in atoms
 
 
 def pad_last(tensor: Tensor) -> Tensor:
-    """A contiguous copy with zeros added to the last axis, up to a whole number of vectors."""
+    """Return a contiguous copy with zeros added to the last axis, up to a whole number of SIMD vectors."""
     return functional.pad(tensor, (0, -tensor.shape[-1] % LANES)).contiguous()
 
 
 class Dictionary:
-    """Atoms W, one per row of `weight`. The weight must not change: its derived values are kept."""
+    """The atoms W, one per row of `weight`. The weight must not change, since derived values are cached."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
     def using(self, weight: Tensor) -> "Dictionary":
-        """The same kind of map with other atoms."""
+        """Return the same kind of dictionary with other atoms."""
         return type(self)(weight)
 
     def analyse(self, x: Tensor) -> Tensor:
-        """Each atom's product with each input."""
+        """Return W x, the product of each atom with each input."""
         return linear(x, self.weight)
 
     def synthesise(self, code: Tensor, shape: torch.Size) -> Tensor:
-        """The inputs, each of this shape, that the codes stand for: the adjoint of `analyse`."""
+        """Return a W, the inputs of this shape that the codes stand for. It is the adjoint of `analyse`."""
         return linear(code, self.weight.T)
 
     def correlate(self, code: Tensor, x: Tensor) -> Tensor:
-        """The gradient of <code, analyse(x)> with respect to the weight."""
+        """Return the gradient of <code, analyse(x)> with respect to the weight."""
         return linear(code.T, x.T)
 
     def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
-        """The product with G = W W^T, in whichever form is cheaper for that many codes."""
+        """Return the product with the Gram matrix G = W W^T, in the form that is cheaper for `uses` codes."""
         neurons, inputs = self.weight.shape
         if uses * (2 * inputs - neurons) <= neurons * inputs:
             return lambda code: self.analyse(self.synthesise(code, shape))
         return lambda code: code @ self.gram[:neurons, :neurons]
 
     def probe_shape(self) -> tuple[int, ...]:
+        """Return the shape of the input on which `gain` is measured."""
         return (self.weight.shape[1],)
 
     @cached_property
     def gain(self) -> float:
         """The largest eigenvalue of G, from below, by power iteration from a fixed random start."""
-        frozen, shape = self.using(self.weight.detach()), torch.Size(self.probe_shape())
+        frozen = self.using(self.weight.detach())
+        shape = torch.Size(self.probe_shape())
         vector = torch.from_numpy(np.random.default_rng(0).standard_normal((1, *shape))).to(frozen.weight)
         for _ in range(POWER_STEPS):
-            vector = vector / vector.abs().amax().clamp_min(torch.finfo(vector.dtype).tiny)
-            vector, before = frozen.synthesise(frozen.analyse(vector), shape), vector
+            before = vector / vector.abs().amax().clamp_min(torch.finfo(vector.dtype).tiny)
+            vector = frozen.synthesise(frozen.analyse(before), shape)
         return float(vector.norm()) / max(float(before.norm()), 1.0)
 
     @property
     def stable_step(self) -> float:
-        """The energy falls at every step of size up to min(1, 2 / gain). This leaves a tenth to spare."""
+        """A step size at which the energy always falls: min(1, 2 / gain), with a tenth to spare."""
         return 1 / max(1.0, self.gain / 1.8)
 
     @property
     def default_step(self) -> float:
-        """About min(1, 1 / gain). Rounded to a quarter octave, it has no gradient in the weights."""
+        """A step of about min(1, 1 / gain), rounded to a quarter octave so that it has no gradient."""
         return 2 ** (-round(4 * math.log2(min(max(1.0, self.gain), 1e300))) / 4)
 
     @cached_property
@@ -80,12 +84,13 @@ class Dictionary:
 
     @cached_property
     def gram(self) -> Tensor:
-        """G, padded."""
-        return linear(self.atoms, self.atoms)
+        """The padded Gram matrix G. It is always in full precision, because the equilibrium may reuse it."""
+        with full_precision():
+            return linear(self.atoms, self.atoms)
 
     @cached_property
     def panels(self) -> Tensor:
-        """The atoms as `lanes.correlate` reads them."""
+        """The atoms as `simd.correlate` reads them."""
         return self.atoms[:, : self.weight[0].numel()].unflatten(0, (-1, LANES)).mT.contiguous()
 
     @cached_property
@@ -100,7 +105,8 @@ class Convolution(Dictionary):
 
     def __init__(self, weight: Tensor, stride: tuple[int, int], padding: tuple[int, int]) -> None:
         super().__init__(weight)
-        self.stride, self.padding = stride, padding
+        self.stride = stride
+        self.padding = padding
 
     def using(self, weight: Tensor) -> "Convolution":
         return Convolution(weight, self.stride, self.padding)
@@ -120,15 +126,16 @@ class Convolution(Dictionary):
         return lambda code: self.analyse(self.synthesise(code, shape))
 
     def probe_shape(self) -> tuple[int, ...]:
-        """An image so much wider than an atom that no larger one has a gain higher by a tenth."""
+        """Return the shape of an image so wide that no larger one has a gain higher by a tenth."""
         sides = zip(self.weight.shape[2:], self.stride, strict=True)
-        return (self.weight.shape[1], *(8 * max(size, stride) for size, stride in sides))
+        return (self.weight.shape[1], *(PROBE_ATOMS * max(size, stride) for size, stride in sides))
 
 
-def rows_of(values: Tensor, like: Tensor) -> Tensor:
-    """One value per row, shaped to broadcast against `like`."""
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per row so that it broadcasts against `like`."""
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def row_sum(tensor: Tensor) -> Tensor:
+    """Add up each row of a batch."""
     return tensor.flatten(1).sum(1)

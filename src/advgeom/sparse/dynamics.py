@@ -2,6 +2,7 @@
 
     u <- u + step (W x - (W W^T - I) a - u),    a = T(u),    E = |x - a W|^2 / 2 + cost(a)
 
+x is the input, W the dictionary, u the membrane potentials, a the code, T the threshold and E the energy.
 (Rozell et al. 2008; the non-negative form is that of Paiton et al. 2020, equations 2 to 4.)
 """
 
@@ -15,6 +16,10 @@ from torch.nn import functional
 from advgeom.core.errors import AdvgeomError
 from advgeom.sparse.dictionaries import Dictionary, row_sum
 
+SOFT_RISE = 1e-4  # of the first energy; a smaller rise is taken for rounding
+HARD_RISE = 0.1  # the same for a hard threshold, which makes the energy jump at any step size
+STEPS_PER_MASK = 8  # one byte records whether a neuron was active in this many steps
+
 
 class Rule(NamedTuple):
     """The threshold function T, and the cost that it minimises."""
@@ -23,123 +28,145 @@ class Rule(NamedTuple):
     signed: bool
     hard: bool
 
-    def pull(self, u: Tensor) -> Tensor:
-        """What is compared with the threshold."""
+    def excitation(self, u: Tensor) -> Tensor:
+        """Return what is compared with the threshold."""
         return u.abs() if self.signed else u
 
     def code(self, u: Tensor) -> Tensor:
+        """Return the code T(u) of some potentials."""
         if self.hard:
-            return torch.where(self.pull(u) > self.threshold, u, 0)
+            return torch.where(self.excitation(u) > self.threshold, u, 0)
         return functional.softshrink(u, self.threshold) if self.signed else (u - self.threshold).relu_()
 
     def cost(self, code: Tensor) -> Tensor:
+        """Return each code's sparsity penalty: threshold |a|_1, or threshold^2 / 2 per active neuron."""
         if self.hard:
             return row_sum((code != 0).to(code.dtype)) * (self.threshold**2 / 2)
         return row_sum(code.abs()) * self.threshold
 
 
 class Schedule(NamedTuple):
-    """A run of Euler steps. It is `watched` if its step is too long to be sure that the energy falls."""
+    """A run of Euler steps. It is `monitored` if its step is too long to be sure that the energy falls."""
 
     rule: Rule
     steps: int
     step: float
-    watched: bool
+    monitored: bool
 
 
 class Run(NamedTuple):
-    """The end of a run. `pull_back(dictionary, schedule, slopes, shape, *kept)` is the input's gradient."""
+    """The end of a run.
+
+    Attributes
+    ----------
+    code
+        The last code.
+    energies
+        The energy at the start and after each step, as (n, steps + 1), if it was computed.
+    saved
+        What the backward pass needs.
+    input_gradient
+        The backward pass, which takes the arguments of this module's `input_gradient`, and `saved` last.
+    """
 
     code: Tensor
-    energies: Tensor | None  # (n, steps + 1)
-    kept: tuple[Tensor, ...]
-    pull_back: Callable[..., Tensor]
+    energies: Tensor | None
+    saved: tuple[Tensor, ...]
+    input_gradient: Callable[..., Tensor]
 
 
-def evolve(
+def euler_steps(
     dictionary: Dictionary, schedule: Schedule, x: Tensor, start: Tensor | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """The potentials, the code and (if watched) the energy, at the start and after each step."""
-    rule, steps, step, watched = schedule
-    drive, inhibit = dictionary.analyse(x), dictionary.inhibition(x.shape[1:], len(x) * steps)
-    u, power = torch.zeros_like(drive) if start is None else start, row_sum(x.square()) / 2
+    """Yield the potentials, the code and, if monitored, the energy, at the start and after each step."""
+    rule, steps, step, monitored = schedule
+    drive = dictionary.analyse(x)
+    inhibit = dictionary.inhibition(x.shape[1:], len(x) * steps)
+    u = torch.zeros_like(drive) if start is None else start
+    silent_energy = row_sum(x.square()) / 2
     for t in range(steps + 1):
-        code, energy = rule.code(u), None
-        if watched or t < steps:
-            pull = drive - inhibit(code)
-        if watched:
-            energy = power - row_sum(code * (drive + pull)) / 2 + rule.cost(code)
+        code = rule.code(u)
+        energy = None
+        if monitored or t < steps:
+            residual_drive = drive - inhibit(code)
+        if monitored:
+            energy = silent_energy - row_sum(code * (drive + residual_drive)) / 2 + rule.cost(code)
         yield u, code, energy
         if t < steps:
-            u = torch.lerp(u, pull + code, step)
+            u = torch.lerp(u, residual_drive + code, step)
 
 
-def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, keep: bool) -> Run:
-    """With `keep`, remember one bit per neuron and step: all that the input's gradient depends on."""
+def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backward: bool) -> Run:
+    """Run the steps. For a backward pass, record which neurons were active in each, as bit masks."""
     energies: list[Tensor] = []
     masks: list[Tensor] = []
-    for t, (_, code, energy) in enumerate(evolve(dictionary, schedule, x)):
+    for t, (_, code, energy) in enumerate(euler_steps(dictionary, schedule, x)):
         if energy is not None:
             energies.append(energy)
-        if keep and t % 8:
-            masks[-1].add_(code != 0, alpha=1 << t % 8)
-        elif keep:
+        if for_backward and t % STEPS_PER_MASK:
+            masks[-1].add_(code != 0, alpha=1 << t % STEPS_PER_MASK)
+        elif for_backward:
             masks.append((code != 0).to(torch.uint8))
-    return Run(code, torch.stack(energies, 1) if energies else None, tuple(masks), pull_back)
+    return Run(code, torch.stack(energies, 1) if energies else None, tuple(masks), input_gradient)
 
 
-def follow(
+def run_under_autograd(
     dictionary: Dictionary, schedule: Schedule, x: Tensor, start: Tensor | None, record: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The last potentials of a checked run and, with `record`, the courses of potentials and energy."""
+    """Return the last potentials of a checked run and, with `record`, all potentials and energies."""
     potentials: list[Tensor] = []
     energies: list[Tensor] = []
-    for u, _, energy in evolve(dictionary, schedule._replace(watched=schedule.watched or record), x, start):
-        potentials += [u] if record else []
-        energies += [] if energy is None else [energy]
+    with_energy = schedule._replace(monitored=schedule.monitored or record)
+    for u, _, energy in euler_steps(dictionary, with_energy, x, start):
+        if record:
+            potentials.append(u)
+        if energy is not None:
+            energies.append(energy)
     courses = [torch.stack(course, 1) for course in (potentials, energies) if course]
     require_settling(dictionary, schedule, u, courses[-1] if courses else None)
     return u, courses if record else []
 
 
-def pull_back(
-    dictionary: Dictionary, schedule: Schedule, slopes: Tensor, shape: torch.Size, *masks: Tensor
+def input_gradient(
+    dictionary: Dictionary, schedule: Schedule, code_gradient: Tensor, shape: torch.Size, *masks: Tensor
 ) -> Tensor:
-    """The steps' adjoint: g <- g + step (active (g - G g) - g), whose sum is the drive's gradient."""
+    """Carry the code's gradient back to an input of this shape, through the adjoint of the steps.
+
+    The adjoint runs g <- g + step (active (g - G g) - g) backwards in time. The sum of step g over all
+    steps is the gradient with respect to W x.
+    """
 
     def active(t: int, values: Tensor) -> Tensor:
-        return values * (masks[t // 8] & 1 << t % 8).bool()
+        return values * (masks[t // STEPS_PER_MASK] & 1 << t % STEPS_PER_MASK).bool()
 
-    inhibit = dictionary.inhibition(shape, len(slopes) * schedule.steps)
-    adjoint = active(schedule.steps, slopes)
+    inhibit = dictionary.inhibition(shape, len(code_gradient) * schedule.steps)
+    adjoint = active(schedule.steps, code_gradient)
     summed = adjoint.clone()
     for t in range(schedule.steps - 1, 0, -1):
         summed += adjoint.lerp_(active(t, adjoint - inhibit(adjoint)), schedule.step)
     return dictionary.synthesise(summed * schedule.step, shape)
 
 
-def holds(condition: Tensor) -> bool:
-    """Whether it is true everywhere, also under `torch.func.vmap`."""
+def all_true(condition: Tensor) -> bool:
+    """Say whether a condition is true everywhere. Unlike `all`, this works under `torch.func.vmap`."""
     return bool(torch.func.debug_unwrap(condition.all()).all())
 
 
 def require_settling(
     dictionary: Dictionary, schedule: Schedule, code: Tensor, energies: Tensor | None
 ) -> None:
-    """Refuse a run that overflows, whose energy still rises in its second half, or that never recovers.
-
-    A hard threshold makes the energy jump at any step size, so it is allowed larger rises.
-    """
+    """Refuse a run that overflows, whose energy still rises in its second half, or that never recovers."""
     fine = (code if energies is None else energies[:, -1]).sum().isfinite()
-    if schedule.watched and energies is not None:
-        first, rises = energies[:, 0], energies.diff()
-        slack = (0.1 if schedule.rule.hard else 1e-4) * first
-        if not holds(rises.amax(1) <= slack):
-            stuck = (energies.amax(1) > first + slack) & (energies[:, -1] > first - slack)
-            fine = fine & (rises[:, schedule.steps // 2 :].amax(1) <= slack) & ~stuck
-    if holds(fine):
+    if schedule.monitored and energies is not None:
+        first = energies[:, 0]
+        rises = energies.diff()
+        tolerance = (HARD_RISE if schedule.rule.hard else SOFT_RISE) * first
+        if not all_true(rises.amax(1) <= tolerance):
+            stuck = (energies.amax(1) > first + tolerance) & (energies[:, -1] > first - tolerance)
+            fine = fine & (rises[:, schedule.steps // 2 :].amax(1) <= tolerance) & ~stuck
+    if all_true(fine):
         return
-    if not schedule.watched:
+    if not schedule.monitored:
         raise AdvgeomError(f"The LCA's values overflow {code.dtype}. Scale the inputs or the weights down.")
     raise AdvgeomError(
         f"The LCA diverges or oscillates with step_size={schedule.step:g}. Pass a step_size of at most "

@@ -9,27 +9,39 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.matmul import transformed
+from advgeom.core.private_api import under_func_transform
 from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import dynamics
 from advgeom.sparse.dictionaries import Convolution, Dictionary
-from advgeom.sparse.dynamics import Rule, Schedule, holds
-from advgeom.sparse.equilibrium import Equilibrium, certify
-from advgeom.sparse.snapshots import Snapshots
-from advgeom.sparse.steps import Steps
+from advgeom.sparse.dictionary_cache import DictionaryCache
+from advgeom.sparse.dynamics import Rule, Schedule, all_true
+from advgeom.sparse.equilibrium import Equilibrium, optimality
+from advgeom.sparse.step_gradients import Steps
 
 Sides = int | tuple[int, int]
 
 
 class Inference(NamedTuple):
-    """The state in which a run ends and, if recorded, its course from the start over every step."""
+    """The state in which a run of the LCA ends and, if it was recorded, its course.
+
+    Attributes
+    ----------
+    code, potentials
+        The code a and the membrane potentials u.
+    energy
+        The energy of each input's code.
+    gap
+        The duality gap, which bounds how far the energy is above its minimum. It is NaN for a hard threshold.
+    potential_course, energy_course
+        The potentials and energies at the start and after each step, along a new first axis.
+    """
 
     code: Tensor
     potentials: Tensor
-    energy: Tensor  # one per input
-    gap: Tensor  # how far the energy can be above its minimum; NaN for a hard threshold
-    potential_course: Tensor | None = None  # (steps + 1, *potentials.shape)
-    energy_course: Tensor | None = None  # (steps + 1, *energy.shape)
+    energy: Tensor
+    gap: Tensor
+    potential_course: Tensor | None = None
+    energy_course: Tensor | None = None
 
 
 class SparseCoder(nn.Module):
@@ -38,7 +50,7 @@ class SparseCoder(nn.Module):
     def __init__(
         self,
         shape: tuple[int, ...],
-        snapshots: Snapshots,
+        dictionaries: DictionaryCache,
         threshold: float,
         steps: int | None,
         step_size: float | None,
@@ -46,19 +58,17 @@ class SparseCoder(nn.Module):
         hard: bool,
     ) -> None:
         super().__init__()
-        self.threshold, self.steps, self.step_size, self.signed, self.hard = (
-            threshold,
-            steps,
-            step_size,
-            signed,
-            hard,
-        )
-        self.snapshots = snapshots
-        self.rule()
+        self.threshold = threshold
+        self.steps = steps
+        self.step_size = step_size
+        self.signed = signed
+        self.hard = hard
+        self.dictionaries = dictionaries
+        self.rule()  # checks the settings
         self.weight = nn.Parameter(unit_atoms(torch.randn(shape)))
 
     def rule(self) -> Rule:
-        """The threshold function, after checking the settings."""
+        """Check the settings, and return the threshold function that they describe."""
         require_positive("threshold", self.threshold, or_zero=self.steps is not None)
         if self.steps is not None:
             require_count("steps", self.steps)
@@ -69,53 +79,76 @@ class SparseCoder(nn.Module):
         return Rule(float(self.threshold), bool(self.signed), bool(self.hard))
 
     def forward(self, x: Tensor) -> Tensor:
-        """The code of `x`."""
-        if (
-            torch.compiler.is_compiling()
-        ):  # a compiler would unroll the steps, and cannot see into the kernels
+        """Return the code of `x`. It is differentiable in `x` and in the weights."""
+        # A compiler would unroll the steps, and cannot see into the kernels.
+        if torch.compiler.is_compiling():
             return torch.compiler.disable(self._encode)(x)
         return self._encode(x)
 
     def infer(self, x: Tensor, *, start: Tensor | None = None, record: bool = False) -> Inference:
-        """The code with its potentials, energy and optimality gap.
+        """Compute the code with its potentials, energy and duality gap.
 
-        `start` gives the first potentials in place of zeros, such as those of the last video frame.
-        `record` keeps the time courses. The steps run as plain tensor code, under autograd.
+        The steps run as plain tensor code under autograd, which is slower than calling the layer.
+
+        Parameters
+        ----------
+        x
+            The inputs, as for calling the layer.
+        start
+            The first potentials in place of zeros, such as those of the last video frame.
+        record
+            Whether to return the potentials and the energy after every step.
+
+        Returns
+        -------
+        Inference
+            The final state, in the type of `x`.
+
+        Raises
+        ------
+        AdvgeomError
+            If `x` or `start` has the wrong shape or is not finite, the run diverges, or `record` is asked
+            of the equilibrium.
         """
-        rule, (rows, weight, batch) = self.rule(), self._inputs(x)
+        rule = self.rule()
+        rows, weight, batch = self._inputs(x)
         if self.steps is None and record:
             raise AdvgeomError("The equilibrium has no time course. Set steps, or pass record=False.")
         with torch.autocast(x.device.type, enabled=False):
-            dictionary = self.snapshots.checked(weight)
+            dictionary = self.dictionaries.differentiable(weight)
             if self.steps is None:
-                code = Equilibrium.apply(rows, weight, self.snapshots, rule)
-                energy, gap, u = certify(dictionary, rule, rows, code)
+                code = Equilibrium.apply(rows, weight, self.dictionaries, rule)
+                energy, gap, u = optimality(dictionary, rule, rows, code)
                 courses: list[Tensor] = []
             else:
-                schedule = self._schedule(dictionary if transformed() else self.snapshots(weight), rule)
+                schedule = self._schedule(
+                    dictionary if under_func_transform() else self.dictionaries.get(weight), rule
+                )
                 first = None if start is None else _start(start, dictionary.analyse(rows), batch)
-                u, courses = dynamics.follow(dictionary, schedule, rows, first, record)
-                energy, gap, _ = certify(dictionary, rule, rows, code := rule.code(u))
+                u, courses = dynamics.run_under_autograd(dictionary, schedule, rows, first, record)
+                code = rule.code(u)
+                energy, gap, _ = optimality(dictionary, rule, rows, code)
         parts = [code, u, energy, gap, *courses]
         parts = [part.reshape(batch + part.shape[1:]).to(x.dtype) for part in parts]
         return Inference(*parts[:4], *(part.movedim(len(batch), 0) for part in parts[4:]))
 
     def stable_step(self) -> float:
-        """A step size up to which the soft threshold's energy is sure to fall, for any input."""
+        """Return a step size up to which the soft threshold's energy is sure to fall, for any input."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return self.snapshots(self.weight.to(dtype)).stable_step
+        return self.dictionaries.get(self.weight.to(dtype)).stable_step
 
     def _encode(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(self.weight.device.type):
             with torch.autocast(self.weight.device.type, enabled=False):
                 return self._encode(x)
-        rule, (rows, weight, batch) = self.rule(), self._inputs(x)
+        rule = self.rule()
+        rows, weight, batch = self._inputs(x)
         if self.steps is None:
-            code = Equilibrium.apply(rows, weight, self.snapshots, rule)
-        elif transformed():
+            code = Equilibrium.apply(rows, weight, self.dictionaries, rule)
+        elif under_func_transform():
             return self.infer(x).code
         else:
-            dictionary = self.snapshots(weight)
+            dictionary = self.dictionaries.get(weight)
             rows = rows if torch.is_grad_enabled() else rows.detach()
             # The view is a graph node, from which `Steps` can tell whether the weights' gradient is wanted.
             code = Steps.apply(rows, weight.view_as(weight), dictionary, self._schedule(dictionary, rule))
@@ -126,11 +159,12 @@ class SparseCoder(nn.Module):
         return Schedule(rule, int(self.steps or 0), step, step > dictionary.stable_step)
 
     def _inputs(self, x: Tensor) -> tuple[Tensor, Tensor, torch.Size]:
-        """Checked rows and the weight, in float32 or better, and the shape of the batch."""
+        """Check `x`. Return its rows and the weight, both in float32 or better, and the batch's shape."""
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise AdvgeomError(f"The LCA's input is {found}. Pass a floating-point tensor.")
-        weight, (rows, batch) = self.weight, self.rows(x)
+        weight = self.weight
+        rows, batch = self.rows(x)
         if x.device != weight.device:
             raise AdvgeomError(
                 f"The input is on {x.device} and the LCA on {weight.device}. Move one with .to()."
@@ -142,11 +176,11 @@ class SparseCoder(nn.Module):
         return rows, weight.to(dtype), batch
 
     def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
-        """`x` as a batch with one leading axis, and the shape that this axis replaces."""
+        """Return `x` as a batch with one leading axis, and the shape that this axis replaces."""
         raise NotImplementedError
 
     @classmethod
-    def _holding(cls, weight: Any, axes: tuple[str, ...], **options: Any) -> Self:
+    def _from_weight(cls, weight: Any, axes: tuple[str, ...], **options: Any) -> Self:
         weight = as_inputs(weight, "weight")
         if weight.ndim != len(axes):
             raise AdvgeomError(f"weight has shape {tuple(weight.shape)}. Pass ({', '.join(axes)}).")
@@ -157,12 +191,8 @@ class SparseCoder(nn.Module):
         return layer
 
     def extra_repr(self) -> str:
-        names = (
-            "threshold",
-            "steps",
-            "step_size",
-            *(name for name in ("signed", "hard") if getattr(self, name)),
-        )
+        flags = [name for name in ("signed", "hard") if getattr(self, name)]
+        names = ["threshold", "steps", "step_size", *flags]
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         return f"{self.weight.shape[1]}, {len(self.weight)}, {settings}"
 
@@ -170,14 +200,41 @@ class SparseCoder(nn.Module):
 class LCA(SparseCoder):
     """Sparse coding by the locally competitive algorithm (Rozell et al. 2008; Paiton et al. 2020).
 
-    From u = 0, repeats `steps` times u <- u + step_size (W x - (W W^T - I) a - u) with
-    a = max(u - threshold, 0), and returns a. `steps=None` gives the equilibrium, which minimises
-    |x - a W|^2 / 2 + threshold |a|_1. `signed` lets codes be negative; `hard` passes u unshrunk.
-    The default step size is about 1 / |W|^2 and cannot diverge; the paper's is 1/30. The authors'
-    code counts the starting state as a step, so its 75 is 74 here.
+    From the potentials u = 0, the layer repeats
 
-    `weight` is (neurons, inputs) and is used as it is: neither it nor the input is normalised.
-    Inputs are (..., inputs), or (n, ...) with that many values each, such as images.
+        u <- u + step_size (W x - (W W^T - I) a - u),    a = max(u - threshold, 0),
+
+    and returns the code a. The steps lower the energy |x - a W|^2 / 2 + threshold |a|_1.
+
+    Inputs are (..., inputs), or (n, ...) with that many values each, such as images. The dictionary W is the
+    parameter `weight`, of shape (neurons, inputs). Neither it nor the input is normalised.
+
+    Parameters
+    ----------
+    inputs, neurons
+        The size of an input and of its code. The atoms start random, with length one.
+    threshold
+        The weight of the sparsity penalty, lambda, in the units of the input.
+    steps
+        The number of Euler steps, or None for the equilibrium, which minimises the energy. The authors'
+        code counts the starting state as a step, so its 75 is 74 here.
+    step_size
+        The step dt / tau. The default is about 1 / |W|^2 and cannot diverge; the paper's is 1/30.
+    signed
+        Whether codes may be negative.
+    hard
+        Whether a = u past the threshold, without shrinking. This needs `steps`.
+
+    Raises
+    ------
+    AdvgeomError
+        If a size or an option is invalid. A call raises it for bad inputs, and for a run that diverges.
+
+    Examples
+    --------
+    >>> lca = LCA.from_weight(torch.eye(2), threshold=0.25, steps=None)
+    >>> lca(torch.tensor([[1.0, 0.1]])).detach()
+    tensor([[0.7500, 0.0000]])
     """
 
     def __init__(
@@ -193,12 +250,32 @@ class LCA(SparseCoder):
     ) -> None:
         require_count("inputs", inputs)
         require_count("neurons", neurons)
-        super().__init__((neurons, inputs), Snapshots(Dictionary), threshold, steps, step_size, signed, hard)
+        super().__init__(
+            (neurons, inputs), DictionaryCache(Dictionary), threshold, steps, step_size, signed, hard
+        )
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:
-        """A layer with a copy of these (neurons, inputs) atoms, on their device and in their type."""
-        return cls._holding(weight, ("neurons", "inputs"), **options)
+        """Make a layer with a copy of some atoms, on their device and in their type.
+
+        Parameters
+        ----------
+        weight
+            The atoms, of shape (neurons, inputs).
+        **options
+            The keyword options of the class.
+
+        Returns
+        -------
+        LCA
+            The new layer.
+
+        Raises
+        ------
+        AdvgeomError
+            If `weight` has another number of axes or is not finite, or an option is invalid.
+        """
+        return cls._from_weight(weight, ("neurons", "inputs"), **options)
 
     def rows(self, x: Tensor) -> tuple[Tensor, torch.Size]:
         inputs = self.weight.shape[1]
@@ -209,10 +286,24 @@ class LCA(SparseCoder):
 
 
 class ConvLCA(SparseCoder):
-    """`LCA` with each atom repeated across the image: W x is `conv2d(x, weight, stride, padding)`.
+    """`LCA` with each atom repeated across the image, so that W x is `conv2d(x, weight, stride, padding)`.
 
-    Takes (n, channels, height, width) and returns (n, neurons, rows, columns), as `nn.Conv2d` does.
+    It takes (n, channels, height, width) and returns (n, neurons, rows, columns), as `nn.Conv2d` does.
     Only the image is reconstructed: atoms are cut off where they overhang into the padding.
+
+    Parameters
+    ----------
+    channels, neurons
+        The channels of the input and of the code.
+    kernel_size, stride, padding
+        As for `nn.Conv2d`: one number, or a pair for height and width.
+    threshold, steps, step_size, signed, hard
+        As for `LCA`.
+
+    Raises
+    ------
+    AdvgeomError
+        As for `LCA`.
     """
 
     def __init__(
@@ -231,15 +322,35 @@ class ConvLCA(SparseCoder):
     ) -> None:
         require_count("channels", channels)
         require_count("neurons", neurons)
-        self._geometry = stride, padding = _sides("stride", stride, 1), _sides("padding", padding, 0)
+        stride = _sides("stride", stride, 1)
+        padding = _sides("padding", padding, 0)
+        self._geometry = stride, padding
         shape = (neurons, channels, *_sides("kernel_size", kernel_size, 1))
-        snapshots = Snapshots(partial(Convolution, stride=stride, padding=padding))
-        super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard)
+        dictionaries = DictionaryCache(partial(Convolution, stride=stride, padding=padding))
+        super().__init__(shape, dictionaries, threshold, steps, step_size, signed, hard)
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:
-        """A layer with a copy of these (neurons, channels, height, width) atoms."""
-        return cls._holding(weight, ("neurons", "channels", "height", "width"), **options)
+        """Make a layer with a copy of some atoms, on their device and in their type.
+
+        Parameters
+        ----------
+        weight
+            The atoms, of shape (neurons, channels, height, width).
+        **options
+            The keyword options of the class.
+
+        Returns
+        -------
+        ConvLCA
+            The new layer.
+
+        Raises
+        ------
+        AdvgeomError
+            If `weight` has another number of axes or is not finite, or an option is invalid.
+        """
+        return cls._from_weight(weight, ("neurons", "channels", "height", "width"), **options)
 
     @property
     def stride(self) -> tuple[int, int]:
@@ -265,20 +376,21 @@ class ConvLCA(SparseCoder):
 
 
 def unit_atoms(weight: Tensor) -> Tensor:
-    """Each atom scaled to length one."""
+    """Scale each atom to length one."""
     return nn.functional.normalize(weight.flatten(1), dim=1, eps=1e-30).view_as(weight)
 
 
 def _finite(rows: Tensor) -> bool:
-    """By NumPy where possible: torch would wake its threads, whose spinning then slows the kernels."""
-    if rows.is_cpu and not transformed():
+    """Say whether all values are finite. NumPy is tried first, as torch's threads would slow the kernels."""
+    if rows.is_cpu and not under_func_transform():
         return bool(np.isfinite(rows.detach().numpy()).all())
-    return holds(rows.isfinite())
+    return all_true(rows.isfinite())
 
 
 def _start(start: Tensor, drive: Tensor, batch: torch.Size) -> Tensor:
+    """Check the first potentials that the user gave, and shape them like the drive."""
     shape = batch + drive.shape[1:]
-    if not isinstance(start, Tensor) or start.shape != shape or not holds(start.isfinite()):
+    if not isinstance(start, Tensor) or start.shape != shape or not all_true(start.isfinite()):
         raise AdvgeomError(
             f"start must be a finite tensor of potentials, shaped like the code: {tuple(shape)}."
         )
@@ -286,6 +398,7 @@ def _start(start: Tensor, drive: Tensor, batch: torch.Size) -> Tensor:
 
 
 def _sides(name: str, value: Sides, least: int) -> tuple[int, int]:
+    """Check a size that is one number or a pair, and return it as a pair."""
     down, across = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
     require_count(name, down, least)
     require_count(name, across, least)

@@ -6,10 +6,9 @@ vectorised. The largest integer marks a reference that may not join a list.
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
+from advgeom.core.kernels import kernel, lowest_bit
 
 STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
@@ -36,7 +35,8 @@ def unheap(start: int, stop: int, squares: ndarray, indices: ndarray) -> None:
     for row in range(start, stop):
         s, i = squares[row], indices[row]
         for size in range(len(s) - 1, 0, -1):
-            square, index = s[size], i[size]
+            square = s[size]
+            index = i[size]
             s[size], i[size] = s[0], i[0]
             _sift(s, i, size, square, index)
 
@@ -52,16 +52,19 @@ def merge(squares: ndarray, indices: ndarray, lists: ndarray, offered: ndarray, 
 
 @kernel
 def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
-    """A value that k bounds, and few more, do not exceed: the k-th smallest of the groups' minima."""
-    groups, kind = len(least), bounds.dtype.type
-    low, high = 0, np.iinfo(bounds.dtype).max - 1
+    """Return a value that k bounds, and few more, do not exceed: the k-th smallest of groups' minima."""
+    groups = len(least)
+    kind = bounds.dtype.type
+    low = 0
+    high = np.iinfo(bounds.dtype).max - 1
     least[:] = high + 1
     for start in range(0, len(bounds), groups):
         part = bounds[start : start + groups]
         for j in range(len(part)):
             least[j] = min(least[j], part[j])
     while high - low > (1 if bounds.itemsize == 2 else 1024):
-        middle, count = kind((low + high) // 2), np.int32(0)
+        middle = kind((low + high) // 2)
+        count = np.int32(0)
         for j in range(groups):
             count = np.int32(count + (least[j] <= middle))
         low, high = (low, int(middle)) if count >= k else (int(middle), high)
@@ -73,7 +76,8 @@ def _collect(
     every: ndarray, paired: ndarray, limit: int, pair_limit: int, marks: ndarray, found: ndarray
 ) -> int:
     """List the references whose bound is within either list's limit, and return how many there are."""
-    kind, count = every.dtype.type, 0
+    kind = every.dtype.type
+    count = 0
     if pair_limit < 0:
         for j in range(len(every)):
             marks[j] = every[j] <= kind(limit)
@@ -87,14 +91,15 @@ def _collect(
             for i in range(4):  # the product gathers eight bytes' lowest bits in its top byte
                 mask |= np.int64((words[w + i] * np.uint64(0x0102040810204080)) >> np.uint64(56)) << 8 * i
             while mask:
-                found[count] = 8 * w + trailing_zeros(mask)  # type: ignore[call-arg]
-                count, mask = count + 1, mask & (mask - 1)
+                found[count] = 8 * w + lowest_bit(mask)
+                count = count + 1
+                mask = mask & (mask - 1)
     return count
 
 
 @kernel
 def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, float, float, float]:
-    """Squared distances to four rows, in double precision. Four streams hide the memory's latency."""
+    """Return the squared distances to four rows in double precision. Four streams hide memory's latency."""
     a, b, c, d = block[rows[0]], block[rows[1]], block[rows[2]], block[rows[3]]
     sa = sb = sc = sd = 0.0
     for j in range(len(query)):
@@ -109,11 +114,15 @@ def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, floa
 
 @kernel
 def bound(products: ndarray, top: int, first: int, last: int, terms: tuple, out: ndarray) -> None:
-    """The bound of `Sketch`, squared, of the queries from `top` on and the references first:last."""
-    own, squares, errors, zero = terms[0], terms[1][0, first:], terms[1][1, first:], np.float32(0)
+    """Write the squared bound of `Sketch` for the queries from `top` on and the references first:last."""
+    own = terms[0]
+    squares = terms[1][0, first:]
+    errors = terms[1][1, first:]
+    zero = np.float32(0)
     shift = 16 if isinstance(out[0, 0], np.int16) else 0
     for i in range(len(products)):
-        square, error = own[0, top + i], own[1, top + i]
+        square = own[0, top + i]
+        error = own[1, top + i]
         for j in range(last - first):
             least = np.sqrt(square + squares[j] - np.float32(2) * products[i, j]) - (error + errors[j])
             least = least if least > zero else zero  # NaN becomes 0 as well
@@ -122,14 +131,14 @@ def bound(products: ndarray, top: int, first: int, last: int, terms: tuple, out:
 
 @kernel
 def bound_rows(start: int, stop: int, products: ndarray, terms: tuple) -> None:
-    """`bound` in place of the products."""
+    """Replace the products in the rows start:stop by their `bound`."""
     for row in range(start, stop):
         bound(products[row : row + 1].copy(), row, 0, products.shape[1], terms, products.view(np.int32))
 
 
 @kernel
 def _worst(squares: ndarray, pair: ndarray, scale: float, shift: int) -> tuple:
-    """The bound above which a reference cannot join each of a query's lists; -1 for no list."""
+    """Return the bound above which a reference cannot join each of a query's lists, or -1 for no list."""
     second = np.float32(squares[-1, 0] * scale).view(np.int32) >> shift if pair[0] >= 0 else -1
     return np.float32(squares[0, 0] * scale).view(np.int32) >> shift, second
 
@@ -144,7 +153,8 @@ def _offer(
     while at < end and queue[0, at] < edge:
         (limit, pair_limit), size = _worst(squares, pair, scale, shift), 0
         while at < end and size < 4:
-            j, least = queue[0, at], queue[1, at]
+            j = queue[0, at]
+            least = queue[1, at]
             if least <= limit or (least <= pair_limit and (labels[j] == pair[0] or labels[j] == pair[1])):
                 four[size:] = j
                 size += 1
@@ -153,7 +163,9 @@ def _offer(
             break
         measured = _measure(point, block, four)
         for i in range(size):
-            square, index, label = measured[i], offset + four[i], labels[four[i]]
+            square = measured[i]
+            index = offset + four[i]
+            label = labels[four[i]]
             for which in range(2 if pair[0] >= 0 and (label == pair[0] or label == pair[1]) else 1):
                 if square < squares[which, 0] or (square == squares[which, 0] and index < indices[which, 0]):
                     _sift(squares[which], indices[which], squares.shape[1], square, index)
@@ -162,6 +174,7 @@ def _offer(
 
 @kernel
 def _copy(source: ndarray, target: ndarray) -> None:
+    """Copy one matrix into another of the same shape."""
     for i in range(len(source)):
         for j in range(source.shape[1]):
             target[i, j] = source[i, j]
@@ -188,23 +201,30 @@ def scan(
     patience, capacity, cache_bytes = limits
     points, pairs, squares, indices = queries
     block, labels, _, scale, shift = references
-    n, k, barred = len(block), squares.shape[2], bounds.dtype.type(np.iinfo(bounds.dtype).max)
-    paired, marks = np.empty(n, bounds.dtype), np.zeros(-(-n // STRIDE) * STRIDE, np.uint8)
-    least, four = np.empty(128 * (k // 16 + 1), bounds.dtype), np.empty(4, np.int64)
+    n = len(block)
+    k = squares.shape[2]
+    barred = bounds.dtype.type(np.iinfo(bounds.dtype).max)
+    paired = np.empty(n, bounds.dtype)
+    marks = np.zeros(-(-n // STRIDE) * STRIDE, np.uint8)
+    least = np.empty(128 * (k // 16 + 1), bounds.dtype)
+    four = np.empty(4, np.int64)
     queue = np.empty((2, min(capacity, (stop - start) * n) + n), np.int32)
-    heads, tails = np.empty(stop, np.int64), np.empty(stop, np.int64)
-    first, used = start, 0
+    heads = np.empty(stop, np.int64)
+    tails = np.empty(stop, np.int64)
+    first = start
+    used = 0
     for at in range(start, stop):
-        row, pair, every = rows[at], pairs[rows[at]], bounds[at]
-        query, before = (
-            (points[row], pair, squares[row], indices[row]),
-            (squares[row].copy(), indices[row].copy()),
-        )
+        row = rows[at]
+        pair = pairs[rows[at]]
+        every = bounds[at]
+        query = points[row], pair, squares[row], indices[row]
+        before = squares[row].copy(), indices[row].copy()
         if pair[0] >= 0:
-            original, predicted = pair[0], pair[1]
+            original = pair[0]
+            predicted = pair[1]
             for j in range(n):
                 paired[j] = every[j] | (barred * ((labels[j] != original) & (labels[j] != predicted)))
-        for step in range(2):
+        for step in range(2):  # first the likeliest references, then all that remain in doubt
             limit, pair_limit = _worst(squares[row], pair, scale, shift)
             if step == 0:
                 limit = min(limit, _seed_limit(every, least, k))
@@ -229,4 +249,5 @@ def scan(
                 for i in range(first, at + 1):
                     query = points[rows[i]], pairs[rows[i]], squares[rows[i]], indices[rows[i]]
                     heads[i] = _offer(queue, heads[i], tails[i], n * span // spans, query, references, four)
-            first, used = at + 1, 0
+            first = at + 1
+            used = 0

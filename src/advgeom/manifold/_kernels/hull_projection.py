@@ -13,13 +13,13 @@ from numpy import ndarray
 
 from advgeom.core.kernels import kernel
 
-ADMITTED = 8  # vertices that join the working set at a time
-TOLERANCE = 1e-13
+ADMITTED = 8  # vertices that join the working set at a time; more saves sweeps but computes more of G
+TOLERANCE = 1e-13  # a smaller relative gain from a vertex is rounding error
 
 
 @kernel
 def _four(table: ndarray, order: ndarray, at: int, size: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    """The vertices from position `at` on; the last repeats where they run out."""
+    """Return four vertices from position `at` on. The last one repeats where they run out."""
     last = size - 1
     return (
         table[order[at]],
@@ -54,7 +54,7 @@ def _extend(point: ndarray, table: ndarray, order: ndarray, old: int, size: int,
 def _sweep(
     point: ndarray, residual: ndarray, table: ndarray, order: ndarray, size: int, out: ndarray
 ) -> None:
-    """a_i.r for the vertices outside the working set."""
+    """Write a_i.r to `out` for the vertices outside the working set."""
     for at in range(size, len(order), 4):
         a0, a1, a2, a3 = _four(table, order, at, len(order))
         s0 = s1 = s2 = s3 = 0.0
@@ -67,8 +67,9 @@ def _sweep(
 
 @kernel
 def _factor(gram: ndarray, unit: float, active: ndarray, at: int, lower: ndarray, forward: ndarray) -> bool:
-    """Row `at` of the Cholesky factor L, and of L^-1 1. False if that vertex depends on those before it."""
-    row, products = lower[at], gram[active[at]]
+    """Add row `at` to the Cholesky factor L and to L^-1 1. Return whether that vertex is independent."""
+    row = lower[at]
+    products = gram[active[at]]
     pivot = diagonal = products[active[at]] * unit + 1
     remainder = 1.0
     for i in range(at):
@@ -78,7 +79,7 @@ def _factor(gram: ndarray, unit: float, active: ndarray, at: int, lower: ndarray
         row[i] = value * lower[i, i]
         pivot -= row[i] * row[i]
         remainder -= row[i] * forward[i]
-    row[at] = 1 / math.sqrt(max(pivot, 1e-15 * diagonal))  # the diagonal is kept inverted
+    row[at] = 1 / math.sqrt(max(pivot, 1e-15 * diagonal))  # the diagonal is stored inverted
     forward[at] = remainder * row[at]
     return pivot > 1e-15 * diagonal
 
@@ -94,19 +95,24 @@ def _solve(
     lower: ndarray,
     work: ndarray,
 ) -> int:
-    """Lawson and Hanson's method on the working set. Takes and returns the count of active vertices."""
-    forward, trial, gain = work[0], work[1], work[2]
+    """Run Lawson and Hanson's method on the working set, and return the new count of active vertices."""
+    forward = work[0]
+    trial = work[1]
+    gain = work[2]
     for _ in range(10 * size):
         gain[:size] = 1.0
         for i in range(count):
-            weight, products = u[active[i]], gram[active[i]]
+            weight = u[active[i]]
+            products = gram[active[i]]
             for j in range(size):
                 gain[j] -= weight * (products[j] * unit + 1)
         while True:
-            best, most = -1, TOLERANCE
+            best = -1
+            most = TOLERANCE
             for j in range(size):
                 if gain[j] > most and u[j] == 0:
-                    best, most = j, gain[j]
+                    best = j
+                    most = gain[j]
             if best < 0:
                 return count
             active[count], gain[best] = best, 0.0
@@ -116,30 +122,33 @@ def _solve(
         while True:
             for i in range(count):
                 trial[i] = forward[i]
-            step, blocking = 1.0, -1
+            step = 1.0
+            blocking = -1
             for i in range(count - 1, -1, -1):
                 value = trial[i] = trial[i] * lower[i, i]
                 for j in range(i):
                     trial[j] -= value * lower[i, j]
                 if value <= 0 and u[active[i]] <= step * (u[active[i]] - value):
-                    step, blocking = u[active[i]] / max(u[active[i]] - value, 1e-300), i
-            kept = 0
+                    step = u[active[i]] / max(u[active[i]] - value, 1e-300)
+                    blocking = i
+            remaining = 0
             for i in range(count):
                 vertex = active[i]
                 u[vertex] = 0.0 if i == blocking else max(u[vertex] + step * (trial[i] - u[vertex]), 0.0)
                 if u[vertex] > 0:
-                    active[kept] = vertex
-                    if kept < i:
-                        _factor(gram, unit, active, kept, lower, forward)
-                    kept += 1
-            if kept == count:
+                    active[remaining] = vertex
+                    if remaining < i:
+                        _factor(gram, unit, active, remaining, lower, forward)
+                    remaining += 1
+            if remaining == count:
                 break
-            count = kept
+            count = remaining
     return count
 
 
 @kernel
 def _grown(matrix: ndarray, size: int) -> ndarray:
+    """Return a larger square matrix with this one in its corner."""
     larger = np.empty((size, size))
     for i in range(len(matrix)):
         for j in range(len(matrix)):
@@ -159,32 +168,48 @@ def project_rows(
 ) -> None:
     """Project points[i] onto the hull of table[indices[i]]. The distance is NaN if a value is not finite."""
     k, d = indices.shape[1], points.shape[1]
-    gram, lower = np.empty((64, 64)), np.empty((64, 64))
-    order, slots, active = np.empty(k, np.int64), np.empty(k, np.int64), np.empty(k + 1, np.int64)
-    u, slopes, work, residual = np.empty(k), np.empty(k + 4), np.empty((3, k + 1)), np.empty(d)
+    gram = np.empty((64, 64))
+    lower = np.empty((64, 64))
+    order = np.empty(k, np.int64)
+    slots = np.empty(k, np.int64)
+    active = np.empty(k + 1, np.int64)
+    u = np.empty(k)
+    slopes = np.empty(k + 4)
+    work = np.empty((3, k + 1))
+    residual = np.empty(d)
     for row in range(start, stop):
         point = points[row]
         for i in range(k):
             order[i], slots[i], u[i] = indices[row, i], i, 0.0
-        old, size, count, unit, total, square, check = 0, min(k, ADMITTED), 0, 0.0, 1.0, 0.0, 0.0
+        old = 0
+        size = min(k, ADMITTED)
+        count = 0
+        unit = 0.0
+        total = 1.0
+        square = 0.0
+        check = 0.0
         while size > old:
             if size + 4 > len(gram):
-                gram, lower = _grown(gram, 2 * size), _grown(lower, 2 * size)
+                gram = _grown(gram, 2 * size)
+                lower = _grown(lower, 2 * size)
             _extend(point, table, order, old, size, gram)
             nearest = math.inf
             for i in range(size):
                 check += gram[i, i]
                 nearest = min(nearest, gram[i, i]) if gram[i, i] > 0 else nearest
             if old == 0 or nearest * unit < 1e-2:  # s is about the nearest vertex's squared distance
-                unit, count = 1 / nearest, 0
+                unit = 1 / nearest
+                count = 0
                 u[:size] = 0.0
             count = _solve(gram, unit, size, u, active, count, lower, work)
-            total, square = 0.0, 0.0
+            total = 0.0
+            square = 0.0
             for i in range(count):
                 total += u[active[i]]
             residual[:] = 0.0
             for i in range(count):
-                vertex, weight = table[order[active[i]]], u[active[i]] / total
+                vertex = table[order[active[i]]]
+                weight = u[active[i]] / total
                 for j in range(d):
                     residual[j] += weight * (vertex[j] - np.float64(point[j]))
             for j in range(d):

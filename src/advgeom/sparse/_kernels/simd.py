@@ -1,4 +1,4 @@
-"""Vectors of 64 numbers for Numba kernels, and the row products built from them.
+"""SIMD vectors of 64 numbers for Numba kernels, and the row products built from them.
 
 Numba's loop vectoriser keeps no sum in registers across an outer loop and cannot turn a comparison
 into a bit mask. These few operations can. They are plain LLVM vector code, which LLVM splits into
@@ -12,39 +12,42 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, njit, types
-from numba.core import cgutils
+from numba import njit, types
 from numba.extending import models, overload, register_model
 
-from advgeom.core.kernels import kernel
+from advgeom.core.kernels import intrinsic, kernel, llvm_function, lowest_bit
 
-LANES = 64
-intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its own type does not say
+LANES = 64  # numbers in a vector, so that a comparison of all of them fills one 64-bit word
 inlined: Any = njit(forceinline=True, error_model="numpy")  # compiled and cached as part of its callers
-_WORD, _FLAGS = ir.IntType(LANES), ir.VectorType(ir.IntType(1), LANES)
+_WORD = ir.IntType(LANES)
+_FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 
-class _Lanes(types.Type):
+class _Vector(types.Type):
+    """Numba's type for a vector."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+        super().__init__(f"Vector({dtype})")
 
 
-@register_model(_Lanes)
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _Lanes) -> None:
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    """Tells Numba how LLVM represents a vector."""
+
+    def __init__(self, manager: Any, kind: _Vector) -> None:
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """Pointer to the vector at `array[offset]`, for an intrinsic whose first arguments those are."""
+    """Return a pointer to the vector at `array[offset]`, for an intrinsic that takes those first."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
-    vector = context.get_value_type(_Lanes(signature.args[0].dtype))
+    vector = context.get_value_type(_Vector(signature.args[0].dtype))
     return builder.bitcast(builder.gep(array.data, [values[1]]), vector.as_pointer())
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
-    """A vector, and a second one or a number repeated in every lane."""
+    """Return two vectors. If the second operand is a number, it is repeated in every lane."""
     (left, right), (kind, other) = values, signature.args
     if other != kind:
         number = context.cast(builder, right, other, kind.dtype)
@@ -55,28 +58,37 @@ def _operands(context: Any, builder: Any, signature: Any, values: Any) -> tuple[
 
 @intrinsic
 def load(typing: Any, array: Any, offset: Any) -> Any:
+    """Read the vector that starts at `offset`."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, signature, values), align=4)
 
-    return _Lanes(array.dtype)(array, types.intp), emit
+    return _Vector(array.dtype)(array, types.intp), emit
 
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write a vector from `offset` on."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _address(context, builder, signature, values), align=4)
 
-    return types.void(array, types.intp, _Lanes(array.dtype)), emit
+    return types.void(array, types.intp, _Vector(array.dtype)), emit
 
 
 @intrinsic
 def zeros(typing: Any, like: Any) -> Any:
-    return _Lanes(like.dtype)(like), lambda c, b, signature, v: c.get_value_type(signature.return_type)(None)
+    """Return a vector of zeros with the element type of the array `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.get_value_type(signature.return_type)(None)
+
+    return _Vector(like.dtype)(like), emit
 
 
 @intrinsic
 def above(typing: Any, vector: Any, level: Any) -> Any:
-    """One bit for each lane that is above `level`."""
+    """Return a word with one bit for each lane that is above `level`."""
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
         return builder.bitcast(builder.fcmp_ordered(">", *_operands(context, builder, *call)), _WORD)
@@ -85,12 +97,13 @@ def above(typing: Any, vector: Any, level: Any) -> Any:
 
 
 @intrinsic
-def pull(typing: Any, vector: Any, signed: Any) -> Any:
-    """The absolute values if `signed`, and otherwise the values themselves."""
+def excitation(typing: Any, vector: Any, signed: Any) -> Any:
+    """Return the absolute values if `signed`, and otherwise the values themselves."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         integer = ir.IntType(vector.dtype.bitwidth)
-        kind, unsigned = ir.VectorType(integer, LANES), (1 << integer.width - 1) - 1
+        kind = ir.VectorType(integer, LANES)
+        unsigned = (1 << integer.width - 1) - 1
         mask = builder.select(values[1], kind([integer(unsigned)] * LANES), kind([integer(-1)] * LANES))
         return builder.bitcast(builder.and_(builder.bitcast(values[0], kind), mask), values[0].type)
 
@@ -98,8 +111,8 @@ def pull(typing: Any, vector: Any, signed: Any) -> Any:
 
 
 @intrinsic
-def only(typing: Any, bits: Any, vector: Any) -> Any:
-    """The lanes whose bit is set, and zero in the others."""
+def masked(typing: Any, bits: Any, vector: Any) -> Any:
+    """Return the lanes whose bit is set, and zero in the others."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(builder.bitcast(values[0], _FLAGS), values[1], values[1].type(None))
@@ -109,23 +122,21 @@ def only(typing: Any, bits: Any, vector: Any) -> Any:
 
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
+    """Add up all lanes."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         number = values[0].type.element
         kind = ir.FunctionType(number, [number, values[0].type])
         name = f"llvm.vector.reduce.fadd.v{LANES}f{vector.dtype.bitwidth}"
-        add = cgutils.get_or_insert_function(builder.module, kind, name)
+        add = llvm_function(builder, kind, name)
         return builder.call(add, [number(0), values[0]], fastmath=["reassoc"])
 
     return vector.dtype(vector), emit
 
 
-@intrinsic
-def lowest(typing: Any, bits: Any) -> Any:
-    """The position of the lowest bit that is set."""
-    return types.int64(types.int64), lambda c, builder, s, values: builder.cttz(values[0], cgutils.true_bit)
-
-
 def _arithmetic(function: Callable[..., Any], instruction: str) -> None:
+    """Make one of Python's operators work on vectors, by an LLVM instruction."""
+
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, *call: Any) -> Any:
@@ -135,7 +146,7 @@ def _arithmetic(function: Callable[..., Any], instruction: str) -> None:
 
     @overload(function)
     def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
-        return (lambda left, right: apply(left, right)) if isinstance(left, _Lanes) else None
+        return (lambda left, right: apply(left, right)) if isinstance(left, _Vector) else None
 
 
 _arithmetic(operator.add, "fadd")
@@ -145,12 +156,13 @@ _arithmetic(operator.mul, "fmul")
 
 @kernel
 def padded(n: int) -> int:
+    """Round a length up to a whole number of vectors."""
     return -(-n // LANES) * LANES
 
 
 @kernel
-def scratch(size: int, like: np.ndarray) -> np.ndarray:
-    """Uninitialised memory that starts on a cache line: a load that straddles two costs double."""
+def aligned_empty(size: int, like: np.ndarray) -> np.ndarray:
+    """Return uninitialised memory that starts on a cache line, since a load across two costs double."""
     memory = np.empty(size + 16, like.dtype)
     first = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
     return memory[first : first + size]
@@ -160,7 +172,7 @@ def scratch(size: int, like: np.ndarray) -> np.ndarray:
 def subtract_rows(
     out: np.ndarray, width: int, matrix: np.ndarray, offsets: np.ndarray, weights: np.ndarray, count: int
 ) -> None:
-    """out[:width] -= the sum over i < count of weights[i] * (the row of `matrix` at offsets[i])."""
+    """Subtract from out[:width] the sum over i < count of weights[i] times the row at offsets[i]."""
     whole = count - count % 4
     for i in range(0, whole, 4):
         p, q, r, s = offsets[i], offsets[i + 1], offsets[i + 2], offsets[i + 3]
@@ -175,8 +187,8 @@ def subtract_rows(
 
 
 @inlined
-def combine(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.ndarray, count: int) -> Any:
-    """The same sum for the lanes from `column` on, held in registers: faster where the rows are short."""
+def sum_rows(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.ndarray, count: int) -> Any:
+    """Return that sum for one vector from `column` on. It stays in registers, which suits short rows."""
     even = odd = zeros(matrix)
     for i in range(count >> 1):
         even = even + load(matrix, offsets[2 * i] + column) * weights[2 * i]
@@ -187,8 +199,8 @@ def combine(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.nd
 
 
 @inlined
-def blend(matrix: np.ndarray, first: int, stride: int, weights: np.ndarray, count: int) -> Any:
-    """The same for a few rows that follow one another."""
+def sum_adjacent_rows(matrix: np.ndarray, first: int, stride: int, weights: np.ndarray, count: int) -> Any:
+    """Return one vector of the weighted sum of `count` rows that follow one another."""
     result = load(matrix, first) * weights[0]
     for i in range(1, count):
         result = result + load(matrix, first + i * stride) * weights[np.uint64(i)]
@@ -197,7 +209,7 @@ def blend(matrix: np.ndarray, first: int, stride: int, weights: np.ndarray, coun
 
 @inlined
 def dot(matrix: np.ndarray, first: int, second: int, width: int) -> Any:
-    """The product of the two rows of `matrix` that start at these offsets."""
+    """Return the product of the two rows of `matrix` that start at these offsets."""
     result = zeros(matrix)
     for j in range(0, width, LANES):
         result = result + load(matrix, first + j) * load(matrix, second + j)
@@ -205,7 +217,7 @@ def dot(matrix: np.ndarray, first: int, second: int, width: int) -> Any:
 
 
 @inlined
-def enlist(
+def append_marked(
     bits: int,
     values: np.ndarray,
     first: int,
@@ -216,7 +228,7 @@ def enlist(
 ) -> int:
     """Append the marked lanes of values[first:], with the offsets of their rows. Returns the new count."""
     while bits:
-        j = first + lowest(bits)
+        j = first + lowest_bit(bits)
         bits &= bits - 1
         offsets[np.uint64(count)], weights[np.uint64(count)] = j * stride, values[np.uint64(j)]
         count += 1
@@ -225,15 +237,17 @@ def enlist(
 
 @inlined
 def beyond(vector: Any, level: float, signed: bool) -> int:
-    return above(pull(vector, signed), level)
+    """Return a word with one bit for each lane whose excitation is above `level`."""
+    return above(excitation(vector, signed), level)
 
 
 @inlined
 def shrink(potentials: Any, threshold: float, signed: bool, hard: bool) -> Any:
-    """Which lanes are active, and their code."""
-    bits, high = beyond(potentials, threshold, signed), above(potentials, threshold)
+    """Apply the threshold function. Return the bits of the active lanes, and the code."""
+    bits = beyond(potentials, threshold, signed)
+    high = above(potentials, threshold)
     cut = 0.0 if hard else threshold
-    return bits, only(high, potentials - cut) + only(bits ^ high, potentials + cut)
+    return bits, masked(high, potentials - cut) + masked(bits ^ high, potentials + cut)
 
 
 @kernel
@@ -245,14 +259,16 @@ def correlate(
     `panels` is the weight as (neurons / LANES, taps, LANES). Indices are unsigned, which spares
     Numba's test for negative ones.
     """
-    width, last = len(panels) * LANES, len(bases) - 1
+    width = len(panels) * LANES
+    last = len(bases) - 1
     for block in range(0, width, LANES):
         for i in range(0, last + 1, 4):
             j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
             p, q, r, s = bases[i], bases[j], bases[k], bases[m]
             a = b = c = d = zeros(panels)
             for t in range(len(taps)):
-                tap, row = taps[t], load(panels, block * len(taps) + t * LANES)
+                tap = taps[t]
+                row = load(panels, block * len(taps) + t * LANES)
                 a, b = a + row * source[p + tap], b + row * source[q + tap]
                 c, d = c + row * source[r + tap], d + row * source[s + tap]
             store(out, i * width + block, a)
@@ -263,7 +279,7 @@ def correlate(
 
 @kernel
 def identical(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two flat integer arrays of one length are equal, at the speed of memory."""
+    """Say whether two flat integer arrays of one length are equal, at the speed of memory."""
     different = np.int32(0)
     for i in range(len(first)):
         different = np.int32(different | (first[i] ^ second[i]))

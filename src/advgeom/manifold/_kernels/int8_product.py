@@ -5,29 +5,23 @@ multiplies unsigned by signed bytes, so one side is `packed`: raised by 128, and
 interleaved four bytes at a time. The other side's sums take the 128 off again. A segment's product is exact.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
+from numba import types
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
-from advgeom.manifold.scan import bound
+from advgeom.core.kernels import intrinsic, kernel, llvm_function
+from advgeom.core.private_numba import code_generation
+from advgeom.manifold._kernels.neighbour_scan import bound
 
 SEGMENT = 512  # features that share a unit, so that one large value coarsens few others
-ROWS, COLUMNS, LANES = 6, 64, 16  # the products that stay in registers, and those in one register
-SPAN, BAND = 512, 96  # the columns and rows whose sums exist at one time
-intrinsic: Any = extending.intrinsic
-
-
-@cache
-def has_vnni() -> bool:
-    """Whether Numba compiles for a processor with the instruction."""
-    return "+avx512vnni" in cpu_target.target_context.codegen().magic_tuple()[2]
+LANES = 16  # sums in one AVX-512 register
+ROWS = 6  # of a tile, whose sums then take 24 of the 32 registers
+COLUMNS = 64  # of a tile
+SPAN = 512  # columns whose float32 sums exist at one time, so that they stay in the cache
+BAND = 96  # rows whose sums exist at one time
 
 
 @kernel
@@ -43,21 +37,30 @@ def quantise(
 ) -> None:
     """Encode (points - centre) scale, in groups of 16 rows. `sums` gets |code|^2 and |error|^2."""
     values, units, offsets = code
-    d, zero = len(centre), np.float32(0)
-    centred, group = np.empty(SEGMENT, np.float32), np.zeros((LANES, values.shape[1]), np.int8)
-    words, bits = group.view(np.uint32), centred.view(np.int32)
+    d = len(centre)
+    zero = np.float32(0)
+    centred = np.empty(SEGMENT, np.float32)
+    group = np.zeros((LANES, values.shape[1]), np.int8)
+    words = group.view(np.uint32)
+    bits = centred.view(np.int32)
     for first in range(start * LANES, stop * LANES, LANES):
         for row in range(first, min(len(points), first + LANES)):
             sums[0, row] = sums[1, row] = 0.0
             for segment, at in enumerate(range(0, d, SEGMENT)):
-                point, middle, out = points[row, at:], centre[at:], group[row - first, at:]
-                size, peak = min(SEGMENT, d - at), np.float32(1e-15).view(np.int32)
+                point = points[row, at:]
+                middle = centre[at:]
+                out = group[row - first, at:]
+                size = min(SEGMENT, d - at)
+                peak = np.float32(1e-15).view(np.int32)
                 for j in range(size):
                     centred[j] = (point[j] - middle[j]) * scale
                 for j in range(size):  # by their bits, NaN is above all numbers
                     peak = max(peak, np.int32(bits[j] & 0x7FFFFFFF))
                 unit = np.int32(peak).view(np.float32) / np.float32(127)
-                inverse, total, square, lost = np.float32(1) / unit, zero, zero, zero
+                inverse = np.float32(1) / unit
+                total = zero
+                square = zero
+                lost = zero
                 for j in range(size):
                     level = np.rint(centred[j] * inverse)
                     out[j] = np.int32(level)
@@ -83,17 +86,19 @@ def _tile(typing: Any, arguments: Any) -> Any:
     """Add one segment's 6 by 64 products to float32 sums. All but `width` and `steps` are addresses."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        rows, panel, width, steps, offsets, row_units, column_units, sums, ahead = cgutils.unpack_tuple(
-            builder, values[0]
-        )
-        word, number, whole = ir.IntType(32), ir.FloatType(), width.type
-        words, numbers = ir.VectorType(word, LANES), ir.VectorType(number, LANES)
+        fields = [builder.extract_value(values[0], i) for i in range(len(arguments))]
+        rows, panel, width, steps, offsets, row_units, column_units, sums, ahead = fields
+        word = ir.IntType(32)
+        number = ir.FloatType()
+        whole = width.type
+        words = ir.VectorType(word, LANES)
+        numbers = ir.VectorType(number, LANES)
         kind = ir.FunctionType(words, [words] * 3)
-        dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.vpdpbusd.512")
+        dot = llvm_function(builder, kind, "llvm.x86.avx512.vpdpbusd.512")
 
         byte = ir.IntType(8)
         kind = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), word, word, word])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        prefetch = llvm_function(builder, kind, "llvm.prefetch.p0")
 
         def at(base: Any, kind: Any, *terms: tuple[Any, int]) -> Any:
             for value, factor in terms:
@@ -107,10 +112,11 @@ def _tile(typing: Any, arguments: Any) -> Any:
             vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, word(0))
             return builder.shuffle_vector(vector, vector, words(None))
 
-        four, columns = whole(4), range(COLUMNS // LANES)
+        four = whole(4)
+        columns = range(COLUMNS // LANES)
         starts = [spread(load(offsets, word, (four, i))) for i in range(ROWS)]
-        totals = [[cgutils.alloca_once_value(builder, start) for _ in columns] for start in starts]
-        with cgutils.for_range(builder, steps) as loop:
+        totals = [[code_generation.alloca_once_value(builder, start) for _ in columns] for start in starts]
+        with code_generation.for_range(builder, steps) as loop:
             builder.call(prefetch, [at(ahead, byte, (loop.index, 64)), word(0), word(2), word(1)])
             packed = [load(panel, words, (width, LANES * j), (loop.index, 4 * LANES)) for j in columns]
             for i, row in enumerate(totals):
@@ -130,14 +136,16 @@ def _tile(typing: Any, arguments: Any) -> Any:
 
 @kernel
 def _address(array: ndarray, i: int, j: int) -> np.int64:
+    """Return the address of array[i, j]."""
     return np.int64(array.ctypes.data) + i * array.strides[0] + j * array.strides[1]
 
 
 @kernel
 def multiply(start: int, stop: int, own: tuple, packed: tuple, terms: tuple, out: ndarray) -> None:
-    """The products of rows start:stop with all packed rows; or if `out` holds integers, their `bound`."""
+    """Multiply the rows start:stop with all packed rows. An integer `out` gets the products' `bound`."""
     (values, units, offsets), (panels, panel_units, _) = own, packed
-    n, width = out.shape[1], values.shape[1]
+    n = out.shape[1]
+    width = values.shape[1]
     sums = np.empty((BAND, SPAN), np.float32)
     for first in range(0, n, SPAN):
         last = min(n, first + SPAN)
@@ -145,15 +153,24 @@ def multiply(start: int, stop: int, own: tuple, packed: tuple, terms: tuple, out
             bottom = min(stop, top + BAND)
             sums[: bottom - top + ROWS].fill(0)
             for j in range(first, last, COLUMNS):
-                ahead, end = _address(panels, j + COLUMNS, 0), _address(panels, j + 2 * COLUMNS, 0)
+                ahead = _address(panels, j + COLUMNS, 0)
+                end = _address(panels, j + 2 * COLUMNS, 0)
                 for segment, at in enumerate(range(0, width, SEGMENT)):
                     steps = min(SEGMENT, width - at) // 4
                     for i in range(top, bottom, ROWS):
-                        _tile((
-                            _address(values, i, at), _address(panels, j, LANES * at), width, steps,
-                            _address(offsets, segment, i), _address(units, segment, i),
-                            _address(panel_units, segment, j), _address(sums, i - top, j - first), ahead,
-                        ))  # fmt: skip
+                        _tile(
+                            (
+                                _address(values, i, at),
+                                _address(panels, j, LANES * at),
+                                width,
+                                steps,
+                                _address(offsets, segment, i),
+                                _address(units, segment, i),
+                                _address(panel_units, segment, j),
+                                _address(sums, i - top, j - first),
+                                ahead,
+                            )
+                        )
                         ahead = min(end, ahead + 64 * steps)
             if out.itemsize == 2:
                 bound(sums[: bottom - top], top, first, last, terms, out)

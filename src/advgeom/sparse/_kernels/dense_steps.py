@@ -1,4 +1,4 @@
-"""The Euler steps of `dynamics.evolve` for a dense dictionary, on the few neurons that matter.
+"""The Euler steps of `dynamics.euler_steps` for a dense dictionary, on the few neurons that matter.
 
 Most neurons never fire, and one that does not affects no other. So each input is stepped on a working
 set, whose Gram matrix is copied into a block that fits the cache. The result is exact because a neuron
@@ -17,32 +17,31 @@ its products q = W v on the working set, so that v.v' = c (x.v') - m.q'.
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
-from advgeom.sparse.lanes import (
+from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.sparse._kernels.simd import (
     LANES,
     above,
+    aligned_empty,
+    append_marked,
     beyond,
-    blend,
-    combine,
     dot,
-    enlist,
+    excitation,
     inlined,
     load,
-    lowest,
-    only,
+    masked,
     padded,
-    pull,
-    scratch,
     shrink,
     store,
     subtract_rows,
+    sum_adjacent_rows,
+    sum_rows,
     total,
     zeros,
 )
 
-SLACK = 0.15  # the longest rest, in thresholds: longer means fewer passes but more needless members
+LONGEST_REST = 0.15  # in thresholds; longer means fewer passes but more needless members
 COPY_COST = 16  # multiplications in the time of copying one number into the table
-BASIS = 24  # when the basis is full, it starts again
+BASIS = 24  # the most basis vectors; each slows every step, and a full basis starts again
 # The rows of an input's table, each over the working set. Its Gram matrix follows them.
 POTENTIAL, CODE, FILTERED, DRIVE, REST_MIXTURE, REST_PRODUCTS, MIXTURES = range(7)
 PRODUCTS = MIXTURES + BASIS
@@ -53,8 +52,8 @@ SHARE, OVERLAP, COORDINATE, CHANGE = range(4)
 
 @kernel
 def _table(room: int, like: ndarray) -> ndarray:
-    """Rows are an odd number of cache lines long, so that they spread over all of the cache."""
-    return scratch((GRAM + room) * (room + 16), like).reshape(GRAM + room, room + 16)
+    """Allocate a table for `room` members. Rows of an odd number of cache lines spread over the cache."""
+    return aligned_empty((GRAM + room) * (room + 16), like).reshape(GRAM + room, room + 16)
 
 
 @kernel
@@ -66,7 +65,8 @@ def _extend(table: ndarray, gram: ndarray, members: ndarray, old: int, new: int)
             store(table, i * stride + j, zeros(table))
     for k in range(old, new):
         store(table, (GRAM + k) * stride + padded(new) - LANES, zeros(table))
-        source, target = gram[members[k]], table[GRAM + k]
+        source = gram[members[k]]
+        target = table[GRAM + k]
         for i in range(new):
             target[i] = source[members[i]]
     for i in range(old):
@@ -79,15 +79,18 @@ def _project(
     table: ndarray, width: int, basis: ndarray, rank: int, share: float, power: float
 ) -> tuple[float, float, float]:
     """Take the basis out of the rest. Returns the rest's share, its product with x, and its length."""
-    stride, change = table.shape[1], basis[CHANGE]
-    mixture, products, left = REST_MIXTURE * stride, REST_PRODUCTS * stride, share
+    stride = table.shape[1]
+    change = basis[CHANGE]
+    mixture = REST_MIXTURE * stride
+    products = REST_PRODUCTS * stride
+    left = share
     for i in range(rank):
         change[i] = share * basis[OVERLAP, i] - dot(table, mixture, (PRODUCTS + i) * stride, width)
         basis[COORDINATE, i] += change[i]
         left -= change[i] * basis[SHARE, i]
     for j in range(0, width, LANES):
         for rest, first in ((mixture, MIXTURES), (products, PRODUCTS)):
-            known = blend(table, first * stride + j, stride, change, rank)
+            known = sum_adjacent_rows(table, first * stride + j, stride, change, rank)
             store(table, rest + j, load(table, rest + j) - known)
     overlap = left * power - dot(table, mixture, DRIVE * stride, width)
     return left, overlap, np.sqrt(max(0.0, left * overlap - dot(table, mixture, products, width)))
@@ -95,37 +98,63 @@ def _project(
 
 @kernel
 def _run_one(
-    table: ndarray, outside: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float, power: float,
-    drive: ndarray, energies: ndarray, members: ndarray, masks: ndarray,
-) -> tuple:  # fmt: skip
-    """Returns the size of the working set, or -1 if the table is too small, and the products computed."""
+    table: ndarray,
+    outside: ndarray,
+    gram: ndarray,
+    norms: ndarray,
+    rule: tuple,
+    step: float,
+    power: float,
+    drive: ndarray,
+    energies: ndarray,
+    members: ndarray,
+    masks: ndarray,
+) -> tuple:
+    """Run all steps for one input, whose squared length is `power`, and leave its code in the table.
+
+    `outside` holds every neuron's product with each basis vector. Returns the size of the working set, or
+    -1 if the table is too small, and the number of multiplications.
+    """
     threshold, signed, hard = rule
-    neurons, stride, steps = len(gram), table.shape[1], len(energies) - 1
-    offsets, weights = np.empty(stride, np.int64), np.empty(stride, gram.dtype)
-    joined, basis = np.zeros(neurons // LANES, np.int64), np.zeros((4, BASIS), gram.dtype)
-    code, coordinates = table[CODE], basis[COORDINATE]
-    longest, length = norms[neurons], np.sqrt(power)
+    neurons = len(gram)
+    stride = table.shape[1]
+    steps = len(energies) - 1
+    offsets = np.empty(stride, np.int64)
+    weights = np.empty(stride, gram.dtype)
+    joined = np.zeros(neurons // LANES, np.int64)
+    basis = np.zeros((4, BASIS), gram.dtype)
+    code = table[CODE]
+    coordinates = basis[COORDINATE]
+    longest = norms[neurons]
+    length = np.sqrt(power)
     noise = np.sqrt(np.finfo(gram.dtype).eps) * length  # what rounding can hide of the rest
-    limit = max(SLACK * threshold / longest, 2 * noise)
+    limit = max(LONGEST_REST * threshold / longest, 2 * noise)
     basis[SHARE, 0], basis[OVERLAP, 0] = 1 / length if length else 0, length
     for j in range(0, neurons, LANES):
         store(outside, j, load(drive, j) * basis[SHARE, 0])
-    size, rank, work, share = np.int64(0), np.int64(1), np.int64(0), 0.0
+    size = np.int64(0)
+    rank = np.int64(1)
+    work = np.int64(0)
+    share = 0.0
 
     for t in range(steps + 1):
-        width, count = padded(size), np.int64(0)
+        # Threshold the working set, and take one Euler step on it.
+        width = padded(size)
+        count = np.int64(0)
         for j in range(0, width, LANES):
             bits, a = shrink(load(table, j), threshold, signed, hard)
             store(code, j, a)
-            count = enlist(bits, code, j, stride, offsets, weights, count)
+            count = append_marked(bits, code, j, stride, offsets, weights, count)
             if len(masks):
                 masks[j // LANES, t] = bits
-        energy, work = zeros(table), work + count * width
+        energy = zeros(table)
+        work = work + count * width
         for j in range(0, width, LANES):
-            inhibition = combine(table, GRAM * stride + j, offsets, weights, count)
+            inhibition = sum_rows(table, GRAM * stride + j, offsets, weights, count)
             u, a, b = load(table, j), load(code, j), load(table, DRIVE * stride + j)
             energy = energy + a * (inhibition * 0.5 - b + (u - a))
-            u, filtered = u + (b - inhibition + a - u) * step, load(table, FILTERED * stride + j)
+            u = u + (b - inhibition + a - u) * step
+            filtered = load(table, FILTERED * stride + j)
             filtered = filtered + (a - filtered) * step
             store(table, j, u)
             store(table, FILTERED * stride + j, filtered)
@@ -137,17 +166,21 @@ def _run_one(
             energies[steps] = energies[t]
             break
 
+        # Split z into the basis and a rest. A long rest becomes a new basis vector.
         rank = np.int64(1) if rank == BASIS else rank
         for i in range(rank):
             coordinates[i] = 0
-        left, overlap, rest = share, 0.0, 0.0
+        left = share
+        overlap = 0.0
+        rest = 0.0
         for _ in range(2):  # a rest that is to join the basis is projected twice, or rounding bends the basis
             left, overlap, rest = _project(table, width, basis, rank, left, power)
             if rest <= limit:
                 break
         if rest > limit:
             basis[SHARE, rank], basis[OVERLAP, rank], coordinates[rank] = left / rest, overlap / rest, rest
-            products, count = outside[rank], np.int64(0)
+            products = outside[rank]
+            count = np.int64(0)
             for k in range(size):
                 table[MIXTURES + rank, k] = weights[count] = table[REST_MIXTURE, k] / rest
                 offsets[count] = members[k] * neurons
@@ -157,16 +190,22 @@ def _run_one(
             subtract_rows(products, neurons, gram, offsets, weights, count)
             for k in range(size):
                 table[PRODUCTS + rank, k] = products[members[k]]
-            rank, rest, work = rank + 1, 0.0, work + count * neurons
+            rank = rank + 1
+            rest = 0.0
+            work = work + count * neurons
 
-        old, doubt = size, np.hypot(rest, noise)
+        # Admit every neuron that may be past the threshold, with the potential that it has by now.
+        old = size
+        doubt = np.hypot(rest, noise)
         for j in range(0, neurons, LANES):
-            guess, word = blend(outside, j, neurons, coordinates, rank), np.uint64(j) // np.uint64(LANES)
-            bits = above(pull(guess, signed) + load(norms, j) * doubt, threshold) & ~joined[word]
+            guess = sum_adjacent_rows(outside, j, neurons, coordinates, rank)
+            word = np.uint64(j) // np.uint64(LANES)
+            bits = above(excitation(guess, signed) + load(norms, j) * doubt, threshold) & ~joined[word]
             joined[word] |= bits
             while bits:
-                members[size] = j + lowest(bits)
-                size, bits = size + 1, bits & (bits - 1)
+                members[size] = j + lowest_bit(bits)
+                size = size + 1
+                bits = bits & (bits - 1)
         if size > len(table) - GRAM:
             return -1, work
         if size > old:
@@ -181,18 +220,31 @@ def _run_one(
 
 @kernel
 def run(
-    start: int, stop: int, x: ndarray, gram: ndarray, norms: ndarray, rule: tuple, step: float,
-    codes: ndarray, energies: ndarray, members: ndarray, sizes: ndarray, masks: ndarray,
-) -> int:  # fmt: skip
+    start: int,
+    stop: int,
+    x: ndarray,
+    gram: ndarray,
+    norms: ndarray,
+    rule: tuple,
+    step: float,
+    codes: ndarray,
+    energies: ndarray,
+    members: ndarray,
+    sizes: ndarray,
+    masks: ndarray,
+) -> int:
     """Replace the drives in `codes` by the codes, and return the work done, counted in multiplications.
 
     `norms` holds each atom's length, and then the longest.
     """
     neurons = len(gram)
-    table, outside = _table(min(neurons, 512), gram), scratch(BASIS * neurons, gram).reshape(BASIS, neurons)
-    row, spent = start, 0
+    table = _table(min(neurons, 512), gram)
+    outside = aligned_empty(BASIS * neurons, gram).reshape(BASIS, neurons)
+    row = start
+    spent = 0
     while row < stop:
-        power, code = 0.0, codes[row]
+        power = 0.0
+        code = codes[row]
         for i in range(x.shape[1]):
             power += np.float64(x[row, i]) ** 2
         size, work = _run_one(
@@ -206,37 +258,52 @@ def run(
         for k in range(size):
             code[members[row, k]] = table[CODE, k]
         sizes[row] = size
-        row, spent = row + 1, spent + work + COPY_COST * size**2
+        row = row + 1
+        spent = spent + work + COPY_COST * size**2
     return spent
 
 
 @kernel
-def pull_back(
-    start: int, stop: int, slopes: ndarray, gram: ndarray, atoms: ndarray, step: float,
-    members: ndarray, sizes: ndarray, masks: ndarray, out: ndarray,
-) -> None:  # fmt: skip
-    """`dynamics.pull_back` on each working set. `out` comes zeroed, and has the padded width of `atoms`."""
-    table, steps = _table(masks.shape[1] * LANES, gram), masks.shape[2] - 1
-    stride, adjoint = table.shape[1], table[POTENTIAL]
-    offsets, weights = np.empty(stride, np.int64), np.empty(stride, gram.dtype)
+def input_gradient(
+    start: int,
+    stop: int,
+    code_gradient: ndarray,
+    gram: ndarray,
+    atoms: ndarray,
+    step: float,
+    members: ndarray,
+    sizes: ndarray,
+    masks: ndarray,
+    out: ndarray,
+) -> None:
+    """Compute `dynamics.input_gradient` on each working set. `out` comes zeroed, as wide as `atoms`."""
+    table = _table(masks.shape[1] * LANES, gram)
+    steps = masks.shape[2] - 1
+    stride = table.shape[1]
+    adjoint = table[POTENTIAL]
+    offsets = np.empty(stride, np.int64)
+    weights = np.empty(stride, gram.dtype)
     for row in range(start, stop):
         size = sizes[row]
         width = padded(size)
         _extend(table, gram, members[row], np.int64(0), size)
         for k in range(size):
-            adjoint[k] = slopes[row, members[row, k]] if masks[row, k // LANES, steps] >> k % LANES & 1 else 0
+            adjoint[k] = (
+                code_gradient[row, members[row, k]] if masks[row, k // LANES, steps] >> k % LANES & 1 else 0
+            )
         for t in range(steps - 1, -1, -1):
             count = np.int64(0)
             for j in range(0, width, LANES):
-                count = enlist(
+                count = append_marked(
                     beyond(load(adjoint, j), 0.0, True), adjoint, j, stride, offsets, weights, count
                 )
             for j in range(0, width, LANES):
-                g, bits = load(adjoint, j), masks[row, j // LANES, t]
+                g = load(adjoint, j)
+                bits = masks[row, j // LANES, t]
                 store(table, DRIVE * stride + j, load(table, DRIVE * stride + j) - g * step)
                 back = zeros(table)
                 if bits:
-                    back = only(bits, g - combine(table, GRAM * stride + j, offsets, weights, count))
+                    back = masked(bits, g - sum_rows(table, GRAM * stride + j, offsets, weights, count))
                 store(adjoint, j, g + (back - g) * step)
         for k in range(size):
             offsets[k] = members[row, k] * atoms.shape[1]

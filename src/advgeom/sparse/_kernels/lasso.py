@@ -9,34 +9,39 @@ round starts from a fresh gradient, so neither the ridge nor rounding in the inv
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
-from advgeom.sparse.lanes import LANES, beyond, load, lowest, scratch, store, subtract_rows, zeros
+from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.sparse._kernels.simd import LANES, aligned_empty, beyond, load, store, subtract_rows, zeros
 
 RELAXATION = 1.3  # over-relaxing each coordinate step about halves the sweeps that are needed
-RIDGE = 1e-10
+RIDGE = 1e-10  # the smallest pivot, relative to an atom's squared length, which keeps the inverse finite
 
 
 @kernel
 def descend(
     drives: ndarray, gram: ndarray, threshold: float, signed: bool, sweeps: int, codes: ndarray
 ) -> None:
-    """Approximate codes. The threshold falls to its value over the first half of the sweeps."""
+    """Approximate the codes by coordinate descent. The threshold falls to its value in the first sweeps."""
     width = len(gram)
-    slope, near, changes = scratch(width, gram), scratch(LANES, gram), scratch(LANES, gram)
+    slope = aligned_empty(width, gram)
+    near = aligned_empty(LANES, gram)
+    changes = aligned_empty(LANES, gram)
     offsets = np.empty(LANES, np.int64)
     for row in range(len(codes)):
-        code, top = codes[row], threshold
+        code = codes[row]
+        top = threshold
         for j in range(width):
             slope[j], code[j] = drives[row, j], 0
             top = max(top, abs(slope[j]) if signed else slope[j])
         for sweep in range(sweeps):
             level = threshold * (top / threshold) ** max(0.0, 1 - (sweep + 1) / max(1, min(6, sweeps // 2)))
             for block in range(0, width, LANES):
-                pull, now, count = load(slope, block), load(code, block), 0
+                pull = load(slope, block)
+                now = load(code, block)
+                count = 0
                 bits = beyond(pull, level, signed) | beyond(now, 0.0, signed)
                 store(near, 0, pull)
                 while bits:
-                    lane = lowest(bits)
+                    lane = lowest_bit(bits)
                     bits &= bits - 1
                     j = block + lane
                     reach = RELAXATION / gram[j, j]
@@ -51,6 +56,7 @@ def descend(
 
 @kernel
 def _multiply(inverse: ndarray, size: int, vector: ndarray, out: ndarray) -> None:
+    """Write the product of the inverse's first `size` rows with a vector to `out`."""
     for j in range(0, size, LANES):
         result = zeros(out)
         for i in range(size):
@@ -60,6 +66,7 @@ def _multiply(inverse: ndarray, size: int, vector: ndarray, out: ndarray) -> Non
 
 @kernel
 def _add_outer(inverse: ndarray, size: int, vector: ndarray, scale: float) -> None:
+    """Add `scale` times the vector's outer product to the inverse."""
     for j in range(0, size, LANES):
         part = load(vector, j) * scale
         for i in range(size):
@@ -72,7 +79,8 @@ def _enter(
     gram: ndarray, inverse: ndarray, support: ndarray, size: int, j: int, work: ndarray, force: bool
 ) -> int:
     """Border the inverse with atom j, unless it depends on the support. Returns the new size."""
-    column, image = work[0], work[1]
+    column = work[0]
+    image = work[1]
     for i in range(size):
         column[i] = gram[j, support[i]]
     _multiply(inverse, size, column, image)
@@ -91,7 +99,8 @@ def _enter(
 @kernel
 def _leave(inverse: ndarray, size: int, place: int, work: ndarray) -> None:
     """Drop an atom from the inverse. The last one takes its place."""
-    column, last = work[0], size - 1
+    column = work[0]
+    last = size - 1
     for i in range(size):
         column[i] = inverse[place, i]
     _add_outer(inverse, size, column, -1 / column[place])
@@ -107,7 +116,7 @@ def _strongest(slope: ndarray, threshold: float, signed: bool, out: ndarray) -> 
     for block in range(0, len(slope), LANES):
         bits = beyond(load(slope, block), threshold, signed)
         while bits:
-            out[count] = block + lowest(bits)
+            out[count] = block + lowest_bit(bits)
             bits &= bits - 1
             if abs(slope[out[count]]) > abs(slope[out[0]]):
                 out[0], out[count] = out[count], out[0]
@@ -117,28 +126,40 @@ def _strongest(slope: ndarray, threshold: float, signed: bool, out: ndarray) -> 
 
 @kernel
 def _workspace(room: int) -> tuple[ndarray, ndarray, ndarray]:
-    """The inverse, five vectors and the support. Lanes past the support hold junk that is never used."""
+    """Allocate the inverse, five vectors and the support. Lanes past the support hold junk, unused."""
     like = np.empty(0, np.float64)
     return (
-        scratch(room * room, like).reshape(room, room),
-        scratch(5 * room, like).reshape(5, room),
+        aligned_empty(room * room, like).reshape(room, room),
+        aligned_empty(5 * room, like).reshape(5, room),
         np.empty(room, np.int64),
     )
 
 
 @kernel
 def finish(
-    drives: ndarray, gram: ndarray, threshold: float, signed: bool, room: int, turns: int,
-    codes: ndarray, settled: ndarray,
-) -> None:  # fmt: skip
+    drives: ndarray,
+    gram: ndarray,
+    threshold: float,
+    signed: bool,
+    room: int,
+    turns: int,
+    codes: ndarray,
+    settled: ndarray,
+) -> None:
     """Turn approximate codes into exact ones. `room` is padded, and exceeds the dictionary's rank."""
     width = len(gram)
     inverse, work, support = _workspace(room)
-    excess, step, sign = work[2], work[3], work[4]
-    slope, values, offsets = scratch(width, gram), scratch(room, gram), np.empty(room, np.int64)
+    excess = work[2]
+    step = work[3]
+    sign = work[4]
+    slope = aligned_empty(width, gram)
+    values = aligned_empty(room, gram)
+    offsets = np.empty(room, np.int64)
     waiting = np.empty(width, np.int64)
     for row in range(len(codes)):
-        code, size, scale = codes[row], np.int64(0), 0.0
+        code = codes[row]
+        size = np.int64(0)
+        scale = 0.0
         for j in range(width):
             scale = max(scale, abs(drives[row, j]), abs(code[j]) * gram[j, j])
             if code[j] != 0:
@@ -173,10 +194,12 @@ def finish(
                         size = _enter(gram, inverse, support, size, j, work, k == 0)
             while size:  # Newton steps, each cut short where an atom reaches zero and leaves
                 _multiply(inverse, size, excess, step)
-                share, blocking = 1.0, -1
+                share = 1.0
+                blocking = -1
                 for i in range(size):
                     if sign[i] * (code[support[i]] + share * step[i]) < 0:
-                        share, blocking = max(0.0, -code[support[i]] / step[i]), i
+                        share = max(0.0, -code[support[i]] / step[i])
+                        blocking = i
                 for i in range(size):
                     code[support[i]] = sign[i] * max(0.0, sign[i] * (code[support[i]] + share * step[i]))
                     excess[i] *= 1 - share
@@ -190,9 +213,9 @@ def finish(
 
 @kernel
 def solve(
-    start: int, stop: int, codes: ndarray, gram: ndarray, room: int, sides: ndarray, out: ndarray
+    start: int, stop: int, codes: ndarray, gram: ndarray, room: int, right_side: ndarray, out: ndarray
 ) -> None:
-    """On each code's support S, out = (G_SS)^-1 sides. `out` comes zeroed."""
+    """Solve G_SS out = right_side on each code's support S. `out` comes zeroed."""
     inverse, work, support = _workspace(room)
     for row in range(start, stop):
         size = np.int64(0)
@@ -200,7 +223,7 @@ def solve(
             if codes[row, j] != 0:
                 size = _enter(gram, inverse, support, size, j, work, size < room)
         for i in range(size):
-            work[0, i] = sides[row, support[i]]
+            work[0, i] = right_side[row, support[i]]
         _multiply(inverse, size, work[0], work[1])
         for i in range(size):
             out[row, support[i]] = work[1, i]
