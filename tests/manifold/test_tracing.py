@@ -166,9 +166,8 @@ def test_a_crossing_counts_only_against_the_clean_control(controls):
     assert [int(path[row].crossing) for row in range(20)] == path.crossing.tolist()
 
     examples[12:18, 1] = 100  # now the attack itself takes these across at the input
-    moved = ag.trace(
-        model, examples[12:18], clean=clean[12:18], controls=2, **options | {"labels": y[::7] * 0}
-    )
+    options["labels"] = torch.zeros(6).long()
+    moved = ag.trace(model, examples[12:18], clean=clean[12:18], controls=2, **options)
     assert moved.crossing.tolist() == [0] * 6
 
 

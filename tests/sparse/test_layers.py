@@ -60,8 +60,8 @@ def test_copies_and_conversions(make, x):
     assert len(pickle.dumps(lca)) == size
     assert list(lca.state_dict()) == ["weight"]
     assert not list(lca.children())
-    for twin in (copy.deepcopy(lca), pickle.loads(pickle.dumps(lca))):
-        assert torch.equal(twin(x), code)
+    for clone in (copy.deepcopy(lca), pickle.loads(pickle.dumps(lca))):
+        assert torch.equal(clone(x), code)
     for dtype, tolerance in ((torch.float64, 1e-5), (torch.float16, 0.02), (torch.bfloat16, 0.1)):
         converted = copy.deepcopy(lca).to(dtype)
         assert converted(x.to(dtype)).dtype == gradient(converted, x.to(dtype)).dtype == dtype

@@ -74,6 +74,7 @@ class _Stage:
         self.queries = queries
         self.arena = arena
         self.found = found
+        self.k = found.nearest.shape[2]
 
     def _matrices(self, layers: Sequence[Layer], rows: int, start: int = 0) -> Matrices:
         """Lay out a matrix of `rows` activations for each layer, in the arena from `start` on."""
@@ -93,12 +94,19 @@ class _Stage:
 class _SearchStage(_Stage):
     """Finds the neighbours at all layers, and the hulls at resident ones."""
 
+    passes: list[Pass]
+    pairs: Tensor
+    loaded: Pass | None = None  # the pass that the next four belong to
+    points: Matrices  # its queries' activations
+    tables: Matrices  # its references' activations, if it is resident
+    searches: dict[Layer, Search]  # its searches, if it is streamed
+    buffers: Buffers
+    merged: dict[Layer, Search]  # the best candidates of all blocks so far, whoever searched them
+
     def run(self, passes: list[Pass], pairs: Tensor) -> None:
         self.passes = passes
         self.pairs = pairs
-        self.k = self.found.nearest.shape[2]
-        self.loaded: Pass | None = None  # the pass whose queries are in the arena
-        self.merged: dict[Layer, Search] = {}
+        self.merged = {}
         parts: list[SearchPart] = [
             (number, piece)
             for number, one in enumerate(passes)
@@ -159,7 +167,7 @@ class _SearchStage(_Stage):
         self.activations.fill(self.queries.__getitem__, one.rows, self.points)
         used = (len(one.rows) + len(one.blocks[0])) * total_width(one.layers)
         self.buffers = Buffers(codes=self.arena[used:])
-        self.searches: dict[Layer, Search] = {}
+        self.searches = {}
         if one.resident:
             self.tables = self._load_references(one, one.blocks[0])
             return
@@ -179,8 +187,10 @@ class _SearchStage(_Stage):
 class _ProjectionStage(_Stage):
     """Projects onto the hulls at streamed layers, for groups of queries whose vertices fit together."""
 
+    loaded: Layer | None = None  # the layer whose activations are in the arena
+    contents: Tensor  # the reference in each row of the arena
+
     def run(self, passes: list[Pass]) -> None:
-        self.loaded: Layer | None = None  # the layer whose activations are in the arena
         parts = [part for one in passes if not one.resident for part in self._parts(one)]
         job = Job(
             title="Projecting on hulls",
@@ -210,7 +220,7 @@ class _ProjectionStage(_Stage):
         nothing = len(self.reference)
         if self.loaded is not layer:
             self.loaded = layer
-            self.contents = torch.full((capacity,), nothing)  # the reference in each row of the arena
+            self.contents = torch.full((capacity,), nothing)
 
         # The arena's first rows are reserved for the group's queries, and the others hold vertices.
         matrix = self._matrices([layer], capacity)[layer]
