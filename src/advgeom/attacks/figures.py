@@ -34,12 +34,12 @@ def accuracy(
     mark: tuple[float, float] | None = None,
 ) -> None:
     """Accuracy against budget, for attacks in one norm. `mark` is a (budget, accuracy) to point out."""
-    pooled = torch.cat(list(distances.values())).double().cpu()
+    pooled = torch.cat(list(distances.values())).cpu().double()
     pooled = pooled[pooled.isfinite() & (pooled > 0)]
     end = 1.1 * max(float(pooled.quantile(0.99)) if len(pooled) else 1, mark[0] if mark else 0)
     budgets = torch.linspace(0, end, CURVE_POINTS, dtype=torch.float64)
     for name, distance in distances.items():
-        fooled = torch.searchsorted(distance.double().cpu().sort().values, budgets, right=True)
+        fooled = torch.searchsorted(distance.cpu().double().sort().values, budgets, right=True)
         standing = 1 - fooled.numpy() / len(distance)
         axes.plot(
             budgets.numpy(),
