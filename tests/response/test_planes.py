@@ -90,7 +90,7 @@ def test_following_agrees_with_the_grid_on_a_rugged_model():
     model.register_forward_pre_hook(lambda module, args: shown.append(len(args[0])))
     planes = torch.arange(200) % 5, torch.randn(200, 6), torch.randn(200, 6)
     found = ag.curvature(model, *planes, scale=3.0)
-    assert sum(shown) == found.evaluations.sum() + 2 < 200 * 900 / 4
+    assert sum(shown) == found.evaluations.sum() + 8 < 200 * 900 / 4
     assert 20 < found.iso.isnan().sum() < 180
     assert GRID["agreement"](found, GRID["grid_curvature"](model, *planes, 3.0)) >= 0.98
 

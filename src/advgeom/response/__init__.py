@@ -1,7 +1,8 @@
 """The geometry of neurons' responses: curvature, selectivity, and how attacks cross their contours."""
 
+from advgeom.response.attack_iterates import classifier_attack, neuron_attack
 from advgeom.response.boundary import Boundary, boundary_curvature
-from advgeom.response.paths import AttackPaths, classifier_attack, neuron_attack, project_paths
+from advgeom.response.paths import AttackPaths, project_paths
 from advgeom.response.planes import curvature, population_curvature
 from advgeom.response.preferred import preferred_stimuli
 from advgeom.response.principal import PrincipalCurvatures, principal_curvatures

@@ -1,71 +1,91 @@
 """How a classifier's decision boundary bends where attacks cross it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
+from advgeom.attacks.search import SearchModel
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.results import Result
+from advgeom.core.results import RowResult
 from advgeom.core.validation import require_count
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.outputs import Selector
+from advgeom.response.bounded_planes import planes_within_bounds
 from advgeom.response.fits import Fitting
-from advgeom.response.planes import axes, fit_planes
-from advgeom.response.probe import Probe
-from advgeom.response.results import Reason, finite_median, reasons
+from advgeom.response.grid import EXTENT
+from advgeom.response.planes import fit_planes
+from advgeom.response.results import Reason, concatenated, finite_median, geometric_curvature, reasons
 from advgeom.runtime.runner import Job, Runner
-from advgeom.threat.norms import unit_length
+from advgeom.threat.model import ThreatModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 KINDS = ("adversarial", "random")
-REACH = 0.5  # how far a plane extends from its centre, in distances to the boundary
-BISECTIONS = 10
-FITTING = Fitting(scale=REACH / 2, level="centre", mirror=False, points=10)
-GROUP_VALUES = 1 << 21
+REACH = 0.5  # how far a plane extends from its centre, in distances to the boundary; enough to meet kinks
+LEAST_REACH = REACH / 16  # in a plane that the bounds make smaller than this, a fit is mostly rounding
+BISECTIONS = 10  # these place the crossing to a thousandth of the perturbation, far within one grid cell
+FITTING = Fitting(level="centre", mirror=False, points=10)  # a coarse grid, since every audit pays for it
+CHUNK_VALUES = 1 << 21  # input values of the examples that are measured together
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Boundary(Result):
-    """One row per example; the two columns are its adversarial plane and its random plane.
+class Boundary(RowResult):
+    """The curvature of a decision boundary, with one row per example.
 
-    Curvature is multiplied by `distance`: -1 bends like the sphere around the clean input, 0 is flat,
-    and a positive value bends away from the input.
+    The two columns of a field are the example's adversarial plane and its random plane.
+
+    Attributes
+    ----------
+    examples
+        The rows of the attack that were measured.
+    distance
+        The L2 distance from the clean input to the boundary, along the perturbation.
+    curvature
+        The curvature times `distance`: -1 bends like the sphere around the clean input, 0 is flat, and a
+        positive value bends away from the input.
+    error
+        The fit's RMS residual, as a share of `distance`.
+    status
+        `Reason` values, which say why a curvature is NaN.
     """
 
-    examples: Tensor  # (m,) rows of the attack
-    distance: Tensor  # (m,) L2, from the clean input to the boundary along the perturbation
-    curvature: Tensor  # (m, 2)
-    error: Tensor  # (m, 2) the fit's RMS residual, in distances
-    status: Tensor  # (m, 2) `Reason` values
+    examples: Tensor
+    distance: Tensor
+    curvature: Tensor
+    error: Tensor
+    status: Tensor
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw each example's curvature in its two planes."""
         from advgeom.response.figures import plot_boundary
 
         return plot_boundary(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
+        """Return the table behind `rows`, with one record per example."""
         table: dict[str, Tensor | list[Any]] = {"row": self.examples, "distance": self.distance}
-        for i, kind in enumerate(KINDS):
-            table[kind], table[f"{kind}_error"] = self.curvature[:, i], self.error[:, i]
-            table[f"{kind}_reason"] = reasons(self.status[:, i])
+        for column, kind in enumerate(KINDS):
+            table[kind] = self.curvature[:, column]
+            table[f"{kind}_error"] = self.error[:, column]
+            table[f"{kind}_reason"] = reasons(self.status[:, column])
         return table
 
     def summary(self) -> dict[str, Any]:
-        """`more_curved` is the share of examples with both values whose adversarial plane bends more."""
-        both = self.curvature[self.curvature.isfinite().all(1)].abs()
+        """Return medians, and as `more_curved` the share of examples whose adversarial plane bends more."""
+        sizes = self.curvature[self.curvature.isfinite().all(1)].abs()
+        by_kind = dict(zip(KINDS, self.curvature.T, strict=True))
         return {
             "examples": len(self.examples),
-            "measured": len(both),
-            **{f"median_{k}": finite_median(self.curvature[:, i]) for i, k in enumerate(KINDS)},
-            **{f"median_size_{k}": finite_median(self.curvature[:, i].abs()) for i, k in enumerate(KINDS)},
-            "more_curved": float((both[:, 0] > both[:, 1]).double().mean()),
+            "measured": len(sizes),
+            **{f"median_{kind}": finite_median(values) for kind, values in by_kind.items()},
+            **{f"median_size_{kind}": finite_median(values.abs()) for kind, values in by_kind.items()},
+            "more_curved": float((sizes[:, 0] > sizes[:, 1]).double().mean()),
         }
 
 
@@ -78,66 +98,161 @@ def boundary_curvature(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Boundary:
-    """The curvature of the boundary between the true and the wrong class, for up to `samples` examples.
+    """Measure how the boundary between the true and the wrong class bends where examples cross it.
 
-    Bisection finds where the perturbation crosses the boundary. Two planes hold the boundary's normal
-    there: one also holds the perturbation, and the other a random direction. In each, a parabola is
-    fitted to the boundary within half the crossing's distance, so the kinks of a piecewise linear
-    model count. The planes ignore the input's bounds. An example costs about 120 forward passes.
+    Bisection finds where a perturbation crosses the boundary. Two planes hold the boundary's normal there:
+    one also holds the perturbation, and the other a random direction. In each, the parabola
+    x = c0 + c1 y + c2 y^2 is fitted to the boundary, and its curvature is 2 c2 / (1 + c1^2)^(3/2). The fit
+    reaches half the distance to the clean input, so the kinks of a piecewise linear model count.
+
+    The model sees only inputs within the attack's bounds. Features on a bound stay fixed, those near one
+    move less, and the plane is made smaller if it still does not fit. A linear model is flat under any
+    bounds. An example costs about 120 forward passes.
+
+    Parameters
+    ----------
+    model
+        The module, function or `Classifier` that was attacked. A surrogate supplies the normal.
+    adversarial
+        The result of `attack`.
+    samples
+        The most examples to measure. They are drawn from those that changed the model's class.
+    output
+        Where the class scores are in the model's output: an index, a key or a function.
+    batch_size
+        Inputs per pass. By default it follows from the model's size.
+    seed
+        Decides the examples and the random directions.
+
+    Returns
+    -------
+    Boundary
+        One row per example that was drawn.
+
+    Raises
+    ------
+    AdvgeomError
+        If `adversarial` has no true classes, or the model fails on its inputs.
+
+    Examples
+    --------
+    >>> import advgeom as ag
+    >>> def outside_a_ball(x):
+    ...     return x.square().sum(1) - 1
+    >>> found = ag.attack(outside_a_ball, [[0.1, 0.2, 0.0]], [0], ag.attacks.Minimal(norm=2), bounds=None)
+    >>> round(boundary_curvature(outside_a_ball, found).summary()["median_random"], 1)
+    -0.8
     """
     require_count("samples", samples)
     if not isinstance(adversarial, Adversarial) or adversarial.labels is None:
         raise AdvgeomError("A boundary needs examples with a true class. Pass the result of `attack`.")
-    x, labels = adversarial.inputs, adversarial.labels
-    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as net:
+    runner = Runner.current()
+    x, threat = adversarial.inputs, adversarial.threat
+    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
         moved = (adversarial.examples != x).flatten(1).any(1)
-        rows = (adversarial.success & moved & (adversarial.predicted != labels)).nonzero()[:, 0]
+        crossed = adversarial.success & moved & (adversarial.predicted != adversarial.labels)
+        rows = crossed.cpu().nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows))[:samples]].sort().values
-        classes, features = torch.stack([labels, adversarial.predicted], 1), x.shape[1:].numel()
-        groups = [
-            (x[group], adversarial.examples[group], classes[group], torch.randn(len(group), features))
-            for group in rows.split(max(1, GROUP_VALUES // features))
-        ]
-        work = lambda group: _measure(net, *group)  # noqa: E731
-        job = Job(title="Fitting the boundary", parts=groups, compute=work, key=lambda: net.fingerprint)
-        parts = list(Runner.current().map(job))
-    fields: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return Boundary(examples=rows.cpu(), **fields, settings={"reach": REACH, "seed": seed})
+        classes = torch.stack([adversarial.labels, adversarial.predicted], 1)
+        parts = []
+        for chunk in rows.split(max(1, CHUNK_VALUES // x.shape[1:].numel())):
+            clean = threat.flatten(x[chunk])
+            perturbation = threat.flatten(adversarial.examples[chunk]) - clean
+            parts.append(_Examples(clean, perturbation, classes[chunk], torch.randn(clean.shape)))
+        job = Job(
+            title="Fitting the boundary",
+            parts=parts,
+            compute=partial(_measure, classifier, threat),
+            key=lambda: (classifier.fingerprint, threat.lower, threat.upper, threat.channel_axis),
+            replay=partial(_replay, classifier, threat),
+        )
+        fields = concatenated(runner.map(job))
+    return Boundary(examples=rows, **fields, settings={"reach": REACH, "seed": seed})
 
 
-def _measure(
-    net: OpenClassifier, x: Tensor, examples: Tensor, classes: Tensor, noise: Tensor
-) -> dict[str, Tensor]:
-    """`classes` holds each example's true and wrong class, and `noise` its random direction."""
-    shape, working = x.shape[1:], torch.promote_types(x.dtype, torch.float32)
-    x, every = x.flatten(1).to(working), torch.arange(len(x), device=x.device)
-    change = examples.flatten(1).to(working) - x
+class _Examples(NamedTuple):
+    """One chunk of adversarial examples, as the threat model's flat rows."""
 
-    def margin(stimuli: Tensor, example: Tensor) -> Tensor:
-        return net.logits(stimuli.reshape(-1, *shape)).gather(1, classes[example]).diff()[:, 0]
+    clean: Tensor
+    perturbation: Tensor
+    classes: Tensor  # (n, 2): the true class and the wrong one
+    noise: Tensor  # the direction of each random plane, on the CPU
 
-    share = torch.full_like(x[:, :1], 0.5)
-    for step in range(BISECTIONS):
-        share -= margin(x + share * change, every).sign().nan_to_num(0)[:, None] / 2 ** (step + 2)
-    crossing, distance = x + share * change, (share * change).norm(dim=1)
 
-    probe, normals = Probe(net, x.reshape(-1, *shape), False, net.batches.size), torch.zeros_like(x)
+def _measure(classifier: OpenClassifier, threat: ThreatModel, examples: _Examples) -> dict[str, Tensor]:
+    """Return the per-example fields of a `Boundary`."""
+    to_boundary = _bisect(classifier, threat, examples) * examples.perturbation
+    crossing = (examples.clean + to_boundary).clamp(threat.lower, threat.upper)
+    distance = to_boundary.norm(dim=1).cpu()
+    normal = _margin_gradient(classifier, threat, crossing, examples.classes).cpu()
+    room = torch.minimum(crossing - threat.lower, threat.upper - crossing).cpu()
 
-    def both(rows: slice) -> tuple[slice, list[Tensor | None]]:
-        return rows, [probe.autograd(crossing[rows].clone().requires_grad_(), c) for c in classes[rows].T]
+    def per_plane(values: Tensor) -> Tensor:
+        return values.repeat_interleave(len(KINDS), 0)
 
-    for rows, slopes in net.batches.map(both, len(x)):
-        if slopes[0] is not None and slopes[1] is not None:
-            normals[rows] = unit_length(slopes[1] - slopes[0])
-    frames = torch.stack([axes(normals, change), axes(normals, noise.to(x))], 1)
-    frames = (frames * FITTING.scale * distance[:, None, None, None]).flatten(0, 1).to(x)
-    centres = crossing.repeat_interleave(2, 0)
-    fit = fit_planes(lambda s, i: margin(s, i // 2), centres, frames, FITTING, net.batch_size, net.precision)
-    _, slope, bend = fit["contour"].T
-    status = fit["status"].reshape(-1, 2).masked_fill(~normals.any(1, keepdim=True).cpu(), Reason.NO_GRADIENT)
+    directions = torch.stack([examples.perturbation.cpu(), examples.noise.to(normal)], 1).flatten(0, 1)
+    planes = planes_within_bounds(per_plane(normal), directions, per_plane(room), REACH * per_plane(distance))
+    reach = planes.reach / per_plane(distance)
+    cramped = reach < LEAST_REACH
+    frames = planes.axes * (planes.reach * ~cramped / EXTENT)[:, None, None]
+    classes = per_plane(examples.classes)
+    fit = fit_planes(
+        lambda points, plane: _margin(_logits(classifier, threat, points), classes[plane]),
+        per_plane(crossing),
+        frames.to(crossing),
+        FITTING,
+        classifier.batch_size,
+        classifier.precision,
+    )
+    status = fit["status"].masked_fill(cramped, Reason.NO_ROOM)
+    status = status.masked_fill(per_plane(~normal.any(1)), Reason.NO_GRADIENT)
+    unit = reach / EXTENT  # of a plane's coordinates, in distances to the boundary
     return {
-        "distance": distance.cpu(),
-        "curvature": (2 * bend / (1 + slope**2) ** 1.5 / FITTING.scale).reshape(-1, 2),
-        "error": fit["iso_error"].reshape(-1, 2) * FITTING.scale,
-        "status": status,
+        "distance": distance,
+        "curvature": (geometric_curvature(fit["contour"]) * planes.cosine / unit).reshape(-1, len(KINDS)),
+        "error": (fit["iso_error"] * unit).reshape(-1, len(KINDS)),
+        "status": status.reshape(-1, len(KINDS)),
     }
+
+
+def _replay(
+    classifier: OpenClassifier, threat: ThreatModel, examples: _Examples, fields: dict[str, Tensor]
+) -> Tensor:
+    """Return the logits at the clean inputs, at the crossings that were found, and at the examples."""
+    clean, perturbation = examples.clean, examples.perturbation
+    share = fields["distance"].to(clean) / perturbation.norm(dim=1)
+    points = torch.cat([clean, clean + share[:, None] * perturbation, clean + perturbation])
+    return _logits(classifier, threat, points)
+
+
+def _bisect(classifier: OpenClassifier, threat: ThreatModel, examples: _Examples) -> Tensor:
+    """Return, as (n, 1), the share of each perturbation at which the wrong class overtakes the true one."""
+    share = torch.full_like(examples.clean[:, :1], 0.5)
+    for step in range(BISECTIONS):
+        logits = _logits(classifier, threat, examples.clean + share * examples.perturbation)
+        side = _margin(logits, examples.classes).sign().nan_to_num(0)
+        share -= side[:, None] / 2 ** (step + 2)
+    return share
+
+
+def _logits(classifier: OpenClassifier, threat: ThreatModel, points: Tensor) -> Tensor:
+    """Run the model on flat points. They lie within the bounds already, so the clamp only undoes rounding."""
+    return classifier.logits(threat.unflatten(points.clamp(threat.lower, threat.upper)))
+
+
+def _margin(logits: Tensor, classes: Tensor) -> Tensor:
+    """Return the logit of the wrong class less that of the true class, which is zero on their boundary."""
+    return logits.gather(1, classes.to(logits.device)).diff()[:, 0]
+
+
+def _margin_gradient(
+    classifier: OpenClassifier, threat: ThreatModel, points: Tensor, classes: Tensor
+) -> Tensor:
+    """Return the margin's gradient at flat points, or zeros where there is none."""
+
+    def gradient(rows: slice) -> Tensor:
+        margin = partial(_margin, classes=classes[rows])
+        _, _, slope = SearchModel(classifier).gradient(threat.unflatten(points[rows].clone()), margin)
+        return threat.flatten(slope)
+
+    return torch.cat([points[:0], *classifier.batches.map(gradient, len(points))]).nan_to_num(0, 0, 0)

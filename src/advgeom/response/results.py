@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -30,9 +31,10 @@ class Reason(IntEnum):
     NOT_ACROSS = 6
     NO_GRADIENT = 7
     NOT_SMOOTH = 8
+    NO_ROOM = 9
 
 
-WORDS = {
+EXPLANATIONS = {
     Reason.MEASURED: "",
     Reason.PARALLEL: "the plane's vectors are parallel or zero",
     Reason.NOT_FINITE: "the response is NaN or infinite",
@@ -42,37 +44,77 @@ WORDS = {
     Reason.NOT_ACROSS: "the contour is closed, or does not cross the preferred axis once",
     Reason.NO_GRADIENT: "the gradient is zero",
     Reason.NOT_SMOOTH: "the Hessian misses the bend, as in a piecewise linear model: pass radius=",
+    Reason.NO_ROOM: "the bounds leave no room for a plane",
 }
 
 
 def reasons(status: Tensor) -> list[str]:
-    return [WORDS[code] for code in status.tolist()]
+    """Put `Reason` values into words. The text is empty for a value that was measured."""
+    return [EXPLANATIONS[code] for code in status.tolist()]
 
 
 def finite_median(values: Tensor) -> float:
+    """Return the median of the finite values, or NaN if there are none."""
     return median(values[values.isfinite()])
+
+
+def geometric_curvature(contour: Tensor) -> Tensor:
+    """Return 2 c2 / (1 + c1^2)^(3/2), the curvature at y = 0 of each parabola x = c0 + c1 y + c2 y^2."""
+    return 2 * contour[:, 2] / (1 + contour[:, 1] ** 2) ** 1.5
+
+
+def concatenated(chunks: Iterable[dict[str, Tensor]]) -> dict[str, Any]:
+    """Join the fields that the chunks of a job have computed, in order. There must be at least one chunk."""
+    parts = list(chunks)
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Curvature(RowResult):
-    """One row per plane. The stimulus at (x, y) is centre + scale * (x * first axis + y * second axis).
+    """The curvature of neurons' responses, with one row per plane.
 
-    Positive curvature is exo-origin: the contour bends toward the preferred stimulus, and the response
-    falls to either side of it. `attenuation` needs no contour, so it may be finite where `iso` is NaN.
+    The stimulus at (x, y) is centre + scale * (x * first axis + y * second axis). Positive curvature is
+    exo-origin: the contour bends toward the preferred stimulus, and the response falls to either side of it.
+
+    Attributes
+    ----------
+    units
+        The neuron that was measured.
+    contour
+        The coefficients c0, c1 and c2 of the fit x = c0 + c1 y + c2 y^2 to the contour.
+    iso_error
+        That fit's RMS residual, in plane units.
+    attenuation
+        -c2 of the fit to the response along x = 2, as a share of high - low. It needs no contour, so it may
+        be finite where `iso` is NaN.
+    attenuation_error
+        That fit's RMS residual, as the same share.
+    low, high
+        The least and the greatest response in the plane.
+    level
+        The response along the contour.
+    status
+        `Reason` values, which say why `iso` is NaN.
+    evaluations
+        How many stimuli were shown.
+    partners
+        In a population, the row of `others` that gave the second axis, or -1 in a random plane.
+    maps
+        Every response, indexed [plane, y, x], if maps were asked for.
     """
 
     units: Tensor
-    contour: Tensor  # (p, 3): c0, c1, c2 of the fit x = c0 + c1 y + c2 y^2
-    iso_error: Tensor  # that fit's RMS residual, in plane units
-    attenuation: Tensor  # -c2 of the fit to the response along x = 2, as a share of high - low
-    attenuation_error: Tensor  # that fit's RMS residual, as the same share
-    low: Tensor  # the least response in the plane
+    contour: Tensor
+    iso_error: Tensor
+    attenuation: Tensor
+    attenuation_error: Tensor
+    low: Tensor
     high: Tensor
-    level: Tensor  # the response along the contour
-    status: Tensor  # `Reason` values
-    evaluations: Tensor  # stimuli shown
-    partners: Tensor | None = None  # in a population: the second axis's row in `others`, or -1 if random
-    maps: Tensor | None = None  # (p, y, x): every response, if asked for
+    level: Tensor
+    status: Tensor
+    evaluations: Tensor
+    partners: Tensor | None = None
+    maps: Tensor | None = None
 
     @property
     def iso(self) -> Tensor:
@@ -82,7 +124,7 @@ class Curvature(RowResult):
     @property
     def geometric(self) -> Tensor:
         """One over the contour's radius where it crosses the first axis, in stimulus units."""
-        return 2 * self.iso / (1 + self.contour[:, 1] ** 2) ** 1.5 / self.settings["scale"]
+        return geometric_curvature(self.contour) / self.settings["scale"]
 
     @property
     def reason(self) -> list[str]:
@@ -90,29 +132,30 @@ class Curvature(RowResult):
         return reasons(self.status)
 
     def kinds(self) -> dict[str, Tensor]:
-        """A mask of the planes of each kind that occurs."""
+        """Return a mask for each kind of plane that occurs: "comparison" and "random", or "given"."""
         if self.partners is None:
             return {"given": torch.ones(len(self.units), dtype=torch.bool)}
         masks = {"comparison": self.partners >= 0, "random": self.partners < 0}
         return {kind: mask for kind, mask in masks.items() if mask.any()}
 
     def select(self, planes: Tensor) -> Self:
-        """Only the planes of this mask or these indices."""
+        """Return only the planes of this mask or these indices."""
         return self[planes]
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the first few maps if there are any, and otherwise histograms of the two curvatures."""
         from advgeom.response.figures import plot_curvature
 
         return plot_curvature(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
+        """Return the table behind `rows`, with one record per plane."""
         names = ("iso", "iso_error", "attenuation", "attenuation_error", "low", "high", "level", "reason")
         partners = {} if self.partners is None else {"partner": self.partners}
         return {"unit": self.units, **partners, **{name: getattr(self, name) for name in names}}
 
     def summary(self) -> dict[str, Any]:
-        """Medians and shares are over the planes that have a value."""
+        """Return counts, and medians and shares over the planes that have a value."""
         iso = self.iso[self.iso.isfinite()]
         return {
             "planes": len(self.units),

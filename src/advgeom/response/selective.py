@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.results import Result
+from advgeom.core.results import RowResult
 from advgeom.core.validation import require_count, require_positive
 from advgeom.models.borrowing import Model
-from advgeom.response import gratings, natural
-from advgeom.response.probe import probing
+from advgeom.response import gratings
+from advgeom.response.natural import NaturalExperiment
+from advgeom.response.open_response import OpenResponse, open_response
 from advgeom.response.results import finite_median
 from advgeom.threat.norms import unit_length
 
@@ -23,17 +24,37 @@ NATURAL_MEASURES = ("selected", "linear_selected", "angle", "linear_angle")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Selectivity(Result):
-    """One row per neuron. Grating fields are None unless stimuli are images; the rest, without `stimuli`."""
+class Selectivity(RowResult):
+    """How selective neurons are, with one row per neuron.
+
+    The fields on gratings are None unless the stimuli are images. The others need natural stimuli.
+
+    Attributes
+    ----------
+    units
+        The neurons' indices.
+    frequency
+        Of the gratings, in cycles per pixel.
+    tuning
+        The response to each orientation, as (neurons, orientations) over [0, 180) degrees.
+    selected
+        How many natural stimuli exceed the set share of the neuron's largest response.
+    angle
+        Their mean angle to its preferred stimulus in degrees, or NaN if there are none.
+    linear_selected, linear_angle
+        The same for a linear neuron with the preferred stimulus as its weights.
+    strongest
+        The rows of the four natural stimuli that excite it most.
+    """
 
     units: Tensor
-    frequency: Tensor | None = None  # of the gratings, in cycles per pixel
-    tuning: Tensor | None = None  # (neurons, orientations), over [0, 180) degrees
-    selected: Tensor | None = None  # how many stimuli exceed the set share of the neuron's maximum
-    angle: Tensor | None = None  # their mean angle to its preferred stimulus, in degrees; NaN for none
-    linear_selected: Tensor | None = None  # the same for a linear neuron with that stimulus as its weights
+    frequency: Tensor | None = None
+    tuning: Tensor | None = None
+    selected: Tensor | None = None
+    angle: Tensor | None = None
+    linear_selected: Tensor | None = None
     linear_angle: Tensor | None = None
-    strongest: Tensor | None = None  # (neurons, 4): the rows of the stimuli that excite it most
+    strongest: Tensor | None = None
 
     @property
     def circular_variance(self) -> Tensor | None:
@@ -53,20 +74,23 @@ class Selectivity(Result):
         return (self.tuning.argmax(1) * 180 / self.tuning.shape[1]).where(self.tuning.amax(1) > 0, torch.nan)
 
     def measures(self) -> dict[str, Tensor]:
+        """Return every measure that was taken, with one value per neuron."""
         found = {name: getattr(self, name) for name in GRATING_MEASURES + NATURAL_MEASURES}
         return {name: column for name, column in found.items() if column is not None}
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the tuning curves, and histograms of the measures."""
         from advgeom.response.figures import plot_selectivity
 
         return plot_selectivity(self, **options)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
+        """Return the table behind `rows`, with one record per neuron."""
         return {"unit": self.units, **self.measures()}
 
     def summary(self) -> dict[str, Any]:
-        medians = {f"median_{name}": finite_median(c) for name, c in self.measures().items()}
+        """Return the counts, and each measure's median over the neurons."""
+        medians = {f"median_{name}": finite_median(values) for name, values in self.measures().items()}
         medians.pop("median_orientation", None)  # an angle on a circle has no median
         return {"neurons": len(self.units), "stimuli": self.settings["stimuli"], **medians}
 
@@ -86,15 +110,51 @@ def selectivity(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Selectivity:
-    """Orientation tuning of each of `units`, and its selectivity among `stimuli` (Paiton et al. 2020).
+    """Measure neurons' tuning to orientation, and their selectivity among natural stimuli.
 
-    preferred: (units, ...), each neuron's weights or preferred stimulus. Gratings of `amplitude` are
-    shown at its peak frequency. Orientations and phases are spaced evenly around their circles; the
+    Both experiments follow Paiton et al. (2020). Gratings are shown at the peak frequency of each neuron's
+    preferred stimulus. Orientations and phases are spaced evenly around their circles, whereas the
     authors' code counts both end points, and so one orientation twice.
-    stimuli: (n, ...) natural inputs. One is selected if it exceeds `share` of the neuron's maximum.
-    masked: take angles only where the preferred image's envelope is at least half its peak.
-    centre: a blank stimulus other than zero. Gratings are added to it, their responses are taken
-    relative to its response, and angles and the linear neuron measure from it.
+
+    Parameters
+    ----------
+    response, batch_size, seed
+        As for `curvature`.
+    units
+        The neurons' indices.
+    preferred
+        Each neuron's weights or preferred stimulus, as (units, ...).
+    stimuli
+        Natural inputs, as (n, ...), or None to show only gratings.
+    amplitude
+        Of the gratings.
+    centre
+        A blank stimulus other than zero. Gratings are added to it, and their responses are taken relative
+        to its response. Angles and the linear neurons measure from it.
+    orientations, phases
+        How many of each the gratings have.
+    share
+        A natural stimulus is selected if it exceeds this share of the neuron's largest response.
+    masked
+        Take angles only where the envelope of the preferred image is at least half its peak.
+
+    Returns
+    -------
+    Selectivity
+        One row per neuron.
+
+    Raises
+    ------
+    AdvgeomError
+        If an argument is invalid, a response to a natural stimulus is not finite, or there is nothing to
+        show because the stimuli are not images and there are no natural ones.
+
+    Examples
+    --------
+    >>> stimuli = torch.tensor([[1.0, 0.0], [0.6, 0.8], [0.0, 1.0]])
+    >>> found = selectivity(lambda s: s**2, [0], stimuli[:1], stimuli)
+    >>> found.selected.item(), found.linear_selected.item()
+    (1, 2)
     """
     require_positive("amplitude", amplitude)
     require_count("orientations", orientations, 4)
@@ -102,42 +162,52 @@ def selectivity(
     require_positive("share", share)
     if share >= 1:
         raise AdvgeomError(f"share is {share!r}, but must lie between 0 and 1, such as 0.5.")
-    with probing(response, preferred, "preferred", batch_size, seed) as (probe, like):
-        chosen, weights = probe.units(units, len(like)), unit_length(probe.flat(like))
-        origin, shape = probe.centres(centre, 1), gratings.image_shape(tuple(probe.shape))
-        shown = None if stimuli is None else probe.stimuli(stimuli, "stimuli")
-        if shown is not None and not len(shown):
-            raise AdvgeomError("stimuli is empty. Pass some, or None for gratings alone.")
-        if shape is None and shown is None:
-            raise AdvgeomError(
-                f"Stimuli of shape {tuple(probe.shape)} are not images, so there are no gratings to show. "
-                "Shape them as (channels, height, width), or pass natural stimuli."
-            )
-
-        def show_gratings(rows: slice) -> list[Tensor]:
-            assert shape is not None
-            found = []
-            for unit, weight in zip(chosen[rows], weights[rows], strict=True):
-                peak, envelope = gratings.analyse(weight.reshape(shape))
-                waves = amplitude * gratings.gratings(shape, peak, orientations, phases)
-                curve = gratings.tuning(probe, unit, waves, None if centre is None else origin)
-                mask = (envelope >= envelope.max() / 2).expand(shape).flatten()
-                found.append((torch.tensor(peak), curve, mask))
-            return [torch.stack(column).cpu() for column in zip(*found, strict=True)]
+    with open_response(response, preferred, "preferred", batch_size, seed) as (opened, like):
+        chosen = opened.as_units(units, len(like))
+        weights = unit_length(opened.flatten(like))
+        origin = opened.as_centres(centre, 1)
+        shape = gratings.image_shape(tuple(opened.shape))
+        natural = _natural_stimuli(opened, stimuli, required=shape is None)
 
         fields: dict[str, Any] = {}
-        masks, job = torch.ones_like(weights), (chosen, weights, origin, centre is None)
+        masks = torch.ones_like(weights)
         if shape is not None:
-            frequency, curves = torch.zeros(len(like)), weights.new_zeros(len(like), orientations).cpu()
-            groups, options = list(probe.batches(len(like))), (amplitude, orientations, phases)
-            tuned = probe.chunks(show_gratings, groups, job, options, title="Showing gratings")
-            for rows, values in zip(groups, tuned, strict=True):
-                frequency[rows], curves[rows], inside = values
-                masks[rows] = inside.to(masks) if masked else 1
-            fields |= {"frequency": frequency, "tuning": curves}
-        if shown is not None:
-            select = lambda _: natural.select(probe, chosen, weights, masks, shown, origin, share)  # noqa: E731
-            fields |= probe.chunks(select, [None], job, masks, shown, share, title="Selecting stimuli")[0]
+            fields |= gratings.GratingExperiment(
+                response=opened,
+                units=chosen,
+                images=weights.reshape(len(weights), *shape).cpu(),
+                centre=None if centre is None else origin,
+                amplitude=amplitude,
+                orientations=orientations,
+                phases=phases,
+            ).run()
+            receptive_fields = fields.pop("mask").to(weights)
+            masks = receptive_fields if masked else masks
+        if natural is not None:
+            fields |= NaturalExperiment(
+                response=opened,
+                units=chosen,
+                weights=weights,
+                masks=masks,
+                stimuli=natural,
+                centre=origin,
+                share=share,
+            ).run()
     settings = {"amplitude": amplitude, "phases": phases, "share": share, "masked": masked, "seed": seed}
-    settings |= {"centred": centre is not None, "stimuli": 0 if shown is None else len(shown)}
+    settings |= {"centred": centre is not None, "stimuli": 0 if natural is None else len(natural)}
     return Selectivity(units=chosen, **fields, settings=settings)
+
+
+def _natural_stimuli(response: OpenResponse, stimuli: Any, *, required: bool) -> Tensor | None:
+    """Check the user's natural stimuli, which are required if there are no gratings to show."""
+    if stimuli is None and required:
+        raise AdvgeomError(
+            f"Stimuli of shape {tuple(response.shape)} are not images, so there are no gratings to show. "
+            "Shape them as (channels, height, width), or pass natural stimuli."
+        )
+    if stimuli is None:
+        return None
+    checked = response.as_stimuli(stimuli, "stimuli")
+    if not len(checked):
+        raise AdvgeomError("stimuli is empty. Pass some, or None for gratings alone.")
+    return checked

@@ -1,42 +1,89 @@
 """The result of studying a layer's neurons."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from advgeom.core.results import Result
+from advgeom.core.results import RowResult
 from advgeom.response import AttackPaths, Curvature, Selectivity
 from advgeom.response.results import finite_median
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+PICTURED = 24  # neurons that get a card in the report, and whose strongest inputs are stored for it
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Neurons(Result):
-    """Everything that the report shows, with one row per measured neuron."""
+class Neurons(RowResult):
+    """Everything that the report of `neurons` shows, with one row per measured neuron.
+
+    Attributes
+    ----------
+    model, layer, data
+        Their names.
+    width
+        How many neurons the layer has.
+    units
+        The neurons that were measured.
+    preferred
+        Their preferred stimuli, of length one. A neuron that never responded has zeros.
+    curvature
+        Every plane of every neuron.
+    selectivity
+        None if there is no data and the inputs are not images.
+    strongest
+        The four real inputs that most excite each of the first 24 neurons, as (neurons, 4, ...).
+    paths
+        Attacks on the first neurons, over the planes that they share with their most similar neurons.
+    classifier_paths
+        Attacks on the whole model, if it classifies the data.
+    classifier_moves
+        The names of the two classes that each of those attacks goes between.
+    notes
+        Sentences on every guess that was made, and on what could not be measured.
+    seconds
+        The time that each stage took.
+    """
 
     model: str
     layer: str
     data: str | None
-    width: int  # how many neurons the layer has
+    width: int
     units: Tensor
-    preferred: Tensor  # (neurons, *input shape), of length one; zeros for a neuron that never responded
-    curvature: Curvature  # every plane
-    selectivity: Selectivity | None  # None if the inputs are not images and there is no data
-    strongest: Tensor | None  # (first neurons, 4, *input shape): the inputs that excite each most
-    paths: AttackPaths  # attacks on the first neurons, over the planes to their nearest neighbours
-    classifier_paths: AttackPaths | None = None  # attacks on the whole model, if it classifies the data
-    classifier_moves: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # the classes that each goes between
+    preferred: Tensor
+    curvature: Curvature
+    selectivity: Selectivity | None
+    strongest: Tensor | None
+    paths: AttackPaths
+    classifier_paths: AttackPaths | None = None
+    classifier_moves: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str]
     seconds: dict[str, float]
 
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """Select some neurons with their planes and paths. `strongest` is None unless all of them had it."""
+        numbered = replace(self, units=torch.arange(len(self.units)), strongest=None)
+        rows = RowResult.__getitem__(numbered, index).units
+        units, pictured = self.units[rows], rows[:PICTURED]
+        strongest = None
+        if self.strongest is not None and (pictured < len(self.strongest)).all():
+            strongest = self.strongest[pictured]
+        return replace(
+            self,
+            units=units,
+            preferred=self.preferred[rows],
+            curvature=self.curvature[torch.isin(self.curvature.units, units)],
+            selectivity=None if self.selectivity is None else self.selectivity[rows],
+            strongest=strongest,
+            paths=self.paths[torch.isin(self.paths.planes.units, units)],
+        )
+
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the histograms of curvature and selectivity."""
         from advgeom.workflows.neurons.page import plot
 
         return plot(self, **options)
@@ -48,20 +95,23 @@ class Neurons(Result):
         return page(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """Curvatures are medians over the neuron's planes: all of them, then each kind."""
+        """Return the table behind `rows`. Curvatures are medians over a neuron's planes, then by kind."""
         planes = self.curvature
-        own = [(planes.units == unit).nonzero()[:, 0] for unit in self.units]
-        table: dict[str, Tensor | list[Any]] = {"unit": self.units, "planes": [len(rows) for rows in own]}
-        table["fitted"] = [int(planes.iso[rows].isfinite().sum()) for rows in own]
-        masks = {"": torch.tensor(True), **{f"_{kind}": mask for kind, mask in planes.kinds().items()}}
-        for name in ("iso", "attenuation"):
+        planes_by_neuron = [(planes.units == unit).nonzero()[:, 0] for unit in self.units]
+        table: dict[str, Tensor | list[Any]] = {
+            "unit": self.units,
+            "planes": [len(rows) for rows in planes_by_neuron],
+            "fitted": [int(planes.iso[rows].isfinite().sum()) for rows in planes_by_neuron],
+        }
+        masks = {"": torch.tensor(True)} | {f"_{kind}": mask for kind, mask in planes.kinds().items()}
+        for name, values in (("iso", planes.iso), ("attenuation", planes.attenuation)):
             for suffix, mask in masks.items():
-                values = getattr(planes, name).where(mask, torch.nan)
-                table[name + suffix] = [finite_median(values[rows]) for rows in own]
+                of_kind = values.where(mask, torch.nan)
+                table[name + suffix] = [finite_median(of_kind[rows]) for rows in planes_by_neuron]
         return table | (self.selectivity.measures() if self.selectivity else {})
 
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
+        """Return the content of summary.json."""
         return {
             "format": 1,
             "model": self.model,
@@ -69,9 +119,7 @@ class Neurons(Result):
             "data": self.data,
             "neurons": len(self.units),
             "curvature": self.curvature.summary(),
-            "planes": {
-                kind: self.curvature.select(m).summary() for kind, m in self.curvature.kinds().items()
-            },
+            "planes": {kind: self.curvature[mask].summary() for kind, mask in self.curvature.kinds().items()},
             "selectivity": self.selectivity.summary() if self.selectivity else None,
             "neuron_attack": self.paths.summary(),
             "classifier_attack": self.classifier_paths.summary() if self.classifier_paths else None,

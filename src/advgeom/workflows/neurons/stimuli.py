@@ -1,4 +1,4 @@
-"""What `neurons` studies: a layer, its weights if it has any on the input, and the stimuli for it."""
+"""The real inputs that `neurons` shows to a layer."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
@@ -17,104 +17,111 @@ from advgeom.core.validation import as_inputs, require_count
 from advgeom.data import Data, home, natural_patches
 from advgeom.data.published import PUBLISHED
 from advgeom.loading.data_matching import known_shape, read_for
-from advgeom.models.blocks import default_layers
-from advgeom.models.borrowing import Model, placement
-from advgeom.models.layers import list_layers
+from advgeom.models.borrowing import Model
 from advgeom.models.preprocessing import root
-from advgeom.networks.autoencoders import Autoencoder
-from advgeom.sparse import LCA, ConvLCA
 from advgeom.training.sparse_coding import PATCH_SIZE, SCENES
+from advgeom.workflows.neurons.options import DataOptions
 
-SAMPLES, SAMPLE_VALUES = 100_000, 1 << 25  # the default number of inputs is at most, and holds at most
+MOST_SAMPLES = 100_000  # inputs that are shown by default, as in the paper ...
+MOST_SAMPLE_VALUES = 1 << 25  # ... unless they would take more than 128 MB ...
+FEWEST_SAMPLES = 100  # ... though fewer than this would say nothing about selectivity
+EXAMPLES = 256  # inputs that are tried as starts of the search for preferred stimuli
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stimuli:
-    """Real inputs, if there are any, and a few that show the model's input shape in any case."""
+    """Real inputs, if there are any, and in any case a few examples of what the model takes.
 
-    like: Tensor
+    Attributes
+    ----------
+    examples
+        The first inputs, on the device that the data came on. Without data they are uniform noise.
+    name
+        What the report calls the data.
+    inputs
+        All the real inputs to show, on the CPU.
+    labelled
+        The data set that they were drawn from, if it has labels.
+    """
+
+    examples: Tensor
     name: str | None = None
-    x: Tensor | None = None
+    inputs: Tensor | None = None
     labelled: Data | None = None
 
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of one input."""
+        return self.examples.shape[1:]
 
-def find_stimuli(
-    model: Model,
-    data: Any,
-    shape: Sequence[int] | None,
-    patch_size: int | None,
-    samples: int | None,
-    seed: int,
-    label: str | None = None,
-) -> Stimuli:
-    """Test inputs before training inputs. Without `data`, a file from `train` names its own."""
-    record, shape = networks.describe(root(model)), shape or known_shape(model)
+    def test_input(self, index: int) -> Tensor:
+        """Return the input that the option `around` names."""
+        inputs = self.inputs if self.labelled is None else self.labelled.x_test
+        if inputs is None or index >= len(inputs):
+            have = "there is no data" if inputs is None else f"the inputs run from 0 to {len(inputs) - 1}"
+            raise AdvgeomError(f"around is {index}, but {have}. Name an input of --data.")
+        return inputs[index].reshape(self.shape).cpu()
+
+
+def find_stimuli(model: Model, options: DataOptions, seed: int) -> Stimuli:
+    """Read and draw the inputs for a borrowed model. Without data, a file from `train` names its own."""
+    shape = options.shape or known_shape(model)
     for side in shape or ():
         require_count("Each side of the shape", side)
-    at_hand = {"digits", *PUBLISHED, *([SCENES] if (home() / SCENES).is_dir() else [])}
-    if data is None and record.get("data") in at_hand:
-        data = record["data"]
-    if data is None:
+    source = _training_data(model) if options.source is None else options.source
+    if source is None:
         if shape is None:
             raise AdvgeomError("The shape of the model's input is not known. Give --data, or --shape.")
-        return Stimuli(torch.rand(3, *shape))
+        return Stimuli(examples=torch.rand(3, *shape))
 
-    def enough(features: int) -> int:
-        return samples or max(100, min(SAMPLES, SAMPLE_VALUES // features))
-
-    scenes, labelled = isinstance(data, str) and data == SCENES, None
-    if scenes or patch_size is not None:
-        if not isinstance(data, str | PathLike):
-            raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
-        size = patch_size if patch_size is not None else math.isqrt(math.prod(shape)) if shape else PATCH_SIZE
-        require_count("patch_size", size)
-        name, folder = Path(data).resolve().name, None if scenes else Path(data).expanduser()
-        x = natural_patches(folder, n=enough(size**2), size=size, held_out=True, seed=seed)
-    elif isinstance(data, Tensor | np.ndarray):
-        name, x = "an array", as_inputs(data, "data")
-        x = x[torch.randperm(len(x))[: enough(x.shape[1:].numel())].sort().values]
-        if not len(x):
-            raise AdvgeomError("data is empty. Pass some inputs.")
+    labelled = None
+    if options.patch_size is not None or (isinstance(source, str) and source == SCENES):
+        x = _cut_patches(source, shape, options, seed)
+        name = Path(source).resolve().name
+    elif isinstance(source, Tensor | np.ndarray):
+        x = _draw_from_array(source, options.samples)
+        name = "an array"
     else:
-        labelled = read_for(model, data, shape if shape and len(shape) == 3 else None, label)
-        name, test, train, n = (
-            labelled.name,
-            labelled.x_test,
-            labelled.x_train,
-            enough(math.prod(labelled.shape)),
-        )
-        drawn = torch.randperm(len(test))[:n], torch.randperm(len(train))[: max(0, n - len(test))]
-        x = torch.cat([test[drawn[0]], train[drawn[1]]])
+        labelled = read_for(model, source, shape if shape and len(shape) == 3 else None, options.label)
+        x = _draw_from_splits(labelled, options.samples)
+        name = labelled.name
     if shape is not None and math.prod(shape) == x.shape[1:].numel():
         x = x.reshape(len(x), *shape)
-    return Stimuli(x[:256], name, x, labelled)
+    return Stimuli(examples=x[:EXAMPLES], name=name, inputs=x.cpu(), labelled=labelled)
 
 
-def default_layer(model: Model, sample: Tensor) -> str:
-    """An LCA, an autoencoder's code, or else the layer in the middle."""
-    if isinstance(model, Autoencoder):
-        return "code"
-    if not isinstance(model, nn.Module) or not any(model.children()):
-        return "output"
-    leaves = list_layers(model, sample := sample.to(*placement(model, sample)))[1:]
-    coders = [leaf for leaf in leaves if isinstance(root(model).get_submodule(leaf.site[0]), LCA | ConvLCA)]
-    blocks = default_layers(model, sample)[1:]
-    return (coders or blocks[len(blocks) // 2 :])[0].name
+def _training_data(model: Model) -> str | None:
+    """Return the data set that a network from `train` has learnt from, if its name is enough to load it."""
+    name = networks.describe(root(model)).get("data")
+    downloaded = name == SCENES and (home() / SCENES).is_dir()
+    return name if downloaded or name == "digits" or name in PUBLISHED else None
 
 
-def first_layer(model: Model, name: str, sample: Tensor) -> nn.Linear | LCA | None:
-    """The module whose weights meet the untouched input, if no other weights lie before layer `name`."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        return None
-    sample = sample.to(*placement(model, sample))
-    (layer,) = list_layers(model, sample, [name])
-    order = list_layers(model, sample, [name, *(leaf.name for leaf in list_layers(model, sample))])
-    parts = [root(model).get_submodule(one.site[0]) for one in order[1 : order.index(layer) + 1]]
-    weighted = [part for part in parts if list(part.parameters(recurse=False))]
-    if len(weighted) != 1 or not isinstance(first := weighted[0], nn.Linear | LCA):
-        return None
-    seen: list[Tensor] = []
-    with first.register_forward_pre_hook(lambda module, args: seen.extend(x.clone() for x in args[:1])):
-        model(sample.clone())
-    direct = len(seen) == 1 and torch.equal(seen[0].flatten(), sample.flatten())
-    return first if direct and first.weight.shape == (*layer.shape, sample[0].numel()) else None
+def _sample_count(samples: int | None, features: int) -> int:
+    return samples or max(FEWEST_SAMPLES, min(MOST_SAMPLES, MOST_SAMPLE_VALUES // features))
+
+
+def _cut_patches(source: Any, shape: Sequence[int] | None, options: DataOptions, seed: int) -> Tensor:
+    """Cut whitened patches from photographs that training does not see."""
+    if not isinstance(source, str | PathLike):
+        raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
+    size = options.patch_size or (math.isqrt(math.prod(shape)) if shape else PATCH_SIZE)
+    folder = None if source == SCENES else Path(source).expanduser()
+    count = _sample_count(options.samples, size**2)
+    return natural_patches(folder, n=count, size=size, held_out=True, seed=seed)
+
+
+def _draw_from_array(array: Any, samples: int | None) -> Tensor:
+    x = as_inputs(array, "data")
+    if not len(x):
+        raise AdvgeomError("data is empty. Pass some inputs.")
+    rows = torch.randperm(len(x))[: _sample_count(samples, x.shape[1:].numel())]
+    return x[rows.sort().values]
+
+
+def _draw_from_splits(data: Data, samples: int | None) -> Tensor:
+    """Draw test inputs, and training inputs only if the test set has too few."""
+    count = _sample_count(samples, math.prod(data.shape))
+    test_rows = torch.randperm(len(data.x_test))[:count]
+    train_rows = torch.randperm(len(data.x_train))[: count - len(test_rows)]
+    return torch.cat([data.x_test[test_rows], data.x_train[train_rows]])
