@@ -1,13 +1,11 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import advgeom as ag
-from advgeom.attacks.result import Adversarial
-from advgeom.response import Reason, boundary_curvature, classifier_attack, neuron_attack, project_paths
+from advgeom.response import classifier_attack, neuron_attack, project_paths
 
 X, Y = torch.eye(2)[:, None]
 
@@ -52,30 +50,21 @@ def test_classifier_path_stops_at_the_confidence():
     assert path[0, -1].tolist() == pytest.approx([0.39, 0.61], abs=1e-5)  # the first with odds above 9
 
 
-def found_at(x, examples):
-    zeros = torch.zeros(len(x), dtype=torch.long)
-    rest = {"targets": None, "confidence": zeros + 0.5, "status": zeros, "queries": zeros, "norm": 2}
-    return Adversarial(inputs=x, examples=examples, labels=zeros, predicted=zeros + 1, **rest)
+@pytest.mark.parametrize("confidence", [0.3, 0.8, 1])
+def test_classifier_paths_follow_their_equation(confidence):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(12, 9), nn.Tanh(), nn.Linear(9, 4)).double()
+    model[3].weight.data *= 5
+    x, targets = torch.rand(8, 2, 2, 3).double(), torch.arange(8) % 4
+    found = classifier_attack(model, x, targets, step_size=0.05, steps=12, confidence=confidence)
+    for step in range(13):
+        torch.testing.assert_close(found[:, step], x)
+        probability = model(x.requires_grad_()).softmax(1)[range(8), targets]
+        (gradient,) = torch.autograd.grad(probability.log().sum(), x)
+        x = (x.detach() + 0.05 * gradient.sign() * (probability < confidence).view(8, 1, 1, 1)).clamp(0, 1)
 
 
-def test_a_cylinder_bends_only_in_the_adversarial_plane(tmp_path):
-    def model(s):  # class 1 is inside a cylinder of radius 10 around the origin of the first two features
-        return 100 - s[:, :2].square().sum(1, keepdim=True)
-
-    x, examples = torch.zeros(2, 3, 400, dtype=torch.float64)
-    x[:, :2], examples[:, 0] = torch.tensor([12.0, 1.5]), 10
-    found = boundary_curvature(model, found_at(x, x + 1.7 * (examples - x)), samples=2)
-    assert found.distance.tolist() == pytest.approx([2.5] * 2, rel=0.01)
-    assert found.curvature[:, 0].tolist() == pytest.approx([2.5 / 10] * 2, rel=0.02)
-    assert found.curvature[:, 1].abs().max() < 0.01 and found.summary()["more_curved"] == 1
-    assert ag.load(found.save(tmp_path / "b")).rows() == found.rows()
-
-
-def test_boundaries_that_are_flat_or_cannot_be_measured():
-    x = torch.rand(4, 5) + torch.eye(5)[0]
-    adv = found_at(x, x + 3 * torch.eye(5)[1])
-    assert boundary_curvature(nn.Identity(), adv).curvature.abs().max() < 1e-4
-    assert (boundary_curvature(lambda s: s.detach(), adv).status == Reason.NO_GRADIENT).all()
-    assert boundary_curvature(nn.Identity(), replace(adv, status=adv.status + 2)).summary()["examples"] == 0
-    with pytest.raises(ag.AdvgeomError, match="true class"):
-        boundary_curvature(nn.Identity(), replace(adv, labels=None))
+def test_a_classifier_without_a_gradient_gets_finite_differences():
+    x = torch.tensor([[0.8, 0.2]])
+    path = classifier_attack(lambda s: 10 * s.numpy(), x, [1], step_size=0.1, steps=9)
+    assert path[0, -1].tolist() == pytest.approx([0.3, 0.7], abs=1e-5)
+    assert classifier_attack(nn.Identity(), x[:0], torch.zeros(0).long(), steps=9).shape == (0, 10, 2)

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 import torch
 from prototypes import prototype_problem
+from simulated_device import simulated
 from torch import nn
 
 import advgeom as ag
 from advgeom import cli, report
+from advgeom.data import Data
+from advgeom.data.dataset import with_notes
+from advgeom.models.fingerprint import weights_hash
 
 SMALL = {"neurons": 2, "planes": 2}
 
@@ -115,6 +119,53 @@ def test_the_audit_finds_a_linear_boundary_flat():
     boundary = audit.boundaries["linf"]
     assert boundary.summary()["measured"] > 5 and boundary.curvature.nan_to_num().abs().max() < 0.01
     assert "How curved is the decision boundary" in report.page(audit) and boundary.plot().axes[0].has_data()
+
+
+def test_a_classifier_object_with_its_notes_weights_and_normalisation():
+    model, data = prototype_problem()
+    model.register_forward_hook(lambda module, args, output: {"scores": output, "negated": -output})
+    classifier = ag.Classifier(model, output="scores")
+    result = ag.neurons(classifier, with_notes(data, "A guess."), layer="head", mean=0.0, std=1.0, **SMALL)
+    assert len(result.classifier_moves) == 4 and result.notes == ["A guess."]
+    assert result.settings["weights"] == {"source": None, "sha256": weights_hash(model)}
+    assert result.settings["normalisation"] == {"mean": (0.0,), "std": (1.0,)}
+
+    one = result[1]
+    assert one.rows() == result.rows()[1:] and torch.equal(one.strongest, result.strongest[1:])
+    assert one.paths.planes.units.tolist() == one.units.tolist() == result.units[1:].tolist()
+
+
+def test_work_from_another_run_is_noted(tmp_path, monkeypatch):
+    monkeypatch.setattr(ag.Neurons, "page", lambda result: "a page")
+    monkeypatch.setenv("ADVGEOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ADVGEOM_CACHE_GB", "1")
+    model, x = nn.Linear(5, 3), torch.randn(30, 5)
+    assert not ag.neurons(model, x, out=tmp_path / "first", **SMALL).notes
+    (note,) = ag.neurons(model, x, out=tmp_path / "second", **SMALL).notes
+    assert "ADVGEOM_CACHE" in note
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("cuda", "head"), ("mps", "head"), ("mps", "output")])
+def test_data_that_is_on_the_device_already(kind, layer):
+    model, data = prototype_problem((1, 4, 4), per_class=5)
+    with simulated(kind):
+        model.to(kind)
+        splits = (part.to(kind) for part in (data.x_train, data.y_train, data.x_test, data.y_test))
+        subject = model if layer == "head" else lambda x: model(x)
+        result = ag.neurons(subject, Data.from_arrays(*splits), layer=layer, scale=1, around=0, **SMALL)
+        assert result.strongest.device.type == "cpu" and len(result.classifier_moves) == 4
+        assert result.summary()["curvature"]["median_iso"] == pytest.approx(0, abs=0.1)
+
+
+def test_a_model_that_checks_its_input_range_ends_in_a_message():
+    def check(module, args):
+        if args[0].min() < 0:
+            raise AssertionError("negative pixels")
+
+    model, data = prototype_problem()
+    model.register_forward_pre_hook(check)
+    with pytest.raises(ag.AdvgeomError, match=r"\(negative pixels\).*without that check"):
+        ag.neurons(model, data, layer="head", **SMALL)
 
 
 def test_a_function_may_compute_in_numpy():

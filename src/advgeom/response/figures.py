@@ -1,4 +1,8 @@
-"""Figures of curvature, selectivity, attack paths and decision boundaries."""
+"""Figures of curvature, selectivity, attack paths and decision boundaries.
+
+A `plot_` function makes a result's whole figure. A `_drawings` function lists panels, for such a figure or
+for a page. The other public functions each draw one panel on given axes.
+"""
 
 from collections.abc import Mapping
 
@@ -13,45 +17,55 @@ from advgeom.report import canvas
 from advgeom.report.canvas import BLUE, GREEN, INK, MUTED, RED, Drawing
 from advgeom.report.words import decimals
 from advgeom.response import AttackPaths, Boundary, Curvature, PrincipalCurvatures, Selectivity
-from advgeom.response.grid import EXTENT, axis
+from advgeom.response.grid import EXTENT, grid_coordinates
 
 SHADES = LinearSegmentedColormap.from_list("", ["#f7f8fa", "#a9cbe4", "#4d8fc4"])
 KINDS = {"given": ("Planes", RED), "comparison": ("Toward another neuron", RED), "random": ("Random", BLUE)}
-BINS, MOST_MAPS, MOST_CURVES = 30, 6, 12
+FEWEST_BINS = 15  # of a histogram; between these limits, their number grows with the root of the count
+MOST_BINS = 30
+MOST_MAPS = 6  # in one figure, which are two rows
+MOST_CURVES = 12  # in one panel, beyond which they hide each other
+GOLDEN_STEP = 0.618  # its multiples modulo one spread any number of dots evenly, in no visible order
+NO_LEGEND = "_"  # matplotlib leaves a line with this label out of the legend
 Series = Mapping[str, tuple[Tensor, str]]  # label -> values and colour
 
 
 @canvas.styled
 def plot_curvature(result: Curvature) -> Figure:
-    """The first few maps if there are any, and otherwise the two histograms."""
+    """Draw the first few maps if there are any, and otherwise the two histograms."""
     if result.maps is None or not len(result.maps):
         return canvas.sheet(curvature_drawings(result))
-    return canvas.sheet(
-        [(_map_title(result, i), contours, result, i) for i in range(len(result.maps))[:MOST_MAPS]]
-    )
+    planes = range(min(len(result.maps), MOST_MAPS))
+    return canvas.sheet([(_map_title(result, plane), contours, result, plane) for plane in planes])
 
 
 @canvas.styled
 def plot_selectivity(result: Selectivity) -> Figure:
+    """Draw the panels on gratings and on natural stimuli, as far as they were measured."""
     return canvas.sheet(grating_drawings(result) + natural_drawings(result))
 
 
 @canvas.styled
 def plot_paths(result: AttackPaths) -> Figure:
+    """Draw the first few paths over their maps."""
     return canvas.sheet(path_drawings(result)[:MOST_MAPS])
 
 
 @canvas.styled
 def plot_principal(result: PrincipalCurvatures) -> Figure:
+    """Draw the principal curvatures by rank."""
     return canvas.sheet([("Principal curvatures", spectrum, result)])
 
 
 @canvas.styled
 def plot_boundary(result: Boundary) -> Figure:
+    """Draw each example's curvature in its two planes."""
     return canvas.sheet([("Decision boundary", boundary, result)])
 
 
 def curvature_drawings(result: Curvature) -> list[Drawing]:
+    """List the histograms of iso-response curvature and of attenuation, by kind of plane."""
+
     def series(values: Tensor) -> Series:
         return {KINDS[kind][0]: (values[mask], KINDS[kind][1]) for kind, mask in result.kinds().items()}
 
@@ -62,28 +76,20 @@ def curvature_drawings(result: Curvature) -> list[Drawing]:
 
 
 def grating_drawings(result: Selectivity) -> list[Drawing]:
+    """List the tuning curve and the histograms of its sharpness, or nothing if no gratings were shown."""
     if result.tuning is None:
         return []
+    variance = {NO_LEGEND: (result.circular_variance, GREEN)}
+    bandwidth = {NO_LEGEND: (result.bandwidth, GREEN)}
     return [
         ("Tuning around the best orientation", tuning, result.tuning),
-        (
-            "Circular variance",
-            histogram,
-            {"_": (result.circular_variance, GREEN)},
-            "0 is sharp, 1 is flat",
-            (0, 1),
-        ),
-        (
-            "Bandwidth",
-            histogram,
-            {"_": (result.bandwidth, GREEN)},
-            "full width at half height, degrees",
-            (0, 180),
-        ),
+        ("Circular variance", histogram, variance, "0 is sharp, 1 is flat", (0, 1)),
+        ("Bandwidth", histogram, bandwidth, "full width at half height, degrees", (0, 180)),
     ]
 
 
 def natural_drawings(result: Selectivity) -> list[Drawing]:
+    """List the histograms that compare the neurons with linear ones, or nothing without natural stimuli."""
     if result.selected is None:
         return []
 
@@ -98,17 +104,19 @@ def natural_drawings(result: Selectivity) -> list[Drawing]:
 
 
 def path_drawings(result: AttackPaths) -> list[Drawing]:
+    """List one map for each path."""
     return [(_map_title(result.planes, i), path, result, i) for i in range(len(result.responses))]
 
 
 def histogram(
     axes: Axes, series: Series, label: str, limits: tuple[float, float] | None = None, of: str = "neurons"
 ) -> None:
-    """Outlines over shared bins. Values beyond the limits count in the end bins."""
+    """Draw each series as an outline over shared bins. Values beyond the limits count in the end bins."""
     found = {name: _finite(values) for name, (values, _) in series.items()}
     pooled = np.concatenate([[], *found.values()])
     limits = limits or ((pooled.min(), pooled.max()) if len(pooled) else (0, 1))
-    edges = np.histogram_bin_edges(pooled, int(np.clip(len(pooled) ** 0.5 * 1.5, 15, BINS)), limits)
+    bins = int(np.clip(1.5 * len(pooled) ** 0.5, FEWEST_BINS, MOST_BINS))
+    edges = np.histogram_bin_edges(pooled, bins, limits)
     for name, values in found.items():
         shares = np.histogram(values.clip(*limits), edges)[0] / max(1, len(values))
         x, y = edges.repeat(2), np.pad(shares.repeat(2), 1)
@@ -119,11 +127,11 @@ def histogram(
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if not len(pooled):
-        _say(axes, "nothing could be measured")
+        _write_in_middle(axes, "nothing could be measured")
 
 
 def signed(axes: Axes, series: Series, label: str) -> None:
-    """Curvatures beside the line of zero. A few wild fits must not squeeze the rest into one bin."""
+    """Draw a histogram of curvatures with a line at zero. Its limits ignore the outer 1% on each side."""
     pooled = np.concatenate([[0], *(_finite(values) for values, _ in series.values())])
     low, high = np.quantile(pooled, [0.01, 0.99])
     margin = max(0.01, 0.05 * (high - low))
@@ -132,18 +140,20 @@ def signed(axes: Axes, series: Series, label: str) -> None:
 
 
 def counts(axes: Axes, series: Series, label: str) -> None:
-    """A histogram of logarithms, labelled with the counts. Neurons that select nothing are left out."""
+    """Draw a histogram of counts on a logarithmic axis. Neurons that select nothing are left out."""
     logs = {name: (values.double().log10(), colour) for name, (values, colour) in series.items()}
     histogram(axes, logs, label)
     low, high = axes.get_xlim()
-    ticks = [m * 10**e for e in range(9) for m in ((1, 2, 5) if high - low < 3 else (1,))]
+    multiples = (1, 2, 5) if high - low < 3 else (1,)
+    ticks = [multiple * 10**exponent for exponent in range(9) for multiple in multiples]
     ticks = [tick for tick in ticks if low <= np.log10(tick) <= high]
     axes.set_xticks(np.log10(ticks), [f"{tick:,}" for tick in ticks])
 
 
 def tuning(axes: Axes, curves: Tensor) -> None:
-    """Each curve turned so that its peak is at zero and scaled to it: the median and the middle half."""
-    values, n = curves[curves.amax(1) > 0].double().numpy(), curves.shape[1]
+    """Draw the median and the middle half of the tuning curves, each centred on its peak and scaled to it."""
+    values = curves[curves.amax(1) > 0].double().numpy()
+    n = curves.shape[1]
     offsets = np.arange(-(n // 2), n // 2 + 1)
     if len(values):
         aligned = np.take_along_axis(values, (values.argmax(1)[:, None] + offsets) % n, 1)
@@ -151,47 +161,43 @@ def tuning(axes: Axes, curves: Tensor) -> None:
         axes.plot(offsets * 180 / n, middle, color=GREEN)
         axes.fill_between(offsets * 180 / n, low, high, color=GREEN, alpha=0.14, linewidth=0)
     else:
-        _say(axes, "no neuron responds")
+        _write_in_middle(axes, "no neuron responds")
     axes.set(xlabel="degrees from the best", xticks=range(-90, 91, 45))
     canvas.share_axis(axes, "of the peak response")
 
 
 def contours(axes: Axes, result: Curvature, plane: int) -> None:
-    """One response map in ten bands, with the fitted parabola."""
+    """Draw one plane's response map in ten bands, with the fitted parabola."""
     assert result.maps is not None
-    ticks, span = axis(result.maps.shape[1]), float(result.high[plane] - result.low[plane])
+    ticks = grid_coordinates(result.maps.shape[1])
+    span = float(result.high[plane] - result.low[plane])
     if span > 0:
         scaled = ((result.maps[plane] - result.low[plane]) / span).clamp(0, 1).numpy()
         axes.contourf(ticks, ticks, scaled, np.linspace(0, 1, 11), cmap=SHADES)
         axes.contour(ticks, ticks, scaled, np.linspace(0.1, 0.9, 9), colors="white", linewidths=0.6)
     else:
-        _say(axes, "no response")
+        _write_in_middle(axes, "no response")
     fitted = np.polyval(result.contour[plane].flip(0).numpy(), ticks)
     axes.plot(fitted, ticks, color=INK, linewidth=1.2, linestyle="--", label="Fit to the middle contour")
-    limits, marks = (-EXTENT, EXTENT), (-2, 0, 2)
+    limits = (-EXTENT, EXTENT)
+    marks = (-EXTENT, 0, EXTENT)
     axes.set(xlim=limits, ylim=limits, xticks=marks, yticks=marks, aspect=1)
     axes.set(xlabel="preferred stimulus", ylabel="second direction")
     axes.grid(False)
 
 
 def path(axes: Axes, result: AttackPaths, plane: int) -> None:
-    """A path over its plane's contours and the directions of the plane's gradient."""
+    """Draw a path over its plane's contours, with arrows along the gradient within the plane."""
     assert result.planes.maps is not None
     contours(axes, result.planes, plane)
-    values = result.planes.maps[plane].double().numpy()
-    every = slice(len(values) // 20, None, max(1, len(values) // 10))
-    up, right = (slope[every, every] for slope in np.gradient(values))
-    x, y = np.meshgrid(*[axis(len(values))[every]] * 2)
-    length = np.hypot(up, right)
-    if (shown := length > 0.02 * length.max()).any():
-        arrows = x[shown], y[shown], right[shown] / length[shown], up[shown] / length[shown]
-        axes.quiver(*arrows, color=INK, alpha=0.4, scale=20, width=0.005, headwidth=4, pivot="middle")
-    walk = result.coordinates[plane].double().numpy()
-    axes.plot(*walk.T, color=RED, linewidth=2.2, label="Attack, from the dot on", solid_capstyle="round")
-    axes.scatter(walk[0, 0], walk[0, 1], s=26, color=RED, edgecolor="white", linewidth=0.8, zorder=3)
+    _gradient_arrows(axes, result.planes.maps[plane].double().numpy())
+    iterates = result.coordinates[plane].double().numpy()
+    axes.plot(*iterates.T, color=RED, linewidth=2.2, label="Attack, from the dot on", solid_capstyle="round")
+    axes.scatter(iterates[0, 0], iterates[0, 1], s=26, color=RED, edgecolor="white", linewidth=0.8, zorder=3)
 
 
 def spectrum(axes: Axes, result: PrincipalCurvatures) -> None:
+    """Draw the principal curvatures at the first few stimuli, from the largest down."""
     for values in result.curvatures[:MOST_CURVES].double().numpy():
         axes.plot(range(1, len(values) + 1), values, color=BLUE, alpha=0.7, marker="." * (len(values) < 30))
     axes.axhline(0, color=INK, linewidth=0.8, linestyle="--")
@@ -200,16 +206,16 @@ def spectrum(axes: Axes, result: PrincipalCurvatures) -> None:
 
 
 def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
-    """Every example's curvature in its two planes, with the medians. Any beyond `reach` sit at its edge."""
+    """Draw each example's two curvatures, and the medians. Dots beyond `reach` sit at its edge."""
     reach = reach or boundary_reach([result])
     for column, colour in enumerate((RED, BLUE)):
         values = _finite(result.curvature[:, column])
-        heights = -column + 0.5 * (np.arange(len(values)) * 0.618 % 1 - 0.5)  # spread evenly, in no order
+        heights = -column + 0.5 * (np.arange(len(values)) * GOLDEN_STEP % 1 - 0.5)
         axes.scatter(values.clip(-reach, reach), heights, s=13, color=colour, alpha=0.65, linewidth=0)
         if len(values):
             axes.vlines(np.median(values), -column - 0.36, -column + 0.36, color=INK, linewidth=1.8)
     if not result.curvature.isfinite().any():
-        _say(axes, "nothing could be measured")
+        _write_in_middle(axes, "nothing could be measured")
     axes.axvline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)
     axes.set(xlim=(-1.06 * reach, 1.06 * reach), ylim=(-1.6, 0.6), xlabel="curvature times distance")
     axes.set_yticks([0, -1], ["attack", "random"], rotation=90, va="center")
@@ -217,21 +223,33 @@ def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
 
 
 def boundary_reach(results: list[Boundary]) -> float:
-    """One axis limit for several attacks."""
+    """Return one axis limit for several attacks, which holds 98% of their curvatures."""
     sizes = np.concatenate([[0], *(abs(_finite(result.curvature)) for result in results)])
     return max(0.1, float(np.quantile(sizes, 0.98)))
 
 
+def _gradient_arrows(axes: Axes, values: np.ndarray) -> None:
+    """Draw about ten by ten arrows of equal length up a map's slope, except where it is nearly flat."""
+    sparse = slice(len(values) // 20, None, max(1, len(values) // 10))
+    up, right = (slope[sparse, sparse] for slope in np.gradient(values))
+    ticks = grid_coordinates(len(values))[sparse]
+    x, y = np.meshgrid(ticks, ticks)
+    length = np.hypot(up, right)
+    shown = length > 0.02 * length.max()
+    if shown.any():
+        arrows = x[shown], y[shown], right[shown] / length[shown], up[shown] / length[shown]
+        axes.quiver(*arrows, color=INK, alpha=0.4, scale=20, width=0.005, headwidth=4, pivot="middle")
+
+
 def _map_title(result: Curvature, plane: int) -> str:
     iso = float(result.iso[plane])
-    return f"Neuron {int(result.units[plane])} · " + (
-        f"curvature {decimals(iso)}" if np.isfinite(iso) else "no fit"
-    )
+    fit = f"curvature {decimals(iso)}" if np.isfinite(iso) else "no fit"
+    return f"Neuron {int(result.units[plane])} · {fit}"
 
 
 def _finite(values: Tensor) -> np.ndarray:
     return values[values.isfinite()].double().numpy()
 
 
-def _say(axes: Axes, text: str) -> None:
+def _write_in_middle(axes: Axes, text: str) -> None:
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color=MUTED)

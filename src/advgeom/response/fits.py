@@ -9,12 +9,20 @@ from numpy import ndarray
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count, require_positive
-from advgeom.response.grid import Grids, Measure, axis
+from advgeom.response.grid import Grids, Measure, grid_coordinates
 from advgeom.response.results import Reason
 
-MAX_POINTS = 1024
+LEAST_POINTS = 6  # along a grid's side, so that each half of a contour has enough vertices for a parabola
+MAX_POINTS = 1024  # along a grid's side, at which one plane fills a chunk
 CHUNK_POINTS = 1 << 20  # grid points in memory at once
-SHARED_PLANES = 128  # workers get eight chunks to share, unless those would be smaller than this
+SHARED_CHUNKS = 8  # a job is divided into about this many chunks, for workers to share and runs to resume ...
+SHARED_PLANES = 128  # ... but none of fewer planes than this, which would not fill the model's batches
+CHUNK_MULTIPLE = 16  # planes; torch draws normal numbers 16 at a time, so such chunks all get the same noise
+ROUNDING_UNITS = 8  # a response that varies by no more machine epsilons than this is constant
+NEAR_CENTRE = (
+    1.5  # grid cells, just over a diagonal: a contour that comes this near passes through the centre
+)
+LEAST_SPAN = 2  # grid cells along y that a contour must cover to show a bend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,96 +38,109 @@ class Fitting:
 
     def __post_init__(self) -> None:
         require_positive("scale", self.scale)
-        require_count("points", self.points, 6)
+        require_count("points", self.points, LEAST_POINTS)
         if self.points > MAX_POINTS or self.points % 2:
             raise AdvgeomError(f"points is {self.points}, but must be even and at most {MAX_POINTS}.")
-        if self.level != "centre" and not (
-            isinstance(self.level, float | np.floating) and 0 < self.level < 1
-        ):
+        is_share = isinstance(self.level, float | np.floating) and 0 < self.level < 1
+        if not is_share and self.level != "centre":
             raise AdvgeomError(f'level is {self.level!r}, but must lie between 0 and 1, or be "centre".')
 
     def chunks(self, planes: int, most: int) -> list[slice]:
-        """Slices of at most `most` planes. There is always one, so that no planes give empty results."""
-        shared = max(SHARED_PLANES, 16 * math.ceil(planes / 128))
+        """Divide planes into chunks of at most `most`. Even no planes make one, which gives empty fields."""
+        shared = max(SHARED_PLANES, CHUNK_MULTIPLE * math.ceil(planes / (SHARED_CHUNKS * CHUNK_MULTIPLE)))
         size = max(1, min(most, CHUNK_POINTS // self.points**2, shared))
         return [slice(start, start + size) for start in range(0, max(planes, 1), size)]
 
-    def run(self, measure: Measure, usable: ndarray, precision: float) -> dict[str, ndarray]:
-        """The per-plane fields of a `Curvature`. Planes that are not `usable` have parallel axes."""
-        grids, middle = Grids(measure, usable, self.points), self.points // 2
-        at_centre = np.full(len(usable), np.nan)
-        if isinstance(self.level, str):
-            planes, zeros = np.flatnonzero(usable), np.zeros(usable.sum())
-            at_centre[planes] = measure(planes, zeros, zeros)
-            grids.evaluations += usable
-            grids.usable &= np.isfinite(at_centre)
-            grids.visit_lattice(np.array([middle - 1, middle]), np.array([middle - 1, middle]))
+    def run(self, measure: Measure, spanning: ndarray, precision: float) -> dict[str, ndarray]:
+        """Measure and fit some planes, and return the per-plane fields of a `Curvature`.
 
-        def level() -> ndarray:
-            if isinstance(self.level, str):
-                return at_centre
-            with np.errstate(invalid="ignore"):
-                return grids.low + self.level * (grids.high - grids.low)
-
-        if self.maps:
-            grids.fill()
-        else:
-            grids.survey(middle * self.mirror)
-            grids.follow(level, middle * self.mirror)
-
-        low, high, levels = (
-            np.where(grids.usable, part, np.nan) for part in (grids.low, grids.high, level())
-        )
-        flat = high - low <= 8 * precision * np.maximum(abs(low), abs(high))
+        `spanning` marks the planes whose two axes are not parallel, and `precision` is the machine epsilon
+        of the responses.
+        """
+        grids, level = self._sample(measure, spanning)
+        low, high, level = (np.where(grids.usable, part, np.nan) for part in (grids.low, grids.high, level))
+        constant = high - low <= ROUNDING_UNITS * precision * np.maximum(abs(low), abs(high))
         status = np.select(
-            [~usable, ~grids.usable, flat], [Reason.PARALLEL, Reason.NOT_FINITE, Reason.SILENT]
+            [~spanning, ~grids.usable, constant], [Reason.PARALLEL, Reason.NOT_FINITE, Reason.SILENT]
         )
-        iso, attenuation = np.full((2, len(usable), 4), np.nan)
-        good = np.flatnonzero(status == Reason.MEASURED)
-        slices = (grids.values[good, :, -1] - low[good, None]) / (high - low)[good, None]
-        attenuation[good] = parabola(axis(self.points), slices.T).T
-        for plane in good:
-            line = self._contour(grids.values[plane], levels[plane])
-            if isinstance(line, Reason):
-                status[plane] = line
+        contour_fits, column_fits = np.full((2, len(spanning), 4), np.nan)
+        varying = np.flatnonzero(status == Reason.MEASURED)
+        last_columns = (grids.values[varying, :, -1] - low[varying, None]) / (high - low)[varying, None]
+        column_fits[varying] = fit_parabolas(grid_coordinates(self.points), last_columns.T).T
+        for plane in varying:
+            contour = self._contour(grids.values[plane], level[plane])
+            if isinstance(contour, Reason):
+                status[plane] = contour
             else:
-                iso[plane] = parabola(line[:, 1], line[:, 0])
-        maps = np.where(grids.usable[:, None, None], grids.values, np.nan) if self.maps else None
-        return {
-            "contour": iso[:, :3],
-            "iso_error": iso[:, 3],
-            "attenuation": -attenuation[:, 2],
-            "attenuation_error": attenuation[:, 3],
+                contour_fits[plane] = fit_parabolas(contour[:, 1], contour[:, 0])
+        fields = {
+            "contour": contour_fits[:, :3],
+            "iso_error": contour_fits[:, 3],
+            "attenuation": -column_fits[:, 2],
+            "attenuation_error": column_fits[:, 3],
             "low": low,
             "high": high,
-            "level": levels,
+            "level": level,
             "status": status.astype(np.uint8),
             "evaluations": grids.evaluations,
-            **({} if maps is None else {"maps": maps.astype(np.float32)}),
         }
+        if self.maps:
+            fields["maps"] = np.where(grids.usable[:, None, None], grids.values, np.nan).astype(np.float32)
+        return fields
+
+    def _sample(self, measure: Measure, spanning: ndarray) -> tuple[Grids, ndarray]:
+        """Measure the grid points that the fits need, and return them with each plane's contour level."""
+        grids = Grids(measure, spanning, self.points)
+        at_centre = grids.measure_centres() if self.level == "centre" else None
+
+        def levels() -> ndarray:
+            if at_centre is not None:
+                return at_centre
+            with np.errstate(invalid="ignore"):  # the range of an unusable plane is infinite
+                return grids.low + float(self.level) * (grids.high - grids.low)
+
+        if self.maps:
+            grids.measure_all()
+        else:
+            first_row = self.points // 2 if self.mirror else 0
+            grids.find_extremes(first_row)
+            grids.follow_contours(levels, first_row)
+        return grids, levels()
 
     def _contour(self, values: ndarray, level: float) -> ndarray | Reason:
-        """The (x, y) vertices of the marching-squares contour, or why there is none to fit."""
-        ticks, upper = axis(self.points), values[self.points // 2 :]
-        values = np.concatenate([upper[::-1], upper]) if self.mirror else values
+        """Return the (x, y) vertices of one plane's marching-squares contour, or why there is none to fit."""
+        ticks = grid_coordinates(self.points)
+        cell = ticks[1] - ticks[0]
+        upper_half = values[self.points // 2 :]
+        if self.mirror:
+            values = np.concatenate([upper_half[::-1], upper_half])
         tracer = contour_generator(ticks, ticks, values, corner_mask=False, line_type=LineType.Separate)
-        lines = [np.asarray(line) for line in tracer.lines(level)]
+        pieces = [np.asarray(piece) for piece in tracer.lines(level)]
         if self.level == "centre":
-            near = [(np.hypot(*line.T).min(), i) for i, line in enumerate(lines)]
-            distance, nearest = min(near, default=(math.inf, 0))
-            lines = [lines[nearest]] if distance <= 1.5 * (ticks[1] - ticks[0]) else []
-        elif self.outermost and len(lines) > 1 and upper[0, -1] > level:
-            lines = [max(lines, key=lambda line: line[1:, 0][np.diff(line[:, 1] > 0)].max(initial=-math.inf))]
-        if len(lines) != 1:
-            return Reason.SPLIT if lines else Reason.NO_CONTOUR
-        (line,) = lines
-        if np.diff(line[:, 1] > 0).sum() != 1 or np.ptp(line[:, 1]) < 2 * (ticks[1] - ticks[0]):
+            near = [piece for piece in pieces if _distance_to_centre(piece) <= NEAR_CENTRE * cell]
+            pieces = sorted(near, key=_distance_to_centre)[:1]
+        elif self.outermost and len(pieces) > 1 and upper_half[0, -1] > level:
+            pieces = [max(pieces, key=lambda piece: _axis_crossings(piece).max(initial=-math.inf))]
+        if len(pieces) != 1:
+            return Reason.SPLIT if pieces else Reason.NO_CONTOUR
+        (contour,) = pieces
+        if len(_axis_crossings(contour)) != 1 or np.ptp(contour[:, 1]) < LEAST_SPAN * cell:
             return Reason.NOT_ACROSS
-        return line
+        return contour
 
 
-def parabola(t: ndarray, values: ndarray) -> ndarray:
-    """Least squares c0, c1, c2 of c0 + c1 t + c2 t^2, then the RMS residual, for each column of `values`."""
+def fit_parabolas(t: ndarray, values: ndarray) -> ndarray:
+    """Fit c0 + c1 t + c2 t^2 to each column of `values`, and return c0, c1, c2 and the RMS residual."""
     powers = np.vander(t, 3, increasing=True)
-    fit = np.linalg.solve(powers.T @ powers, powers.T @ values)
-    return np.concatenate([fit, np.sqrt(np.mean((powers @ fit - values) ** 2, axis=0, keepdims=True))])
+    coefficients = np.linalg.solve(powers.T @ powers, powers.T @ values)
+    residuals = powers @ coefficients - values
+    return np.concatenate([coefficients, np.sqrt(np.mean(residuals**2, axis=0, keepdims=True))])
+
+
+def _distance_to_centre(vertices: ndarray) -> float:
+    return np.hypot(*vertices.T).min()
+
+
+def _axis_crossings(vertices: ndarray) -> ndarray:
+    """Return the x at each place where a piece of contour crosses the first axis."""
+    return vertices[1:, 0][np.diff(vertices[:, 1] > 0)]

@@ -9,7 +9,6 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import excerpt
 from advgeom.data import Data
-from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.response import AttackPaths, classifier_attack, curvature, neuron_attack, project_paths
 from advgeom.response.open_response import OpenResponse
@@ -59,7 +58,6 @@ def attack_neurons(
 
 
 def attack_classifier(
-    model: Model,
     response: OpenResponse,
     subject: Subject,
     preferences: Preferences,
@@ -76,7 +74,7 @@ def attack_classifier(
         return None
     with ExitStack() as stack:
         try:
-            opening = open_classifier(model, data.x_test[:4], batch_size=batch_size, seed=seed)
+            opening = open_classifier(subject.model, data.x_test[:4], batch_size=batch_size, seed=seed)
             classifier = stack.enter_context(opening)
         except AdvgeomError:  # its output holds no class scores
             return None

@@ -10,8 +10,9 @@ from advgeom.core.validation import require_count
 from advgeom.loading.models import LoadedModel, Statistic, load_with_notes
 from advgeom.models import devices
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import Classifier, unwrapped
+from advgeom.models.classifier import unwrapped
 from advgeom.models.fingerprint import weights_hash
+from advgeom.models.preprocessing import preparation
 from advgeom.response import Curvature, Selectivity, population_curvature, selectivity
 from advgeom.response.gratings import image_shape
 from advgeom.response.open_response import OpenResponse, open_response
@@ -126,9 +127,8 @@ def neurons(
     stage = Stages()
 
     with stage("Loading"):
-        loaded = load_with_notes(unwrapped(model), weights=weights, mean=mean, std=std)  # type: ignore[arg-type]
+        loaded = load_with_notes(model, weights=weights, mean=mean, std=std)
         subject = choose_subject(loaded.model, which_data, which_neurons, device, batch_size, seed)
-        classifier = model.with_model(subject.model) if isinstance(model, Classifier) else subject.model
         test_input = None if around is None else subject.stimuli.test_input(around)
 
     with open_response(subject.response, subject.stimuli.examples, "data", batch_size, seed) as (response, _):
@@ -141,7 +141,7 @@ def neurons(
             selective = _measure_selectivity(response, subject, preferences, seed)
         with stage("Attacking"):
             paths = attack_neurons(response, subject.units, preferences, centre, seed)
-            whole = attack_classifier(classifier, response, subject, preferences, batch_size, seed)
+            whole = attack_classifier(response, subject, preferences, batch_size, seed)
 
     result = Neurons(
         model=name or loaded.name,
@@ -244,13 +244,16 @@ def _settings(
         centre = "a blank input of the data's mean colour"
     else:
         centre = "the origin"
+    model = unwrapped(loaded.model)
+    prepared = preparation(model)
     return {
         "preferred": "optimised" if subject.input_weights is None else "weights",
         "centre": centre,
         "position": neurons.position,
         "seed": seed,
-        "weights": loaded.weights,
-        "weights_hash": weights_hash(loaded.model),
-        "mean": loaded.mean,
-        "std": loaded.std,
+        "weights": {
+            "source": loaded.weights,
+            "sha256": weights_hash(prepared.network if prepared else model),
+        },
+        "normalisation": None if loaded.mean is None else {"mean": loaded.mean, "std": loaded.std},
     }

@@ -18,6 +18,7 @@ from advgeom.data import Data, home, natural_patches
 from advgeom.data.published import PUBLISHED
 from advgeom.loading.data_matching import known_shape, read_for
 from advgeom.models.borrowing import Model
+from advgeom.models.classifier import unwrapped
 from advgeom.models.preprocessing import root
 from advgeom.training.sparse_coding import PATCH_SIZE, SCENES
 from advgeom.workflows.neurons.options import DataOptions
@@ -68,7 +69,7 @@ def find_stimuli(model: Model, options: DataOptions, seed: int) -> Stimuli:
     shape = options.shape or known_shape(model)
     for side in shape or ():
         require_count("Each side of the shape", side)
-    source = _training_data(model) if options.source is None else options.source
+    source = _training_data(unwrapped(model)) if options.source is None else options.source
     if source is None:
         if shape is None:
             raise AdvgeomError("The shape of the model's input is not known. Give --data, or --shape.")

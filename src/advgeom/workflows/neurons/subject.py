@@ -1,5 +1,6 @@
 """What `neurons` studies: a layer of a model, some of its neurons, and the stimuli for them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from advgeom.core.validation import as_tensor
 from advgeom.models import devices
 from advgeom.models.blocks import default_layers
 from advgeom.models.borrowing import Model, borrowed, placement
+from advgeom.models.classifier import unwrapped
 from advgeom.models.layers import list_layers
 from advgeom.models.preprocessing import root
 from advgeom.networks.autoencoders import Autoencoder
@@ -27,7 +29,7 @@ class Subject:
     Attributes
     ----------
     model
-        The user's model, or its copy on the chosen device.
+        The user's module, function or `Classifier`, or its copy on the chosen device.
     layer
         The layer's name.
     response
@@ -57,32 +59,33 @@ def choose_subject(
     seed: int,
 ) -> Subject:
     """Read the data, place the model on its device, and settle the layer and the neurons."""
-    with borrowed(model, seed):
+    with borrowed(unwrapped(model), seed):
         stimuli = find_stimuli(model, data, seed)
         model = devices.placed(model, device, stimuli.examples)
         # Looking for layers runs the model, so first let a misfit of model and data end in a clear message.
         whole = at_layer(model, "output" if neurons.layer is None else neurons.layer)
         with open_response(whole, stimuli.examples, "data", batch_size, seed):
+            network = unwrapped(model)
             sample = stimuli.examples[:3]
-            sample = sample.to(*placement(model, sample))
-            layer = _default_layer(model, sample) if neurons.layer is None else neurons.layer
-            input_weights = _input_weights(model, layer, sample)
+            sample = sample.to(*placement(network, sample))
+            layer = _default_layer(network, sample) if neurons.layer is None else neurons.layer
+            input_weights = _input_weights(network, layer, sample)
         response = at_layer(model, layer, position=neurons.position)
         with open_response(response, stimuli.examples, "data", batch_size, seed) as (opened, _):
-            width = opened.neurons
-        drawn = torch.randperm(width)[: neurons.count].sort().values
+            listed = None if neurons.units is None else _listed_units(opened, neurons.units)
+        drawn = torch.randperm(opened.neurons)[: neurons.count].sort().values
     return Subject(
         model=model,
         layer=layer,
         response=response,
-        units=drawn if neurons.units is None else _listed_units(opened, neurons),
+        units=drawn if listed is None else listed,
         input_weights=input_weights,
         stimuli=stimuli,
     )
 
 
-def _listed_units(response: OpenResponse, neurons: NeuronOptions) -> Tensor:
-    indices = as_tensor(neurons.units, "units").flatten()
+def _listed_units(response: OpenResponse, units: Sequence[int]) -> Tensor:
+    indices = as_tensor(units, "units").flatten()
     if not len(indices) or len(indices.unique()) < len(indices):
         raise AdvgeomError("units is empty or repeats a neuron. List each neuron's index once.")
     return response.as_units(indices, len(indices))
