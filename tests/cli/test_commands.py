@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 import advgeom
 from advgeom.cli import main
+from advgeom.models.fingerprint import weights_hash
 
 LAYER = "[bold]:smile:\x1b[2J"
 
@@ -50,6 +52,8 @@ def test_audit_takes_a_new_folder_and_prints_what_it_wrote(run, tmp_path):
     code, out, err = run("audit", "m.py:net", "--data", "my data.npz", "--device", "cpu", *options.split())
     summary = json.loads((tmp_path / "advgeom-audit-2/summary.json").read_text())
     assert (code, err, summary["budget"]["size"]) == (0, "", 8 / 255)
+    assert summary["settings"]["effort"] == 1 and "w.safetensors" in summary["settings"]["weights"]["source"]
+    assert summary["settings"]["weights"]["sha256"] == weights_hash(prototype_problem(layer=LAYER)[0])
     assert f"{summary['attacks']['linf']['median_distance']:.3g}" in out and "advgeom-audit-2" in out
 
 
@@ -71,7 +75,7 @@ def test_names_stay_text(run):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("audit m.py:net --data digits", "fails on inputs of shape"),
+        ("audit m.py:net --data digits", "inputs of shape (2, 1, 28, 28)"),
         ("audit m.py:net --data nowhere", "no file, folder or known name"),
         ("audit nothing --data digits", "There is no file nothing"),
         ("train lenet --data digits --out x", "no network 'lenet'"),
@@ -152,3 +156,28 @@ def test_a_model_that_hides_its_gradients_fails_any_threshold(run, tmp_path):
 def test_a_bad_config_file_is_a_usage_error(run, tmp_path, content):
     (tmp_path / "c.toml").write_text(content)
     assert run("audit", "m.py:net", "--data", "digits", "--config", "c.toml")[0] == 2
+
+
+def test_the_gate_is_judged_in_a_legacy_code_page(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    options = (
+        "--weights w.safetensors --samples 4 --attacks pgd --rubbish 0 --references 0 --fail-under linf=0.9"
+    )
+    code, _, err = run("audit", "m.py:net", "--data", "my data.npz", *options.split())
+    assert code == 3 and "failed: linf is 0." in err
+    assert rb"Minimal L\u221e" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("command", "own"), [("audit a --surrogate b", {"surrogate": "b"}), ("compare a b", {})]
+)
+def test_the_options_of_a_classifier_reach_the_workflow(run, monkeypatch, command, own):
+    given = {}
+
+    def workflow(*arguments, **keywords):
+        given.update(keywords)
+        raise advgeom.AdvgeomError("Seen.")
+
+    monkeypatch.setattr(advgeom, command.split()[0], workflow)
+    run(*f"{command} --data d --eot-samples 5 --dropout --mean 0.5 --output 1".split())
+    assert given.items() >= ({"eot_samples": 5, "dropout": True, "mean": [0.5], "output": 1} | own).items()

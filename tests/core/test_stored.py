@@ -27,3 +27,12 @@ def test_a_stored_network_still_runs():
     network = ag.networks.load(STORED / "network-1.safetensors")
     atom = network.lca.weight[:1].view(1, 1, 4, 4)
     torch.testing.assert_close(network(atom), 0.9 * torch.eye(8)[:1], atol=1e-4, rtol=0)
+
+
+def test_stored_runs_still_answer_their_gates():
+    audit = ag.load(STORED / "audit-1.safetensors")
+    assert audit.summary()["test_accuracy"] == audit.accuracy
+    assert audit.shortfalls(accuracy=0, l2=0) == [] and len(audit.shortfalls(accuracy=1.1, l2=100)) == 2
+    comparison = ag.load(STORED / "comparison-1.safetensors")
+    assert not any("accuracy" in reason for reason in comparison.shortfalls())
+    assert comparison[0]["index"] == comparison.indices[0]

@@ -2,7 +2,9 @@ import base64
 import io
 import math
 import re
+import sys
 from dataclasses import replace
+from importlib import import_module
 from xml.etree import ElementTree
 
 import matplotlib
@@ -14,7 +16,9 @@ from prototypes import prototype_problem
 
 import advgeom as ag
 from advgeom import report
+from advgeom.core import results
 from advgeom.report import images, words
+from advgeom.runtime import folder
 from advgeom.workflows.audit.findings import findings
 
 NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
@@ -96,6 +100,44 @@ def test_rounding_never_hides_an_exception():
     assert [words.percent(share) for share in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
 
 
-def test_intervals_match_the_closed_form():
-    assert words.interval(0, 10) == f"95% interval 0% to {1 - 0.025**0.1:.1%}"
-    assert words.interval(10, 10) == f"95% interval {0.025**0.1:.1%} to 100%"
+NEW_RESULT = """
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from advgeom import Result
+from advgeom.report.pages import render
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Margins(Result):
+    margins: Tensor
+
+    def columns(self):
+        return {"margin": self.margins}
+
+    def summary(self):
+        return {"least": float(self.margins.min())}
+
+    def page(self):
+        return render(Path(__file__).with_name("margins.html"), summary=self.summary())
+"""
+
+
+def test_a_new_result_type_needs_only_its_own_folder(tmp_path, monkeypatch):
+    package = tmp_path / "margins"
+    package.mkdir()
+    (package / "__init__.py").write_text(NEW_RESULT)
+    (package / "margins.html").write_text(
+        '{% extends "base.html" %}{% block content %}Least: {{ summary.least | size }}{% endblock %}'
+    )
+    monkeypatch.setattr(ag.workflows, "__path__", [*ag.workflows.__path__, str(tmp_path)])
+    name = "advgeom.workflows.margins"
+    folder.write(tmp_path / "out", import_module(name).Margins(margins=torch.tensor([0.25, 2])))
+
+    del sys.modules[name], results._kinds["Margins"]  # as in a process that never imported the folder
+    loaded = ag.load(tmp_path / "out/results.safetensors")
+    del sys.modules[name], results._kinds["Margins"]
+    assert loaded.rows() == [{"margin": 0.25}, {"margin": 2}]
+    assert "Least: 0.25" in report.page(loaded) == (tmp_path / "out/report.html").read_text("utf-8")

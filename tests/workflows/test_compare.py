@@ -1,5 +1,5 @@
 import json
-import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,15 +9,21 @@ from toys import Then
 
 import advgeom as ag
 from advgeom.cli import main
-from advgeom.workflows.compare.result import _bootstrap
+from advgeom.workflows.evaluation.accuracy import Accuracy
 
 QUICK = {"samples": 30, "effort": 0.3, "references": 0}
 
 
-def test_a_rescaled_copy_is_no_different():
+@pytest.fixture(scope="module")
+def rescaled():
     model, data = prototype_problem()
-    result = ag.compare([model, Then(model, lambda z: z / 5)], data, **QUICK)
+    return ag.compare([model, Then(model, lambda z: z / 5)], data, **QUICK)
+
+
+def test_a_rescaled_copy_is_no_different(rescaled):
+    result = rescaled
     assert result.summary()["verdicts"] == {"Then": "no measurable difference"}
+    assert result.shortfalls() == []
     first, second = result.calibrations.values()
     assert second.temperature == pytest.approx(first.temperature / 5, rel=1e-3)
     assert result.differences["Then"]["confident"].value == pytest.approx(1, abs=0.01)
@@ -53,13 +59,6 @@ def test_hiding_the_gradient_wins_nothing():
     assert result.differences["hidden"]["l2"].value == pytest.approx(1, abs=0.01)
 
 
-def test_the_interval_agrees_with_the_normal_one():
-    values = torch.randn(400, dtype=torch.float64)
-    _, low, high = _bootstrap(values, 0.95)
-    assert high - low == pytest.approx(2 * 1.96 * float(values.std()) / 20, rel=0.06)
-    assert _bootstrap(values[:3], 0.95)[1:] == (-math.inf, math.inf)
-
-
 def test_models_that_cannot_be_compared_are_refused():
     model, data = prototype_problem()
     for models, message in [
@@ -67,6 +66,7 @@ def test_models_that_cannot_be_compared_are_refused():
         (model, "two or more"),
         ([model, Then(model, lambda z: z.repeat(1, 2))], "different numbers of classes"),
         ([model, Then(model, torch.neg)], "by every model"),
+        ([model, ag.Classifier(model, dropout=True)], "keeps its dropout on"),
     ]:
         with pytest.raises(ag.AdvgeomError, match=message):
             ag.compare(models, data, **QUICK)
@@ -107,3 +107,37 @@ def test_a_model_that_gives_up_accuracy_is_not_called_more_robust():
     assert result.norms("Then")[0]
     assert result.verdict("Then") == "trade-off"
     assert "less accurate" in result._repr_html_()
+
+
+def test_lost_accuracy_fails_the_gate_and_lowers_the_curve():
+    model, data = prototype_problem(classes=4, per_class=40)
+    broken = ag.Classifier(lambda x: {"scores": model(x)[:, [1, 0, 2, 3]]}, output="scores")
+    result = ag.compare({"old": model, "new": broken}, data, **QUICK)
+    assert result.verdict("new") == "less accurate"
+    assert result.shortfalls() == ["The accuracy of new is 42.5 points below that of old."]
+    x = data.x_test[result.indices]
+    exact = exact_distance(model, x, result.labels, 2).clamp_min(0)
+    torch.testing.assert_close(result.distance("old", "l2"), exact, rtol=0.02, atol=0)
+    starts = [line.get_ydata()[0] for line in result.plot().axes[1].lines]
+    assert starts == pytest.approx([row["accuracy"] for row in result.summary()["models"].values()])
+    assert starts[1] < starts[0] - 0.2
+    assert result[3]["models"]["old"]["l2_distance"] == result.distance("old", "l2")[3]
+
+
+def test_accuracy_is_compared_on_every_input_that_was_run(rescaled):
+    labels = torch.zeros(5000).long()
+
+    def with_errors(rows, **more):
+        return Accuracy(labels=labels, predicted=labels.index_fill(0, torch.arange(rows), 1), **more)
+
+    slightly_worse = replace(rescaled, tested={"Sequential": with_errors(80), "Then": with_errors(165)})
+    assert slightly_worse.shortfalls() == ["The accuracy of Then is 1.7 points below that of Sequential."]
+    assert "On 5,000 test inputs, its accuracy is 1.7 points lower" in slightly_worse._repr_html_()
+    noisy = with_errors(80, passes=with_errors(1000).predicted[None])
+    same_by_vote = replace(rescaled, tested={"Sequential": with_errors(80), "Then": noisy})
+    assert "accuracy in a single pass of Then is 18.4 points below" in same_by_vote.shortfalls()[0]
+
+
+def test_the_verdict_covers_each_models_attacks(rescaled):
+    for check in rescaled.checks.values():
+        assert "failed attacks" in [finding["name"] for finding in check.findings]

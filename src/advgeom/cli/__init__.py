@@ -5,6 +5,7 @@ Nothing here imports torch until a command runs, so that `--help` is instant.
 
 import atexit
 import gc
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -50,6 +51,10 @@ def main(arguments: list[str] | None = None) -> None:
     # Walking the objects of torch and Numba, as they load and again at exit, is a third of a short command.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    # Redirected output on Windows has a legacy code page, in which "L∞" would raise an error.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

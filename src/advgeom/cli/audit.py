@@ -7,20 +7,18 @@ from typer import BadParameter, Option
 
 import advgeom
 from advgeom.cli import options, pipeline, terminal
+from advgeom.cli.evaluation import EvaluationOptions, with_evaluation_options
 
 if TYPE_CHECKING:
     from advgeom.workflows import Audit
 
 
+@with_evaluation_options
 def audit(
     model: options.Model,
+    *,
     data: options.Data,
     weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    shape: options.Shape = None,
-    classes: options.Classes = None,
-    label: options.Label = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     samples: Annotated[
@@ -29,7 +27,6 @@ def audit(
     attacks: Annotated[
         str, Option(metavar="NAMES", help="minimal (or some of l0,l1,l2,linf), paper (pixel,ead,cw,pgd).")
     ] = "minimal",
-    effort: options.Effort = 1,
     budget: Annotated[
         float | None, options.budget("Also measure robust accuracy within this budget.")
     ] = None,
@@ -40,8 +37,6 @@ def audit(
     confidence: Annotated[
         float | None, Option(help="The calibrated probability to reach, such as 0.9.")
     ] = None,
-    bounds: options.AutoBounds = "auto",
-    levels: options.Levels = None,
     png: Annotated[
         bool, Option("--png", help="Attack on 256 levels, and write the examples as PNG files.")
     ] = False,
@@ -52,21 +47,21 @@ def audit(
     twin: Annotated[
         str | None, Option(metavar="MODEL", help="A similar model, from which the check transfers examples.")
     ] = None,
+    surrogate: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A differentiable model that gives the attacks their gradients (BPDA)."),
+    ] = None,
     layers: options.Layers = None,
-    references: options.References = None,
-    k: options.Neighbours = None,
-    output: options.Output = None,
-    batch_size: options.BatchSize = None,
-    device: options.Device = "auto",
-    seed: options.Seed = 0,
+    evaluation: EvaluationOptions,
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
     fail_under: Annotated[
         list[str] | None,
         Option(
             metavar="NAME=LEAST",
-            help="Exit with 3 if the check is unreliable, or if accuracy, robust_accuracy or an attack's "
-            "median distance is lower, as in l2=0.5. A bare number is robust_accuracy. Repeatable.",
+            help="Exit with 3 if the check is unreliable, or if accuracy, robust_accuracy or the median "
+            "distance in an attack's norm is lower, as in l2=0.5. A bare number is robust_accuracy. "
+            "Repeatable.",
         ),
     ] = None,
 ) -> None:
@@ -78,39 +73,31 @@ def audit(
         model,
         data,
         weights=weights,
-        **options.reading(mean, std, shape, label),
-        classes=classes,
         out=out,
         overwrite=overwrite,
         samples=samples,
         attacks=attacks,
-        effort=effort,
         budget=budget,
         norm=norm.norm,
         target=options.index_or_name(target),
         confidence=confidence,
-        bounds=options.auto_bounds(bounds),
-        levels=levels,
         png=png,
         rubbish=rubbish,
         twin=twin,
+        surrogate=surrogate,
         layers=options.names(layers),
-        references=references,
-        k=k,
-        output=options.index_or_name(output),
-        batch_size=batch_size,
-        device=device,
-        seed=seed,
+        **evaluation.keywords(),
     )
     pipeline.run(job, show, out, as_json, (lambda result: result.shortfalls(**least)) if least else None)
 
 
 def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[str, float]:
-    """Checked before the run, which may be long."""
+    """Parse the values of --fail-under. They are checked before the run, which may be long."""
     from advgeom.workflows.evaluation.methods import method_names
 
-    shares, least = ["accuracy", *["robust_accuracy"] * (budget is not None)], {}
+    shares = ["accuracy"] if budget is None else ["accuracy", "robust_accuracy"]
     known = shares + method_names(attacks)
+    least = {}
     for entry in ",".join(entries).split(",") if entries else ():
         name, _, limit = entry.strip().rpartition("=")
         name = name.strip().replace("-", "_") or "robust_accuracy"
@@ -127,28 +114,40 @@ def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[
 
 
 def show(result: "Audit") -> None:
-    """The verdict, what limits it, and one line per attack."""
+    """Print the accuracy, the verdict, the notes, and one line per attack."""
+    from advgeom.report.words import percent, size, title
+    from advgeom.workflows.audit.findings import accuracy_sentence, single_pass_sentence
+    from advgeom.workflows.evaluation.verdict import Verdict
+
+    terminal.say(f"{result.model} on {result.data}. {accuracy_sentence(result)}")
+    budget = result.summary()["budget"]
+    if budget:
+        terminal.say(
+            f"Robust accuracy within {title(budget['norm'])} {size(budget['size'])}: "
+            f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
+            f"{single_pass_sentence(result)}"
+        )
+    verdict = Verdict.of(result.check)
+    line = " ".join([f"Check: {verdict.label}.", verdict.meaning, *verdict.reasons])
+    terminal.say(line, None if verdict.trusted else "bold red")
+    for note in result.notes:
+        terminal.say(note, "yellow")
+    _show_attacks(result)
+
+
+def _show_attacks(result: "Audit") -> None:
     from advgeom.report.words import percent, size, title
 
     summary = result.summary()
-    terminal.say(
-        f"{result.model} on {result.data}: {percent(result.accuracy)} of {summary['samples']:,} correct"
-    )
-    if within := summary["budget"]:
-        accuracy = percent(within["robust_accuracy"])
-        terminal.say(f"Robust accuracy within {title(within['norm'])} {size(within['size'])}: {accuracy}")
-    if result.check.reliable:
-        terminal.say("Check: passed. Nothing suggests that gradients mislead the attacks.", "green")
-    else:
-        terminal.say(f"Check: UNRELIABLE. {' '.join(result.check.reasons)}", "bold red")
-    for note in result.notes:
-        terminal.say(note, "yellow")
+    entries = summary["attacks"] | summary["evidence"]
+    if summary["confident"]:
+        entries["confident"] = summary["confident"]
     rows = []
-    for name, found in {**summary["attacks"], "confident": summary["confident"]}.items():
-        if found:
-            rows.append([title(name), percent(found["success_rate"]), size(found["median_distance"])])
-            if path := found["trace"]:
-                layers = dict(zip(result.traces[name].layers, result.traces[name].layer_titles, strict=True))
-                rows[-1] += percent(path["crossed"]), layers.get(path["typical_layer"], "-")
+    for name, entry in entries.items():
+        row = [title(name), percent(entry["success_rate"]), size(entry["median_distance"])]
+        if entry["trace"]:
+            titles = dict(zip(result.traces[name].layers, result.traces[name].layer_titles, strict=True))
+            row += [percent(entry["trace"]["crossed"]), titles.get(entry["trace"]["typical_layer"], "-")]
+        rows.append(row)
     header = "attack", "success", "median distance", "leave their class", "typically at"
     terminal.table(header if result.traces else header[:3], rows, right=(1, 2, 3))

@@ -23,7 +23,7 @@ def layers(
     sides = options.integers(shape, "--shape", "3,32,32")
     from advgeom import workflows
 
-    with pipeline.aside(as_json):
+    with pipeline.only_json_on_stdout(as_json):
         found = workflows.layers(model, weights=weights, data=data, shape=sides, layers=options.names(layers))
     if as_json:
         print(json.dumps([{"name": name, "kind": kind, "shape": size} for name, kind, size in found]))

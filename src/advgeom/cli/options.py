@@ -18,11 +18,12 @@ class Ball(StrEnum):
 
     @property
     def norm(self) -> float:
+        """The norm as a number."""
         return 2 if self is Ball.l2 else math.inf
 
 
 def number(text: str) -> float:
-    """A decimal or a fraction."""
+    """Parse a decimal or a fraction."""
     try:
         above, slash, below = text.partition("/")
         return float(Fraction(above) / Fraction(below if slash else 1))
@@ -31,6 +32,7 @@ def number(text: str) -> float:
 
 
 def bounds(text: str) -> tuple[float, float] | None:
+    """Parse LOW,HIGH or "none"."""
     if text.lower() == "none":
         return None
     if text.count(",") != 1:
@@ -39,22 +41,20 @@ def bounds(text: str) -> tuple[float, float] | None:
     return low, high
 
 
-def auto_bounds(text: str) -> Any:
-    return "auto" if text.lower() == "auto" else bounds(text)
-
-
 def names(text: str | None) -> list[str] | None:
+    """Split a list of names at its commas."""
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
 def reading(mean: str | None, std: str | None, shape: str | None, label: str | None) -> dict[str, Any]:
-    """The keywords for the options that say how inputs reach the model."""
+    """Parse into keywords the options that say how inputs reach the model."""
     given = {"mean": mean, "std": std}
     statistics = {key: [*map(number, text.split(","))] for key, text in given.items() if text is not None}
     return {**statistics, "shape": integers(shape, "--shape", "3,32,32"), "label": label}
 
 
 def integers(text: str | None, option: str, example: str) -> list[int] | None:
+    """Parse whole numbers with commas or "x" between them. An error names `option` and shows `example`."""
     try:
         return None if text is None else [int(part) for part in text.replace("x", ",").split(",")]
     except ValueError as error:
@@ -62,11 +62,12 @@ def integers(text: str | None, option: str, example: str) -> list[int] | None:
 
 
 def index_or_name(text: str | None) -> int | str | None:
+    """Parse a whole number, and leave any other text as it is."""
     return int(text) if text is not None and text.removeprefix("-").isdecimal() else text
 
 
 def folder(out: Path | None, default: str, overwrite: bool) -> Path:
-    """`out`, or else the first of default, default-2, default-3, ... that holds no finished run."""
+    """Return `out`, or else the first of default, default-2, default-3, ... that holds no finished run."""
     from advgeom.runtime.folder import finished
 
     names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
@@ -74,6 +75,7 @@ def folder(out: Path | None, default: str, overwrite: bool) -> Path:
 
 
 def budget(description: str) -> Any:
+    """Declare an option that takes a budget."""
     return typer.Option(parser=number, metavar="SIZE", help=f"{description} Such as 0.3 or 8/255.")
 
 
@@ -89,13 +91,6 @@ Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote to --out.")]
 Norm = Annotated[Ball, typer.Option(help="The norm of --budget.")]
 Bounds = Annotated[str, typer.Option(metavar="LOW,HIGH", help="The range of valid inputs, or 'none'.")]
-AutoBounds = Annotated[
-    str,
-    typer.Option(
-        metavar="LOW,HIGH",
-        help="The range of valid inputs, or 'none'. 'auto' is 0,1, or none for features outside that range.",
-    ),
-]
 Model = Annotated[
     str,
     typer.Argument(
@@ -111,10 +106,6 @@ Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="Give the model 
 Std = Annotated[
     str | None, typer.Option(metavar="R,G,B", help="Like --mean: one number, or one per channel.")
 ]
-Classes = Annotated[
-    str | None,
-    typer.Option(metavar="NAMES", help="The model's classes in order: with commas, or a file of lines."),
-]
 Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's column of classes.")]
 Layers = Annotated[
     str | None,
@@ -123,22 +114,7 @@ Layers = Annotated[
         help="Layers or patterns, with commas.  [default: all, or a deep model's blocks]",
     ),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the report goes.  [default: a new advgeom-* folder]")
 ]
-Output = Annotated[
-    str | None, typer.Option(metavar="KEY", help="Index or key of the scores, if the model returns several.")
-]
-Effort = Annotated[float, typer.Option(help="Scales the steps of the minimal attacks.")]
-Levels = Annotated[int | None, typer.Option(help="Values per feature; 256 keeps examples 8-bit.")]
-References = Annotated[
-    int | None,
-    typer.Option(
-        help="Training inputs for the trace; 0 skips it.  [default: all, or fewer for a large model]"
-    ),
-]
-Neighbours = Annotated[
-    int | None, typer.Option(help="Neighbours.  [default: 100, or less for small classes]")
-]
-BatchSize = Annotated[int | None, typer.Option(help="Inputs per pass.  [default: by the model's size]")]

@@ -3,7 +3,7 @@
 import sys
 import tomllib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,7 +12,7 @@ import typer
 import advgeom
 from advgeom.cli import terminal
 
-FELL_SHORT = 3
+FELL_SHORT = 3  # the exit code of a run that finished and missed a threshold
 R = TypeVar("R")
 
 
@@ -25,23 +25,26 @@ def _read_config(context: typer.Context, file: Path | None) -> None:
     except (OSError, ValueError) as error:
         raise typer.BadParameter(f"{file} cannot be read as TOML ({error}).") from error
     commands = getattr(context.find_root().command, "commands", {})
-    sections = {key: value for key, value in content.items() if key in commands and isinstance(value, dict)}
-    given = {key: content[key] for key in content if key not in sections} | sections.get(
-        context.info_name or "", {}
-    )
+    tables = {key: value for key, value in content.items() if key in commands and isinstance(value, dict)}
+    top_level = {key: value for key, value in content.items() if key not in tables}
     known = {
         option.opts[0].lstrip("-").lower(): option for option in context.command.params if not option.is_eager
     }
     context.default_map = {}
-    for key, value in given.items():
-        if (option := known.get(key.replace("_", "-"))) is None:
+    for key, value in (top_level | tables.get(context.info_name or "", {})).items():
+        option = known.get(key.replace("_", "-"))
+        if option is None:
             raise typer.BadParameter(f"{file} sets {key!r}. This command has: {', '.join(known)}.")
-        if isinstance(value, dict):
-            value = [f"{name}={limit}" for name, limit in value.items()]
-        texts = list(map(str, value if isinstance(value, list) else [value]))
-        context.default_map[str(option.name)] = (
-            texts if option.multiple or option.nargs < 0 else ",".join(texts)
-        )
+        texts = _as_typed(value)
+        repeatable = option.multiple or option.nargs < 0
+        context.default_map[str(option.name)] = texts if repeatable else ",".join(texts)
+
+
+def _as_typed(value: Any) -> list[str]:
+    """Turn a TOML value into what would be typed on the command line. A table gives NAME=VALUE entries."""
+    if isinstance(value, dict):
+        return [f"{name}={entry}" for name, entry in value.items()]
+    return list(map(str, value if isinstance(value, list) else [value]))
 
 
 Config = Annotated[
@@ -60,8 +63,11 @@ def run(
     as_json: bool,
     shortfalls: Callable[[R], Sequence[str]] | None = None,
 ) -> None:
-    """Do a job that writes to `out`, alone or under torchrun, and report on it once."""
-    with advgeom.workers() as leads, aside(as_json):
+    """Do a job that writes to `out`, alone or under torchrun, and report on it once.
+
+    `show` prints the result unless JSON is asked for. If `shortfalls` gives any reasons, the command fails.
+    """
+    with advgeom.workers() as leads, only_json_on_stdout(as_json):
         result = job()
     if not leads:
         return
@@ -70,12 +76,13 @@ def run(
     else:
         show(result)
         terminal.say(f"Report: {out / 'report.html'}")
-    if shortfalls and (reasons := shortfalls(result)):
-        for reason in reasons:
-            terminal.complain("failed", reason)
+    reasons = shortfalls(result) if shortfalls else []
+    for reason in reasons:
+        terminal.complain("failed", reason)
+    if reasons:
         raise typer.Exit(FELL_SHORT)
 
 
-def aside(as_json: bool) -> Any:
-    """Keeps what a user's model prints out of the JSON."""
+def only_json_on_stdout(as_json: bool) -> AbstractContextManager[Any]:
+    """If JSON is asked for, send whatever a user's model prints to standard error."""
     return redirect_stdout(sys.stderr) if as_json else nullcontext()

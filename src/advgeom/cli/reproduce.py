@@ -33,4 +33,4 @@ def reproduce(
 def _show(result: Any) -> None:
     terminal.table(["claim", "verdict"], [[text, result.verdict(key)] for key, text in result.claims.items()])
     if result.size == "smoke":
-        terminal.say("This size runs on stand-in data: its verdicts say nothing about the paper.", "yellow")
+        terminal.say("This size runs on substitute data: its verdicts say nothing about the paper.", "yellow")

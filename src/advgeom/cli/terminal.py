@@ -12,21 +12,22 @@ _console = Console(highlight=False, markup=False, emoji=False)
 
 
 def printable(text: str) -> str:
-    """One line without control characters, which a terminal would obey."""
+    """Make text into one line without control characters, which a terminal would obey."""
     return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
 
 
 def say(text: str, style: str | None = None) -> None:
+    """Print one line on standard output."""
     _console.print(printable(text), style=style, soft_wrap=True)
 
 
 def complain(kind: str, message: object) -> None:
-    """One line on standard error."""
+    """Print one line on standard error."""
     console.print(f"{kind}: {printable(str(message))}", soft_wrap=True, emoji=False)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> None:
-    """`right` lists the columns that hold numbers."""
+    """Print a table. `right` lists the columns that hold numbers, which are aligned to the right."""
     grid = Table(box=box.SIMPLE_HEAD)
     for i, title in enumerate(header):
         grid.add_column(title, justify="right" if i in right else "left", overflow="fold")

@@ -6,5 +6,21 @@ __all__ = ["page"]
 
 
 def page(result: Result) -> str:
-    """Write a result's report as one self-contained HTML page."""
+    """Write a result's report as one self-contained HTML page.
+
+    Parameters
+    ----------
+    result
+        The result of a workflow, fresh or from `advgeom.load`.
+
+    Returns
+    -------
+    str
+        The page, which has no scripts and no outside links.
+
+    Raises
+    ------
+    AdvgeomError
+        If this kind of result has no page.
+    """
     return result.page()

@@ -1,7 +1,7 @@
 """The look of every figure, and turning one into a part of a page."""
 
-import base64
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
@@ -13,10 +13,16 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from advgeom.report.pages import data_url
 from advgeom.report.words import short
 
-INK, MUTED, FAINT = "#1f2430", "#667085", "#e6e8ec"
-BLUE, RED, GREEN, AMBER = "#2166ac", "#c8452f", "#1a8a6e", "#d99114"
+INK = "#1f2430"
+MUTED = "#667085"
+FAINT = "#e6e8ec"
+BLUE = "#2166ac"
+RED = "#c8452f"
+GREEN = "#1a8a6e"
+AMBER = "#d99114"
 COLOURS = {
     "l0": "#8a4fb5",
     "l1": GREEN,
@@ -26,7 +32,8 @@ COLOURS = {
     "uniform": AMBER,
     "pixels": "#8c5a3c",
 }
-SPARE = ("#d46aa8", "#7a9a1f", "#3aa7c9", "#e8823a")
+SPARE = ("#d46aa8", "#7a9a1f", "#3aa7c9", "#e8823a")  # for names that have no colour of their own
+MOST_LAYER_TICKS = 12  # whose labels fit side by side
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names come from users
     "text.usetex": False,
@@ -61,6 +68,8 @@ Drawing = tuple[Any, ...]  # (title, draw, *data), as `panel` takes them
 
 
 class Key(NamedTuple):
+    """One entry of a legend."""
+
     label: str
     colour: str
     line: str  # a CSS border style
@@ -75,55 +84,57 @@ class Panel(NamedTuple):
 
 
 def panel(title: str, draw: Callable[..., Any], *data: Any, size: tuple[float, float] = (3.7, 2.7)) -> Panel:
-    """Call `draw(axes, *data)` on a figure of `size` inches."""
+    """Make a part of a page by calling `draw(axes, *data)` on a figure of `size` inches."""
     figure = Figure(size, layout="constrained")
-    draw(axes := figure.subplots(), *data)
+    axes = figure.subplots()
+    draw(axes, *data)
+    svg = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None}, transparent=True)
+        figure.savefig(svg, format="svg", metadata={"Date": None}, transparent=True)
     styles = {"--": "dashed", ":": "dotted"}
     legend = [
         Key(str(line.get_label()), to_hex(line.get_color()), styles.get(str(line.get_linestyle()), "solid"))
         for line in axes.lines
         if not str(line.get_label()).startswith("_")
     ]
-    return Panel(title, address(svg.getvalue(), "image/svg+xml"), legend)
+    return Panel(title, data_url(svg.getvalue(), "image/svg+xml"), legend)
 
 
 def sheet(drawings: Sequence[Drawing], columns: int = 3) -> Figure:
-    """One figure of several drawings."""
+    """Put several drawings into one figure, in rows of `columns`."""
     columns = min(columns, len(drawings))
-    rows = -(-len(drawings) // columns)
+    rows = math.ceil(len(drawings) / columns)
     figure = Figure((4 * columns, 3.2 * rows), layout="constrained")
     for place, (title, draw, *data) in enumerate(drawings, 1):
-        draw(axes := figure.add_subplot(rows, columns, place), *data)
+        axes = figure.add_subplot(rows, columns, place)
+        draw(axes, *data)
         axes.set_title(title)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
     return figure
 
 
-def address(content: bytes, kind: str) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def colours(names: Iterable[str]) -> dict[str, str]:
+    """Give each attack its usual colour, and other names the spare ones in turn."""
     spare = cycle(SPARE)
     return {name: COLOURS.get(name) or next(spare) for name in names}
 
 
 def spread(n: int, most: int) -> list[int]:
-    """At most `most` of range(n), evenly spaced, with both ends."""
+    """Choose at most `most` evenly spaced numbers of range(n), including both ends."""
     return list(range(n)) if n <= most else [round(i * (n - 1) / (most - 1)) for i in range(most)]
 
 
 def share_axis(axes: Axes, label: str) -> None:
+    """Make the vertical axis run from 0% to 100%."""
     axes.set(ylim=(-0.02, 1.02), ylabel=label)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
 def layer_axis(axes: Axes, layers: Sequence[str]) -> None:
-    ticks = spread(len(layers), 12)
+    """Label the horizontal axis with as many of the layers as fit."""
+    ticks = spread(len(layers), MOST_LAYER_TICKS)
     axes.set_xticks(
         ticks, [short(layers[i], 16) for i in ticks], rotation=45, ha="right", rotation_mode="anchor"
     )

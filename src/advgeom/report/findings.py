@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
+    """A claim, the numbers behind it, and the id of the page's section that shows the evidence."""
+
     claim: str
     detail: str
-    section: str  # where the page shows the evidence
+    section: str
 
 
 def as_html(result: object, found: list[Finding]) -> str:
-    """A result and its findings, for a notebook."""
+    """Show a result and its findings in a notebook."""
     items = "".join(f"<li><b>{html.escape(f.claim)}</b> {html.escape(f.detail)}</li>" for f in found)
     return f"<p>{html.escape(repr(result))}</p><ul>{items}</ul>"

@@ -1,5 +1,6 @@
 """Filling templates. Every page extends templates/base.html."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,24 @@ _templates.filters |= {
 
 
 def render(template: Path, **values: Any) -> str:
-    """Fill a template, which can include those beside it and the shared ones in templates/."""
+    """Fill a Jinja template, escaping every value.
+
+    Parameters
+    ----------
+    template
+        The file. It can extend and include those beside it, and the shared ones in templates/.
+    **values
+        What the template's names stand for.
+
+    Returns
+    -------
+    str
+        The page.
+    """
     loader = jinja2.FileSystemLoader([template.parent, SHARED])
     return _templates.overlay(loader=loader).get_template(template.name).render(**values)
+
+
+def data_url(content: bytes, media_type: str) -> str:
+    """Embed a file in an address, so that a page needs nothing beside it."""
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

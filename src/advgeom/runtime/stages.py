@@ -2,17 +2,11 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from advgeom.core.errors import NearChanceWarning, UnreliableAttackWarning
 from advgeom.core.progress import progress
-
-
-def overlapped(jobs: Mapping[Any, Callable[[], Any]]) -> dict[Any, Any]:
-    """Run each job in turn."""
-    return {name: job() for name, job in jobs.items()}
 
 
 class Stages:
@@ -37,7 +31,3 @@ class Stages:
             yield
         elapsed = time.perf_counter() - began
         self.seconds[description] = round(self.seconds.get(description, 0) + elapsed, 2)
-
-    def together(self, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-        """Stages that do not depend on each other, by description. Workers do not wait between them."""
-        return overlapped({description: self(description)(job) for description, job in jobs.items()})

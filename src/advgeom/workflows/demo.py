@@ -11,13 +11,49 @@ from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.run import audit
 
 NETWORK = "network.safetensors"
+EPOCHS = 8  # a few seconds on a processor
+BATCH_SIZE = 64
+MOST_RUBBISH = 100  # half of an audit's, to keep the demo short
 
 
 def demo(*, out: PathLike | None = None, overwrite: bool = False, samples: int = 500, seed: int = 0) -> Audit:
-    """Train a small conv net on the bundled digits and audit it. `out` also receives the network."""
+    """Train a small convolutional network on the bundled digits, and audit it.
+
+    Parameters
+    ----------
+    out
+        The folder for the audit's files and network.safetensors. With None, nothing is written.
+    overwrite
+        Replace a finished run in `out`.
+    samples
+        How many test inputs to audit.
+    seed
+        Decides the training and the audit.
+
+    Returns
+    -------
+    Audit
+        The audit of the network.
+
+    Raises
+    ------
+    AdvgeomError
+        If `out` cannot be written, or holds a finished run.
+    """
     if out is not None:
         folder.claim(out, overwrite, NETWORK)
-    digits, file = replace(load("digits"), name="MNIST digits"), None if out is None else Path(out, NETWORK)
-    model = train("conv", digits, out=file, overwrite=overwrite, epochs=8, batch_size=64, seed=seed)
-    options: dict = {"samples": samples, "rubbish": min(samples, 100), "seed": seed}
-    return audit(model, digits, name="A small conv net", out=out, overwrite=overwrite, **options)
+    digits = replace(load("digits"), name="MNIST digits")
+    file = None if out is None else Path(out, NETWORK)
+    model = train(
+        "conv", digits, out=file, overwrite=overwrite, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed
+    )
+    return audit(
+        model,
+        digits,
+        name="A small conv net",
+        out=out,
+        overwrite=overwrite,
+        samples=samples,
+        rubbish=min(samples, MOST_RUBBISH),
+        seed=seed,
+    )

@@ -5,44 +5,90 @@ from collections import Counter
 
 import torch
 
-from advgeom.attacks.result import Adversarial, median
+from advgeom.attacks.result import Adversarial, median, share
 from advgeom.manifold import Trace
 from advgeom.report.findings import Finding
-from advgeom.report.words import NORMS, count, listing, percent, size, title
+from advgeom.report.intervals import share_interval
+from advgeom.report.words import NORMS, count, estimate, listing, percent, size, title
 from advgeom.threat.norms import NAMES
 from advgeom.workflows.audit.result import Audit
+from advgeom.workflows.evaluation.verdict import Verdict
 
-FEWEST_PER_CLASS = 10
+FEWEST_PER_CLASS = 10  # attacked inputs from which a class's median is quoted
+GOOD_ROBUST_ACCURACY = 0.9  # from which the banner is green
+BAD_ROBUST_ACCURACY = 0.5  # below which it is red
+SMALL_CALIBRATION_ERROR = 0.01
+NEUTRAL_TEMPERATURES = 0.9, 1.1  # between which a model is neither overconfident nor underconfident
 
 
 def findings(audit: Audit) -> list[Finding]:
-    found = (f(audit) for f in (_fooled, _within_budget, _crossing, _classes, _rubbish, _calibration))
-    return [finding for finding in found if finding]
+    """List what an audit found. The first is its headline: robust accuracy, or else the typical distances."""
+    topics = _within_budget, _fooled, _crossing, _classes, _rubbish, _calibration
+    return list(filter(None, (topic(audit) for topic in topics)))
+
+
+def tone(audit: Audit) -> str:
+    """Choose the banner's colour from the result. Without a budget, nothing says which distance is enough."""
+    if not Verdict.of(audit.check).trusted:
+        return "bad"
+    if audit.standard is None:
+        return "plain"
+    robust_accuracy, _ = audit.gated("robust_accuracy")
+    if robust_accuracy < BAD_ROBUST_ACCURACY:
+        return "bad"
+    return "good" if robust_accuracy >= GOOD_ROBUST_ACCURACY else "caution"
+
+
+def accuracy_sentence(audit: Audit) -> str:
+    """State the accuracy on all test inputs that were run."""
+    accuracy = audit.test_answers
+    sentence = f"The model is right on {percent(accuracy.value)} of {count(len(accuracy), 'test input')}"
+    if accuracy.single_pass is None:
+        return f"{sentence}."
+    return f"{sentence} by vote, and in a single pass on {estimate(accuracy.single_pass)}."
+
+
+def single_pass_sentence(audit: Audit) -> str:
+    """State a stochastic model's accuracy on the examples within the budget. For other models it is empty."""
+    if audit.within_budget is None or audit.within_budget.single_pass is None:
+        return ""
+    accuracy = estimate(audit.within_budget.single_pass)
+    return f"With the examples within the budget, a single pass is right on {accuracy}."
 
 
 def goal(audit: Audit) -> str:
-    """What counts as fooling the model, as the end of "made to ..."."""
+    """Say what counts as fooling the model, as the end of "made to ..."."""
     target, confidence = audit.settings["target"], audit.settings["confidence"]
     answer = {None: "a wrong answer", "random": "a wrong answer chosen at random"}.get(target)
     answer = answer or f"the answer “{audit.classes[target]}”"
     return f"give {answer}" + (f" with {100 * confidence:g}% confidence" if confidence else "")
 
 
-def spoken(audit: Audit, norm: str, distance: float) -> str:
-    """A distance as people quote it: Linf in 255ths for images in [0, 1]."""
-    bounds, x = audit.settings["bounds"], lead(audit).inputs
-    unit = bounds is not None and all(isinstance(side, int | float) for side in bounds) and bounds == (0, 1)
-    in_levels = norm == "linf" and unit and x.ndim == 4 and math.isfinite(distance)
-    return f"{size(distance * 255)}/255" if in_levels else size(distance)
+def quoted(audit: Audit, norm: str, distance: float) -> str:
+    """Write a distance as people quote it, which for Linf on images in [0, 1] is in 255ths."""
+    if norm == "linf" and _has_unit_pixels(audit) and math.isfinite(distance):
+        return f"{size(distance * 255)}/255"
+    return size(distance)
 
 
-def lead(audit: Audit) -> Adversarial:
-    """The attack to quote where one must stand for all."""
+def _has_unit_pixels(audit: Audit) -> bool:
+    bounds = audit.settings["bounds"]
+    are_numbers = bounds is not None and all(isinstance(side, int | float) for side in bounds)
+    return are_numbers and bounds == (0, 1) and main_attack(audit).inputs.ndim == 4
+
+
+def main_attack(audit: Audit) -> Adversarial:
+    """Return the attack to quote where one must stand for all."""
     return audit.attacks.get("l2") or next(iter(audit.attacks.values()))
 
 
-def moves(*attacks: Adversarial) -> Counter[tuple[int, int]]:
-    """How many examples went from each class to each other one."""
+def typical_distances(audit: Audit) -> dict[str, float]:
+    """Return the median of the nearest examples in each attacked norm, whichever attack found them."""
+    return {norm: median(audit.nearest(norm)) for norm in NORMS if norm in audit.attacks}
+
+
+def confusions(*attacks: Adversarial) -> Counter[tuple[int, int]]:
+    """Count the examples that went from each class to each other one."""
     return Counter(
         pair
         for adv in attacks
@@ -54,45 +100,57 @@ def moves(*attacks: Adversarial) -> Counter[tuple[int, int]]:
 
 
 def attack_traces(audit: Audit) -> dict[str, Trace]:
+    """Return the traces of the adversarial examples, without those of the rubbish."""
     return {name: audit.traces[name] for name in audit.adversarial if name in audit.traces}
 
 
 def _fooled(audit: Audit) -> Finding:
-    x = lead(audit).inputs
-    unit, units = ("pixel", x[0, 0].numel()) if x.ndim == 4 else ("feature", x[0].numel())
-    medians = {name: median(adv.distance) for name, adv in audit.attacks.items() if name in NORMS}
-    medians = {name: value for name, value in medians.items() if math.isfinite(value)}
-    ways = []
-    if "l0" in medians:
-        ways.append(f"changing {size(math.ceil(medians['l0']))} of its {count(units, unit)}")
-    if "linf" in medians:
-        ways.append(f"shifting each {unit} by at most {spoken(audit, 'linf', medians['linf'])}")
-    ways = ways or [f"a change of {NORMS[name]} size {size(value)}" for name, value in medians.items()]
-    fooled = float(torch.stack([adv.success for adv in audit.attacks.values()]).any(0).double().mean())
-    share = "All" if fooled == 1 else "None" if fooled == 0 else percent(fooled)
+    medians = {norm: value for norm, value in typical_distances(audit).items() if math.isfinite(value)}
+    nearest = audit.nearest("l2")
+    fooled = share(nearest.isfinite())
+    how_many = {0.0: "None", 1.0: "All"}.get(fooled, percent(fooled))
     detail = (
-        f"The model is right on {percent(audit.accuracy)} of {count(len(audit.labels), 'test input')}. "
-        f"{share} of the {len(x):,} that were attacked could be made to {goal(audit)}."
+        f"{accuracy_sentence(audit)} {how_many} of the {len(nearest):,} that were attacked could be made to "
+        f"{goal(audit)}."
     )
-    if medians.get("linf", 1) < 1 / 255 and spoken(audit, "linf", 0).endswith("/255"):
+    if medians.get("linf", 1) < 1 / 255 and _has_unit_pixels(audit):
         detail += " Saving as an 8-bit image would undo so faint a change; --levels 256 allows for that."
-    if not ways:
-        caution = "" if audit.check.reliable else " The check failed, so that is no evidence of robustness."
-        return Finding(
-            "No attack fooled the model on more than half of the inputs.", detail + caution, "attacks"
-        )
-    return Finding(f"The typical input is misread after {', or after '.join(ways)}.", detail, "attacks")
+    if not medians:
+        claim = "No attack fooled the model on more than half of the inputs."
+        return Finding(claim, f"{detail} That is no evidence of robustness.", "attacks")
+    return Finding(
+        f"The typical input is misread after {', or after '.join(_changes(audit, medians))}.",
+        detail,
+        "attacks",
+    )
+
+
+def _changes(audit: Audit, medians: dict[str, float]) -> list[str]:
+    """Describe the typical changes, in the two norms that are easiest to picture if they were measured."""
+    adv = main_attack(audit)
+    unit = "pixel" if adv.inputs.ndim == 4 else "feature"
+    changes = []
+    if "l0" in medians:
+        units = adv.inputs[0].numel() // adv.threat.channels
+        changes.append(f"changing {size(math.ceil(medians['l0']))} of its {count(units, unit)}")
+    if "linf" in medians:
+        changes.append(f"shifting each {unit} by at most {quoted(audit, 'linf', medians['linf'])}")
+    return changes or [f"a change of {NORMS[norm]} size {size(value)}" for norm, value in medians.items()]
 
 
 def _within_budget(audit: Audit) -> Finding | None:
-    if not (within := audit.summary()["budget"]):
+    if audit.standard is None or audit.robust is None:
         return None
-    budget = f"{NORMS[within['norm']]} budget of {spoken(audit, within['norm'], within['size'])}"
+    norm = NAMES[audit.standard.norm]
+    budget = f"{NORMS[norm]} budget of {quoted(audit, norm, audit.standard.budget)}"
+    robust = share_interval(int(audit.robust.sum()), len(audit))
+    detail = (
+        f"Of {count(len(audit), 'audited input')}, {estimate(robust)} are right and resist APGD, targeted "
+        "APGD, the gradient-free Square attack, and every other attack on this page. "
+        f"{single_pass_sentence(audit)}"
+    )
     return Finding(
-        f"Robust accuracy within an {budget} is {percent(within['robust_accuracy'])}.",
-        "An input counts only if it resists APGD, targeted APGD, the gradient-free Square attack, "
-        "and every other attack on this page.",
-        "attacks",
+        f"Robust accuracy within an {budget} is {percent(robust.value)}.", detail.strip(), "attacks"
     )
 
 
@@ -101,9 +159,9 @@ def _crossing(audit: Audit) -> Finding | None:
     if audit.confident is None or "confident" not in audit.traces:
         return _leaving("examples", traces) if traces else None
     found = _leaving("confident examples", [audit.traces["confident"]])
-    detail = f"These are pushed to {_sure(audit.confident)} confidence. {found.detail}"
+    detail = f"These are pushed to {_confidence(audit.confident)} confidence. {found.detail}"
     if traces:
-        crossed = float(torch.cat([path.crossing[path.traced] >= 0 for path in traces]).double().mean())
+        crossed = share(torch.cat([path.crossing[path.traced] >= 0 for path in traces]))
         detail += f" Of the examples that stop at the boundary, {percent(crossed)} leave their class."
     return found._replace(detail=detail)
 
@@ -124,29 +182,30 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
         elif half == len(layers) - 1:
             claim = f"Most of the {subject} stay with their class until the last layer, “{layers[-1]}”."
 
-    def own(paths: list[Trace], layer: int) -> str:
+    def own_share(paths: list[Trace], layer: int) -> str:
         return percent(float(torch.cat([path.ratio[path.traced, layer] for path in paths]).mean()))
 
-    detail = f"The original class holds {own(traces, 0)} of their neighbours at “{layers[0]}”"
-    detail += f" and {own(traces, -1)} at “{layers[-1]}”"
+    detail = f"The original class holds {own_share(traces, 0)} of their neighbours at “{layers[0]}”"
+    detail += f" and {own_share(traces, -1)} at “{layers[-1]}”"
     noise = [path.controls["noise"] for path in traces if "noise" in path.controls]
-    detail += f", against {own(noise, -1)} for random noise of the same size." if noise else "."
+    detail += f", against {own_share(noise, -1)} for random noise of the same size." if noise else "."
     return Finding(claim, detail, "layers")
 
 
-def _sure(adv: Adversarial) -> str:
+def _confidence(adv: Adversarial) -> str:
     return f"{100 * adv.settings['confidence']:g}%"
 
 
 def _classes(audit: Audit) -> Finding | None:
-    adv = lead(audit)
+    adv = main_attack(audit)
     assert adv.labels is not None
     sizes = {c: adv.distance[adv.labels == c] for c in adv.labels.unique().tolist()}
     medians = {c: median(values) for c, values in sizes.items() if len(values) >= FEWEST_PER_CLASS}
     if len(set(medians.values())) < 2 or not adv.success.any():
         return None
-    weak, strong = (pick(medians, key=medians.__getitem__) for pick in (min, max))
-    (source, target), times = moves(adv).most_common(1)[0]
+    weak = min(medians, key=medians.__getitem__)
+    strong = max(medians, key=medians.__getitem__)
+    (source, target), times = confusions(adv).most_common(1)[0]
     names = audit.classes
     return Finding(
         f"Class “{names[weak]}” is the easiest to fool, and “{names[strong]}” the hardest.",
@@ -160,31 +219,31 @@ def _classes(audit: Audit) -> Finding | None:
 def _rubbish(audit: Audit) -> Finding | None:
     if not audit.rubbish:
         return None
-    rates = {name: float(junk.success.double().mean()) for name, junk in audit.rubbish.items()}
-    sure = _sure(next(iter(audit.rubbish.values())))
+    rates = {name: share(grown.success) for name, grown in audit.rubbish.items()}
+    confidence = _confidence(next(iter(audit.rubbish.values())))
     best = max(rates.values())
     how = "can be" if best >= 0.5 else "can sometimes be" if best else "was never"
     shares = listing(
         [f"{percent(rate)} of the time from {title(name).lower()}" for name, rate in rates.items()]
     )
-    if best < 0.5 and not audit.check.reliable:
-        shares += ", but the search follows gradients, which mislead here"
-    claim = f"Noise {how} pushed to {sure} confidence in a chosen class."
+    if best < 0.5 and not Verdict.of(audit.check).trusted:
+        shares += ", but the search follows gradients, which may mislead here"
+    claim = f"Noise {how} pushed to {confidence} confidence in a chosen class."
     return Finding(claim, f"It worked {shares}.", "rubbish")
 
 
 def _calibration(audit: Audit) -> Finding:
     fit = audit.calibration
-    if fit.error_before < 0.01:
+    if fit.error_before < SMALL_CALIBRATION_ERROR:
         claim = "On clean inputs, the model's confidence is close to its accuracy."
-    elif 0.9 <= fit.temperature <= 1.1:
+    elif NEUTRAL_TEMPERATURES[0] <= fit.temperature <= NEUTRAL_TEMPERATURES[1]:
         claim = "On clean inputs, the model's confidence strays from its accuracy in both directions."
     else:
         claim = f"On clean inputs, the model is {'over' if fit.temperature > 1 else 'under'}confident."
-    return Finding(
-        claim,
-        f"Confidence and accuracy differ by {100 * fit.error_before:.1f} points on average, and by "
-        f"{100 * fit.error_after:.1f} with the logits divided by {size(fit.temperature)}, as they are "
-        "everywhere else on this page.",
-        "trust",
-    )
+    detail = f"Confidence and accuracy differ by {100 * fit.error_before:.1f} points on average"
+    if fit.declined is not None:
+        return Finding(
+            claim, f"{detail}. No temperature is applied, as the fitted one widened that gap.", "trust"
+        )
+    detail += f", and by {100 * fit.error_after:.1f} with the logits divided by {size(fit.temperature)}"
+    return Finding(claim, f"{detail}, as they are everywhere else on this page.", "trust")

@@ -11,19 +11,27 @@ from advgeom.attacks.result import Adversarial
 from advgeom.manifold import Trace
 from advgeom.report import canvas, images, words
 
-CARDS, STRIPS, STRIP_LAYERS = 4, 7, 12
+CARDS = 4  # of each attack, which fill one row
+RUBBISH_CARDS = 10  # of each kind of noise, which are smaller
+CHANGED_FEATURES = 3  # that a card lists
+STRIPS = 7  # the fewest that are tried for
+STRIP_LAYERS = 12  # the most that fit across the page
 
 
 class Card(NamedTuple):
+    """One example. Rubbish has no `original` class."""
+
     original: str | None
     predicted: str
     confidence: float
     distance: float
-    pictures: list[str]  # clean, change and example; for rubbish only the example
+    pictures: list[str]  # the clean input, the perturbation and the example; for rubbish only the last
     features: list[str]  # the largest changes, where there are no pictures
 
 
 class Frame(NamedTuple):
+    """An example's projected image at one layer, and the share of its neighbours in the original class."""
+
     layer: str
     picture: str
     ratio: float
@@ -31,6 +39,8 @@ class Frame(NamedTuple):
 
 
 class Strip(NamedTuple):
+    """One example, followed through the layers."""
+
     attack: str
     original: str
     predicted: str
@@ -41,43 +51,57 @@ class Strip(NamedTuple):
 def cards(
     adv: Adversarial, classes: Sequence[str], extent: tuple[float, float], columns: Sequence[str] = ()
 ) -> list[Card]:
-    """Successes at evenly spaced ranks of distance, so that the choice flatters nobody."""
+    """Show successes at evenly spaced ranks of distance, so that the choice flatters nobody."""
     rows = adv.success.nonzero()[:, 0]
     if adv.labels is None:
-        return [_card(adv, row, classes, extent, columns) for row in rows[:10].tolist()]
-    n, ranked = min(CARDS, len(rows)), rows[adv.distance[rows].argsort(stable=True)]
-    return [
-        _card(adv, int(ranked[(2 * i + 1) * len(rows) // (2 * n)]), classes, extent, columns)
-        for i in range(n)
-    ]
+        chosen = rows[:RUBBISH_CARDS].tolist()
+    else:
+        ranked = rows[adv.distance[rows].argsort(stable=True)]
+        n = min(CARDS, len(rows))
+        chosen = [int(ranked[(2 * i + 1) * len(rows) // (2 * n)]) for i in range(n)]
+    return [_card(adv, row, classes, extent, columns) for row in chosen]
 
 
 def strips(
     sets: Mapping[str, tuple[Adversarial, Trace]], classes: Sequence[str], extent: tuple[float, float]
 ) -> list[Strip]:
-    """Projected images by layer: from each set in turn, the example that moves most, of a new pair."""
+    """Show projected images layer by layer.
+
+    The sets take turns. Each gives the example that loses most of its class's neighbours, among the pairs
+    of classes that are not shown yet.
+    """
     shown: dict[tuple[int, int], Strip] = {}
-    for name in (*sets, *list(sets)[::-1])[: max(len(sets), STRIPS)]:
+    turns = [*sets, *reversed(list(sets))][: max(len(sets), STRIPS)]
+    for name in turns:
         adv, path = sets[name]
         assert path.labels is not None
-        falls = path.ratio[path.image_rows, 0] - path.ratio[path.image_rows, -1]
-        for place in falls.argsort(descending=True, stable=True).tolist():
-            row, projected = int(path.image_rows[place]), path.images[place]
-            if (pair := (int(path.labels[row]), int(path.predicted[row]))) not in shown:
-                crossing, layers = int(path.crossing[row]), path.layer_titles
-                frames = [
-                    Frame(
-                        layers[i],
-                        images.picture(projected[i], *extent),
-                        float(path.ratio[row, i]),
-                        0 <= crossing <= i,
-                    )
-                    for i in canvas.spread(len(layers), STRIP_LAYERS)
-                ]
+        losses = path.ratio[path.image_rows, 0] - path.ratio[path.image_rows, -1]
+        for place in losses.argsort(descending=True, stable=True).tolist():
+            row = int(path.image_rows[place])
+            original, predicted = int(path.labels[row]), int(path.predicted[row])
+            if (original, predicted) not in shown:
                 example = images.picture(adv.examples[row], *extent)
-                shown[pair] = Strip(name, classes[pair[0]], classes[pair[1]], example, frames)
+                frames = _frames(path, place, extent)
+                shown[original, predicted] = Strip(
+                    name, classes[original], classes[predicted], example, frames
+                )
                 break
     return sorted(shown.values(), key=lambda strip: list(sets).index(strip.attack))
+
+
+def _frames(path: Trace, place: int, extent: tuple[float, float]) -> list[Frame]:
+    """Show the example at `place` among those that have projected images."""
+    row = int(path.image_rows[place])
+    crossing = int(path.crossing[row])
+    return [
+        Frame(
+            layer=path.layer_titles[layer],
+            picture=images.picture(path.images[place, layer], *extent),
+            ratio=float(path.ratio[row, layer]),
+            crossed=0 <= crossing <= layer,
+        )
+        for layer in canvas.spread(len(path.layers), STRIP_LAYERS)
+    ]
 
 
 def _card(
@@ -95,16 +119,24 @@ def _card(
             images.difference(example - clean),
             images.picture(example, *extent),
         ]
-    original = None if adv.labels is None else classes[int(adv.labels[row])]
-    sizes = float(adv.confidence[row]), float(adv.distance[row])
-    return Card(original, classes[int(adv.predicted[row])], *sizes, pictures, features)
+    return Card(
+        original=None if adv.labels is None else classes[int(adv.labels[row])],
+        predicted=classes[int(adv.predicted[row])],
+        confidence=float(adv.confidence[row]),
+        distance=float(adv.distance[row]),
+        pictures=pictures,
+        features=features,
+    )
 
 
-def _largest_changes(clean: Tensor, example: Tensor, columns: Sequence[str], most: int = 3) -> list[str]:
-    change = (example - clean).abs().flatten()
-    changed, lines = int(torch.count_nonzero(change)), []
-    for flat in change.topk(min(most, changed)).indices.tolist():
+def _largest_changes(clean: Tensor, example: Tensor, columns: Sequence[str]) -> list[str]:
+    sizes = (example - clean).abs().flatten()
+    changed = int(torch.count_nonzero(sizes))
+    lines = []
+    for flat in sizes.topk(min(CHANGED_FEATURES, changed)).indices.tolist():
         index = tuple(map(int, np.unravel_index(flat, clean.shape)))
-        before, after = (words.size(float(x[index])) for x in (clean, example))
-        lines.append(f"{words.short(columns[flat]) if columns else f'x{list(index)}'}: {before} → {after}")
-    return lines + [f"and {changed - most:,} more"] * (changed > most)
+        name = words.short(columns[flat]) if columns else f"x{list(index)}"
+        lines.append(f"{name}: {words.size(float(clean[index]))} → {words.size(float(example[index]))}")
+    if changed > CHANGED_FEATURES:
+        lines.append(f"and {changed - CHANGED_FEATURES:,} more")
+    return lines

@@ -1,14 +1,11 @@
 """Adversarial examples as image files."""
 
-import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
@@ -16,16 +13,21 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
 from advgeom.core.storage import PathLike, write_atomically
 from advgeom.core.validation import Bounds
+from advgeom.report.images import to_image
+from advgeom.runtime.folder import csv_text
 
-FOLDER, LIST, LEVELS = "png", "examples.csv", 256
+FOLDER = "png"
+LIST = "examples.csv"
+LEVELS = 256
+LISTED_FILE = re.compile(rb"^(\w+/\d+/\d+\.png),", re.MULTILINE)
 
 
 def png_levels(shape: Sequence[int], bounds: Bounds, levels: int | None) -> int:
-    """The levels with which an attack's examples are exactly what a PNG file stores."""
-    unit = bounds is not None and all(
+    """Return the levels on which examples are exactly what a PNG file stores, or refuse other inputs."""
+    unit_range = bounds is not None and all(
         side is not None and bool((torch.as_tensor(side) == end).all()) for end, side in enumerate(bounds)
     )
-    if len(shape) != 3 or shape[0] not in (1, 3) or not unit or levels not in (None, LEVELS):
+    if len(shape) != 3 or shape[0] not in (1, 3) or not unit_range or levels not in (None, LEVELS):
         raise AdvgeomError(
             f"PNG files need gray or colour images with bounds (0, 1) and {LEVELS} levels, and these inputs "
             f"have shape {tuple(shape)}, bounds {bounds} and levels={levels}. Leave out --png."
@@ -40,29 +42,37 @@ def write_pngs(
 
     The attacks ran with `png_levels`, so the values that fooled the model are the values that are read back.
     """
-    folder, table = Path(out, FOLDER), io.StringIO()
+    folder = Path(out, FOLDER)
     _clear(folder)
-    writer, files = csv.writer(table), dict[str, Tensor]()
-    writer.writerow(("file", "attack", "index", "label", "predicted", "predicted_name", "distance"))
+    records, examples = [], []
     for name, adv in sets.items():
         for index, example, row in zip(indices.tolist(), adv.examples, adv.rows(), strict=True):
             if row["success"]:
-                files[file := f"{name}/{row['label']}/{index}.png"] = example
-                found: tuple[Any, ...] = row["predicted"], classes[row["predicted"]], row["distance"]
-                writer.writerow((file, name, index, row["label"], *found))
-    if sets:  # the list comes first, so that a killed run leaves no file that the next one cannot clear
-        write_atomically(folder / LIST, table.getvalue())
-    with progress("Writing PNG files", len(files)) as advance:
-        for file, example in files.items():
-            pixels = (example.float() * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
-            Image.fromarray(pixels).save(content := io.BytesIO(), "png")
-            write_atomically(folder / file, content.getvalue())
+                examples.append(example)
+                records.append(
+                    {
+                        "file": f"{name}/{row['label']}/{index}.png",
+                        "attack": name,
+                        "index": index,
+                        "label": row["label"],
+                        "predicted": row["predicted"],
+                        "predicted_name": classes[row["predicted"]],
+                        "distance": row["distance"],
+                    }
+                )
+    if sets:  # The list comes first, so that a killed run leaves no file that the next one cannot clear.
+        write_atomically(folder / LIST, csv_text(records))
+    with progress("Writing PNG files", len(records)) as advance:
+        for record, example in zip(records, examples, strict=True):
+            content = io.BytesIO()
+            to_image(example).save(content, "png")
+            write_atomically(folder / record["file"], content.getvalue())
             advance(1)
 
 
 def _clear(folder: Path) -> None:
     """Remove the listed files and nothing else."""
     if (folder / LIST).is_file():
-        for file in re.findall(rb"(?m)^(\w+/\d+/\d+\.png),", (folder / LIST).read_bytes()):
+        for file in LISTED_FILE.findall((folder / LIST).read_bytes()):
             (folder / file.decode()).unlink(missing_ok=True)
         (folder / LIST).unlink()

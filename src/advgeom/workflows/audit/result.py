@@ -2,51 +2,121 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
-from advgeom.attacks.result import Adversarial, median
+from advgeom.attacks.result import Adversarial, median, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
+from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+GATE_ROUNDING = 1e-5  # the share by which a measure may miss its limit: 8/255 is that only up to rounding
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Audit(Result):
-    """Everything that the report shows. The attacks and their traces have one row per `attacked` input."""
+    """Everything that an audit's report shows. `audit[i]` is the record of the i-th audited input.
+
+    The attacks and their traces have one row per `attacked` input.
+
+    Attributes
+    ----------
+    model, data
+        Names for titles.
+    classes, features
+        A name for each of the model's classes, and a table's column names.
+    indices
+        The audited rows of the test set.
+    labels, predicted
+        Their true classes, and the model's.
+    attacked
+        The mask of those that are classified correctly, and are not of the target class.
+    tested
+        The model's answers on all test inputs that were run: the audited ones, and those for calibration.
+    attacks
+        The attacks that were asked for. The first in each norm has that norm's name.
+    evidence
+        A `Minimal` attack for each norm of `attacks` that has none, under a name such as "minimal_linf".
+    standard
+        The attack within the budget, if a budget was given.
+    standard_target_class
+        The same for the correctly classified inputs of the target class.
+    within_budget
+        For a stochastic model with a budget, its answers on the examples within the budget. An audited input
+        that has no such example stands for itself.
+    confident
+        For the trace, L2 examples that are pushed past the boundary to high confidence.
+    rubbish
+        The rubbish examples, under "uniform" and "pixels".
+    traces
+        Under the names in `adversarial` and `rubbish`.
+    boundaries
+        The decision boundary's curvature, under the names in `attacks`.
+    check
+        The tests for gradient masking, and those on every input of `attacks`, `evidence` and `standard`.
+    calibration
+        The temperature at which every confidence is measured.
+    notes
+        Sentences on what was guessed, and on what limits the results.
+    seconds
+        The time of each stage.
+    """
 
     model: str
     data: str
-    classes: list[str]  # a name for each of the model's classes
-    features: list[str] = field(default_factory=list)  # a table's column names
-    indices: Tensor  # (n,) the audited rows of the test set
+    classes: list[str]
+    features: list[str] = field(default_factory=list)
+    indices: Tensor
     labels: Tensor
-    predicted: Tensor  # on the clean inputs
-    attacked: Tensor  # (n,) bool: classified correctly, and not of the target class
-    attacks: dict[str, Adversarial]  # the first attack in each norm has that norm's name
-    standard: Adversarial | None  # the fixed-budget evaluation, if a budget was given
-    standard_target_class: Adversarial | None = None  # the same for the inputs that a target class spares
-    confident: Adversarial | None  # for the trace: L2 examples pushed past the boundary, to high confidence
-    rubbish: dict[str, Adversarial]  # under "uniform" and "pixels"
-    traces: dict[str, Trace]  # under the names in `adversarial` and `rubbish`
-    boundaries: dict[str, Boundary] = field(default_factory=dict)  # under the names in `attacks`
+    predicted: Tensor
+    attacked: Tensor
+    tested: Accuracy | None = None
+    attacks: dict[str, Adversarial]
+    evidence: dict[str, Adversarial] = field(default_factory=dict)
+    standard: Adversarial | None
+    standard_target_class: Adversarial | None = None
+    within_budget: Accuracy | None = None
+    confident: Adversarial | None
+    rubbish: dict[str, Adversarial]
+    traces: dict[str, Trace]
+    boundaries: dict[str, Boundary] = field(default_factory=dict)
     check: Check
     calibration: Calibration
-    notes: list[str]  # what limits this run's results
-    seconds: dict[str, float]  # by stage
+    notes: list[str]
+    seconds: dict[str, float]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return the record of one audited input, as in `rows`."""
+        return dict(self._records[index])
 
     @property
     def accuracy(self) -> float:
-        """On the audited inputs, without an attack."""
-        return float((self.predicted == self.labels).double().mean())
+        """The accuracy on the audited inputs, without an attack. `test_accuracy` rests on more inputs."""
+        return share(self.predicted == self.labels)
+
+    @property
+    def test_accuracy(self) -> float:
+        """The accuracy on all test inputs that were run, without an attack."""
+        return self.test_answers.value
+
+    @property
+    def test_answers(self) -> Accuracy:
+        """`tested`, or for a file from version 0.1.0, which lacks it, the answers on the audited inputs."""
+        return self.tested or Accuracy(labels=self.labels, predicted=self.predicted)
 
     @property
     def adversarial(self) -> dict[str, Adversarial]:
@@ -58,47 +128,108 @@ class Audit(Result):
         """`adversarial`, and the examples within the budget under "budget"."""
         return self.adversarial if self.standard is None else {**self.adversarial, "budget": self.standard}
 
-    def shortfalls(self, **least: float) -> list[str]:
-        """Why this audit should fail a build: an unreliable check, and each measure below its least value.
-
-        The measures are accuracy, robust_accuracy, and each attack's median distance under its name.
-        """
-        values = {
-            "accuracy": self.accuracy,
-            **{name: median(adv.distance) for name, adv in self.attacks.items()},
-        }
-        if self.robust is not None:
-            values["robust_accuracy"] = float(self.robust.double().mean())
-        if unknown := set(least) - set(values):
-            raise AdvgeomError(f"This audit has no {min(unknown)!r}. Choose from: {', '.join(values)}.")
-        return [f"The check is unreliable. {reason}" for reason in self.check.reasons] + [
-            f"{name} is {values[name]:.6g}, below {limit:.6g}."
-            for name, limit in least.items()
-            if not values[name] >= limit * (1 - 1e-5)  # a distance of 8/255 is that only up to rounding
-        ]
-
     def distance(self, attack: str) -> Tensor:
-        """(n,) in the attack's norm: 0 for misclassified inputs, and inf for those that were not fooled."""
-        found = self.adversarial[attack].distance
+        """Return each audited input's distance in one attack.
+
+        Parameters
+        ----------
+        attack
+            A name in `adversarial` or `evidence`.
+
+        Returns
+        -------
+        Tensor
+            In the attack's norm: 0 for a misclassified input, and infinite for one that was not fooled.
+        """
+        found = (self.adversarial | self.evidence)[attack].distance
         unharmed = torch.where(self.predicted == self.labels, math.inf, 0).to(found)
         return unharmed.masked_scatter(self.attacked, found)
 
+    def nearest(self, norm: str) -> Tensor:
+        """Return each attacked input's distance to the nearest of all examples that meet the audit's goal.
+
+        Parameters
+        ----------
+        norm
+            "l0", "l1", "l2" or "linf".
+
+        Returns
+        -------
+        Tensor
+            The tightest upper bound that this audit has. It is infinite where no attack found an example.
+        """
+        aimed_at_goal = self.attacks | self.evidence
+        distances = [adv.distances[norm] for adv in aimed_at_goal.values()]
+        for adv in (self.confident, self.standard):
+            if adv is not None:
+                distances.append(adv.distances[norm].where(self._meets_goal(adv), math.inf))
+        return torch.stack(distances).amin(0)
+
     @property
     def robust(self) -> Tensor | None:
-        """(n,) bool: classified correctly, and fooled by no attack of this audit within the budget."""
+        """The mask of the audited inputs that are right, and that no attack fooled within the budget.
+
+        It is None without a budget.
+        """
         if self.standard is None:
             return None
-        fooled, norm = self.standard.success, NAMES[self.standard.norm]
-        for adv in self.adversarial.values():
-            fooled = fooled | (adv.distances[norm] <= self.standard.settings["budget"])
-        correct = self.predicted == self.labels
-        robust = correct.masked_scatter(self.attacked, ~fooled)
-        if (rest := self.standard_target_class) is not None:
-            robust = robust.masked_scatter(correct & ~self.attacked, ~rest.success)
-        return robust
+        fooled = self.standard.success
+        for adv in (self.adversarial | self.evidence).values():
+            fooled = fooled | adv.fooled_within(self.standard.budget, self.standard.norm)
+        target_class = self.standard_target_class
+        return self._correct_except(fooled, None if target_class is None else target_class.success)
+
+    def shortfalls(self, **least: float) -> list[str]:
+        """List the reasons why this audit should fail a build.
+
+        Each measure rests on the tightest evidence of the run, and gains nothing from an attack's failure.
+
+        Parameters
+        ----------
+        **least
+            The least acceptable `accuracy`, `robust_accuracy`, and median distance under an attack's name.
+            That median is over `nearest` in the attack's norm, and an input with no example counts as 0.
+
+        Returns
+        -------
+        list of str
+            A sentence for each test of the check that failed, and for each measure below its least value.
+
+        Raises
+        ------
+        AdvgeomError
+            If a name is not among this audit's measures.
+        """
+        known = ["accuracy", *self.attacks] + ([] if self.standard is None else ["robust_accuracy"])
+        reasons = Verdict.of(self.check).shortfalls()
+        for name, limit in least.items():
+            if name not in known:
+                raise AdvgeomError(f"This audit has no {name!r}. Choose from: {', '.join(known)}.")
+            value, unknown = self.gated(name)
+            if not value >= limit * (1 - GATE_ROUNDING):
+                counted = f" The attacks failed on {unknown:,} inputs, which count as 0." if unknown else ""
+                reasons.append(f"{name} is {value:.6g}, below {limit:.6g}.{counted}")
+        return reasons
+
+    def gated(self, name: str) -> tuple[float, int]:
+        """Return the value that `shortfalls` compares, and on how many of its inputs the attacks failed."""
+        if name == "accuracy":
+            return self.test_answers.lowest, 0
+        if name in self.attacks:
+            distances = self.nearest(NAMES[self.attacks[name].norm])
+            return median(distances.nan_to_num(posinf=0)), int(distances.isinf().sum())
+        assert self.standard is not None and self.robust is not None
+        target_class = self.standard_target_class
+        tried = self._correct_except(
+            self.standard.failed, None if target_class is None else target_class.failed
+        )
+        value = share(self.robust & tried)
+        if self.within_budget is not None:
+            value = min(value, self.within_budget.lowest)
+        return value, int((self.robust & ~tried).sum())
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw accuracy against budget in each norm, and where the examples cross."""
         from advgeom.workflows.audit.page import plot
 
         return plot(self, **options)
@@ -110,38 +241,38 @@ class Audit(Result):
         return page(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """One record per audited input. None marks what was not measured."""
+        """Return one record per audited input, in which None marks what was not measured."""
         table: dict[str, Tensor | list[Any]] = {
             "index": self.indices,
             "label": self.labels,
             "predicted": self.predicted,
         }
-        for name, adv in self.adversarial.items():
+        for name, adv in (self.adversarial | self.evidence).items():
             table[f"{name}_distance"] = self.distance(name)
-            table[f"{name}_predicted"] = self._spread(adv.predicted.tolist())
-            if path := self.traces.get(name):
+            table[f"{name}_predicted"] = self._per_audited_input(adv.predicted.tolist())
+            if name in self.traces:
+                path = self.traces[name]
                 layers = [path.layers[i] if i >= 0 else None for i in path.crossing.tolist()]
-                table[f"{name}_crossing"] = self._spread(layers)
+                table[f"{name}_crossing"] = self._per_audited_input(layers)
         return table if self.robust is None else {**table, "robust": self.robust}
 
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
-        budget = None
-        if self.standard is not None and self.robust is not None:
-            budget = {"norm": NAMES[self.standard.norm], "size": self.standard.settings["budget"]}
-            budget["robust_accuracy"] = float(self.robust.double().mean())
+        """Return the content of summary.json."""
+        norms = dict.fromkeys(NAMES[adv.norm] for adv in self.attacks.values())
         return {
             "format": 1,
             "model": self.model,
             "data": self.data,
-            "samples": len(self.indices),
+            "samples": len(self),
             "accuracy": self.accuracy,
-            "reliable": self.check.reliable,
-            "reasons": list(self.check.reasons),
-            "attacks": {name: self._digest(name, adv) for name, adv in self.attacks.items()},
-            "budget": budget,
-            "confident": self.confident and self._digest("confident", self.confident),
-            "rubbish": {name: self._digest(name, adv) for name, adv in self.rubbish.items()},
+            **self.test_answers.summary(),
+            **self.check.summary(),
+            "median_nearest": {norm: median(self.nearest(norm)) for norm in norms},
+            "attacks": self._entries(self.attacks),
+            "evidence": self._entries(self.evidence),
+            "budget": self._budget_entry(),
+            "confident": self._entries(self.adversarial).get("confident"),
+            "rubbish": self._entries(self.rubbish),
             "boundaries": {name: boundary.summary() for name, boundary in self.boundaries.items()},
             "calibration": self.calibration.summary(),
             "notes": self.notes,
@@ -150,31 +281,63 @@ class Audit(Result):
             "versions": self.versions,
         }
 
-    def _digest(self, name: str, adv: Adversarial) -> dict[str, Any]:
+    @cached_property
+    def _records(self) -> list[dict[str, Any]]:
+        return self.rows()
+
+    def _meets_goal(self, adv: Adversarial) -> Tensor:
+        """Mark the examples that reach the audit's target and confidence, whatever they were aimed at."""
+        targets = next(iter(self.attacks.values())).targets
+        met = adv.success & (adv.confidence >= (self.settings["confidence"] or 0))
+        return met if targets is None else met & (adv.predicted == targets)
+
+    def _correct_except(self, attacked: Tensor, target_class: Tensor | None) -> Tensor:
+        """Mark the correct inputs, less those in a mask over the attacked ones or the target class."""
+        correct = self.predicted == self.labels
+        left = correct.masked_scatter(self.attacked, ~attacked)
+        return left if target_class is None else left.masked_scatter(correct & ~self.attacked, ~target_class)
+
+    def _budget_entry(self) -> dict[str, Any] | None:
+        if self.standard is None or self.robust is None:
+            return None
+        single_pass = self.within_budget and self.within_budget.single_pass
         return {
-            **adv.summary(),
-            "success_rate": float(adv.success.double().mean()),
-            "median_distance": median(adv.distance),
-            "median_distances": {norm: median(sizes) for norm, sizes in adv.distances.items()},
-            "trace": _crossings(self.traces[name]) if name in self.traces else None,
+            "norm": NAMES[self.standard.norm],
+            "size": self.standard.budget,
+            "robust_accuracy": share(self.robust),
+            "single_pass_accuracy": single_pass._asdict() if single_pass else None,
         }
 
-    def _spread(self, values: list[Any]) -> list[Any]:
+    def _entries(self, attacks: dict[str, Adversarial]) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                **adv.summary(),
+                "success_rate": share(adv.success),
+                "median_distance": median(adv.distance),
+                "median_distances": {norm: median(sizes) for norm, sizes in adv.distances.items()},
+                "trace": _trace_entry(self.traces[name]) if name in self.traces else None,
+            }
+            for name, adv in attacks.items()
+        }
+
+    def _per_audited_input(self, values: list[Any]) -> list[Any]:
+        """Spread the values of the attacked inputs over all audited ones."""
         remaining = iter(values)
         return [next(remaining) if attacked else None for attacked in self.attacked.tolist()]
 
     def __repr__(self) -> str:
-        medians = "".join(f", {name}={median(adv.distance):.3g}" for name, adv in self.attacks.items())
-        return f"Audit({self.model!r}, accuracy={self.accuracy:.4g}, reliable={self.check.reliable}{medians})"
+        medians = "".join(f", {norm}={size:.3g}" for norm, size in self.summary()["median_nearest"].items())
+        accuracy = self.test_accuracy
+        return f"Audit({self.model!r}, test_accuracy={accuracy:.4g}, reliable={self.check.reliable}{medians})"
 
     def _repr_html_(self) -> str:
         from advgeom.report.findings import as_html
-        from advgeom.workflows.audit.findings import findings  # imports matplotlib
+        from advgeom.workflows.audit.findings import findings
 
         return as_html(self, findings(self))
 
 
-def _crossings(path: Trace) -> dict[str, Any]:
-    """`typical_layer` is the median crossing among the examples that cross at all."""
-    crossing = path.crossing[path.crossing >= 0]
+def _trace_entry(path: Trace) -> dict[str, Any]:
+    """Summarise a trace. `typical_layer` is the median crossing among the examples that cross at all."""
+    crossing = path.crossing[path.crossing >= 0].cpu()
     return {**path.summary(), "typical_layer": path.layers[crossing.median()] if len(crossing) else None}

@@ -4,30 +4,42 @@ import math
 from itertools import cycle
 from pathlib import Path
 
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
+from torch import Tensor
 
 from advgeom.attacks import figures as attack_figures
 from advgeom.attacks.diagnostics import figures as check_figures
 from advgeom.manifold import figures as trace_figures
 from advgeom.report import canvas, words
 from advgeom.report.canvas import Drawing, panel
-from advgeom.report.findings import Finding
 from advgeom.report.pages import render
+from advgeom.workflows.compare.findings import findings
 from advgeom.workflows.compare.result import Comparison
+from advgeom.workflows.evaluation.verdict import Verdict
 
 MEASURES = {**words.NORMS, "confident": "To confidence"}
+# The class of each verdict's banner. Any other verdict is shown as a caution.
+TONES = {
+    "more robust": "good",
+    "no measurable difference": "plain",
+    "less robust": "bad",
+    "less accurate": "bad",
+    "unreliable": "bad",
+}
 
 
 @canvas.styled
 def plot(result: Comparison) -> Figure:
-    """The paired ratios, and accuracy against budget in each norm."""
+    """Draw the paired ratios, and accuracy against budget in each norm."""
     return canvas.sheet([("Distance against the baseline", ratios, result), *_accuracy(result)])
 
 
 @canvas.styled
 def page(result: Comparison) -> str:
+    """Fill compare.html."""
     colours = _colours(result)
     traces = [
         panel(words.short(name, 40), trace_figures.ratio, {name: path}, colours)
@@ -43,7 +55,9 @@ def page(result: Comparison) -> str:
         summary=result.summary(),
         colours=colours,
         measures=MEASURES,
-        verdicts=verdicts(result),
+        findings=findings(result),
+        tones={name: TONES.get(result.verdict(name), "caution") for name in result.differences},
+        verdicts={name: Verdict.of(check) for name, check in result.checks.items()},
         ratios=panel("Distance, as a multiple of the baseline's", ratios, result, size=(5, 3)),
         accuracy=[panel(*drawing, size=(2.9, 2.35)) for drawing in _accuracy(result)],
         traces=traces,
@@ -51,55 +65,32 @@ def page(result: Comparison) -> str:
     )
 
 
-def verdicts(result: Comparison) -> list[Finding]:
-    """One for each model but the baseline."""
-    found, base = [], f"“{result.models[0]}”"
-    for name, row in result.differences.items():
-        above, below = (words.listing([words.NORMS[norm] for norm in side]) for side in result.norms(name))
-        failed = words.listing(
-            [f"“{model}”" for model in (result.models[0], name) if not result.checks[model].reliable]
-        )
-        trade = "harder to fool where it is right, but less" if above else "easier to fool, but more"
-        claim = {
-            "more robust": f"“{name}” is more robust than {base} in {above}.",
-            "less robust": f"“{name}” is less robust than {base} in {below}.",
-            "trade-off": f"“{name}” is {trade} accurate than {base}.",
-            "mixed": f"“{name}” is more robust than {base} in {above}, and less so in {below}.",
-            "no measurable difference": f"“{name}” shows no measurable difference in robustness from {base}.",
-            "unreliable": f"No verdict on “{name}”: gradients mislead the attacks on {failed}.",
-        }[result.verdict(name)]
-        times = words.listing(
-            [f"{words.size(row[norm].value)} in {title}" for norm, title in words.NORMS.items()]
-        )
-        gain = row["accuracy"]
-        accuracy = f"{abs(100 * gain.value):.1f} points {'higher' if gain.value > 0 else 'lower'}"
-        accuracy = "not measurably different" if gain.low <= 0 <= gain.high else accuracy
-        detail = f"Its minimal distances are the baseline's times {times}. Its accuracy is {accuracy}."
-        found.append(Finding(claim, detail, "distances"))
-    return found
-
-
 def ratios(axes: Axes, result: Comparison) -> None:
-    """Each model's paired ratios with their intervals, on a logarithmic axis."""
+    """Draw each model's paired ratios with their intervals, on a logarithmic axis."""
     axes.axvline(1, color=canvas.MUTED, linewidth=0.8)
-    colours, ends = _colours(result), [1 / 1.1, 1.1]
+    colours = _colours(result)
+    shown = [1 / 1.1, 1.1]  # The axis reaches at least this far.
     for place, (name, row) in enumerate(result.differences.items(), 1):
-        heights = [i + 0.6 * (place / len(result.models) - 0.5) for i in range(len(MEASURES))]
-        axes.plot(
-            [row[key].value for key in MEASURES], heights, "o", color=colours[name], label=words.title(name)
-        )
+        offset = 0.6 * (place / len(result.models) - 0.5)
+        heights = [line + offset for line in range(len(MEASURES))]
+        values = [row[key].value for key in MEASURES]
+        axes.plot(values, heights, "o", color=colours[name], label=words.title(name))
         for key, height in zip(MEASURES, heights, strict=True):
-            ends += [end for end in row[key] if 0 < end < math.inf]
+            shown += [end for end in row[key] if 0 < end < math.inf]
             if row[key].high < math.inf:
                 axes.hlines(height, row[key].low, row[key].high, color=colours[name])
-    low, high = min(ends) / 1.05, max(ends) * 1.05
-    ticks = {1, *(float(f"{end**power:.2g}") for end in (low, high) for power in (0.45, 0.9))}
-    spaced = [tick for tick in ticks if tick == 1 or abs(math.log(tick)) > math.log(high / low) / 10]
-    axes.set(xscale="log", xticks=spaced, xlim=(low, high), ylim=(len(MEASURES) - 0.5, -0.5))
-    axes.xaxis.set(
-        major_formatter=StrMethodFormatter("{x:g}\N{MULTIPLICATION SIGN}"), minor_locator=NullLocator()
-    )
+    _ratio_axis(axes, min(shown) / 1.05, max(shown) * 1.05)
+    axes.set_ylim(len(MEASURES) - 0.5, -0.5)
     axes.set_yticks(range(len(MEASURES)), list(MEASURES.values()))
+
+
+def _ratio_axis(axes: Axes, low: float, high: float) -> None:
+    """Put ticks at 1, and at up to two round ratios on either side that do not crowd it."""
+    candidates = {float(f"{end**power:.2g}") for end in (low, high) for power in (0.45, 0.9)}
+    ticks = [1, *(tick for tick in candidates if abs(math.log(tick)) > math.log(high / low) / 10)]
+    axes.set(xscale="log", xticks=ticks, xlim=(low, high))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}\N{MULTIPLICATION SIGN}"))
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _colours(result: Comparison) -> dict[str, str]:
@@ -108,14 +99,19 @@ def _colours(result: Comparison) -> dict[str, str]:
 
 
 def _accuracy(result: Comparison) -> list[Drawing]:
+    """Draw each model from its own accuracy. An input that was never attacked counts only at 0."""
     image = result.attacks[result.models[0]]["l2"].inputs.ndim == 4
     return [
         (
             f"{title} budget",
             attack_figures.accuracy,
-            {name: found[norm].distance for name, found in result.attacks.items()},
+            {name: _curve_distances(result, name, norm) for name in result.models},
             _colours(result),
             words.meaning(norm, image),
         )
         for norm, title in words.NORMS.items()
     ]
+
+
+def _curve_distances(result: Comparison, name: str, norm: str) -> Tensor:
+    return result.distance(name, norm).nan_to_num(nan=torch.finfo(torch.float32).tiny, posinf=math.inf)

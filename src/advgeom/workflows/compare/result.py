@@ -1,113 +1,216 @@
 """The result of a comparison, with its paired statistics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
-from advgeom.attacks.result import Adversarial, median
+from advgeom.attacks.result import Adversarial, median, share
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
+from advgeom.report.intervals import Interval, gain_interval, mean_interval
 from advgeom.threat.norms import NORMS
+from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-RESAMPLES = 4000
-NEGLIGIBLE = 1.02  # the attacks themselves are no more exact than this
-
-
-class Interval(NamedTuple):
-    value: float
-    low: float
-    high: float
+ERROR_RATE = 0.05  # that some ratio's interval misses, and again that some accuracy's does
+NEGLIGIBLE = 1.02  # a ratio of distances; the attacks themselves are no more exact than this
+ACCURACIES = {"accuracy": "accuracy", "single_pass_accuracy": "accuracy in a single pass"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Comparison(Result):
     """Models under the same attacks, by name. The first is the baseline.
 
-    Attacks and traces have one row per `attacked` input.
+    `comparison[i]` is the record of the i-th compared input.
+
+    Attributes
+    ----------
+    data
+        A name for titles.
+    indices, labels
+        The compared rows of the test set, and their classes.
+    predicted
+        Each model's classes for them.
+    attacked
+        The mask of those that every model gets right. `attacks` and `traces` have one row for each.
+    tested
+        Each model's answers on all test inputs that were run: the compared ones, and those for calibration.
+    attacks
+        Each model's minimal attacks under the four norms' names, and its sign steps under "confident".
+    unpaired
+        Each model's minimal attacks on the inputs that it gets right and another model does not.
+    traces
+        Of each model's confident examples.
+    checks
+        Each model's tests for gradient masking, and those on every input of its minimal attacks.
+    calibrations
+        Each model's temperature.
+    notes
+        Sentences on what was guessed, and on what limits the results.
+    seconds
+        The time of each stage.
     """
 
     data: str
-    indices: Tensor  # (n,) the compared rows of the test set
+    indices: Tensor
     labels: Tensor
     predicted: dict[str, Tensor]
-    attacked: Tensor  # (n,) bool: every model is right
-    attacks: dict[str, dict[str, Adversarial]]  # for each model: the four norms, and "confident"
-    traces: dict[str, Trace]  # of the confident examples
+    attacked: Tensor
+    tested: dict[str, Accuracy] = field(default_factory=dict)
+    attacks: dict[str, dict[str, Adversarial]]
+    unpaired: dict[str, dict[str, Adversarial]] = field(default_factory=dict)
+    traces: dict[str, Trace]
     checks: dict[str, Check]
     calibrations: dict[str, Calibration]
     notes: list[str]
     seconds: dict[str, float]
 
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return one input's row in the test set, its label, and each model's class and distances."""
+        models = {
+            name: {
+                "predicted": int(self.predicted[name][index]),
+                **{f"{norm}_distance": float(self.distance(name, norm)[index]) for norm in NORMS},
+            }
+            for name in self.models
+        }
+        return {"index": int(self.indices[index]), "label": int(self.labels[index]), "models": models}
+
     @property
     def models(self) -> list[str]:
+        """The models' names."""
         return list(self.predicted)
+
+    def test_answers(self, name: str) -> Accuracy:
+        """Return a model's entry in `tested`, or for a 0.1.0 file its answers on the compared inputs."""
+        return self.tested.get(name) or Accuracy(labels=self.labels, predicted=self.predicted[name])
+
+    def distance(self, name: str, norm: str) -> Tensor:
+        """Return a model's minimal distance for each compared input.
+
+        Parameters
+        ----------
+        name
+            The model.
+        norm
+            "l0", "l1", "l2" or "linf".
+
+        Returns
+        -------
+        Tensor
+            It is 0 where the model is wrong, and infinite where it was not fooled. A file from version 0.1.0
+            has NaN for the inputs that only some of the models get right.
+        """
+        paired = self.attacks[name][norm].distance
+        unpaired_rows = (self.predicted[name] == self.labels) & ~self.attacked
+        distances = torch.where(unpaired_rows, math.nan, 0).to(paired).masked_scatter(self.attacked, paired)
+        unpaired = self.unpaired.get(name)
+        return distances.masked_scatter(unpaired_rows, unpaired[norm].distance) if unpaired else distances
 
     @cached_property
     def differences(self) -> dict[str, dict[str, Interval]]:
-        """Each later model against the baseline: the gain in accuracy, and each attack's distance ratio.
+        """Each later model against the baseline: its gain in "accuracy", and each attack's distance ratio.
 
-        A ratio is the geometric mean over inputs. A failure counts as the largest distance found in
-        either model, which understates the gap. Intervals come from resampling the inputs, and are
-        widened so that those of all norms and models hold together with 95% probability.
+        If either is stochastic, there is also the gain in "single_pass_accuracy". A ratio is the geometric
+        mean over the attacked inputs. The intervals of all norms and models hold together with 95%
+        probability, and so do those of all accuracies.
         """
-        first, *others = self.models
-        level, table = 1 - 0.05 / (len(NORMS) * len(others)), {}
+        baseline, *others = self.models
+        ratio_level = 1 - ERROR_RATE / (len(NORMS) * len(others))
+        table = {}
         for name in others:
-            gain = (self.predicted[name] == self.labels).double() - (
-                self.predicted[first] == self.labels
-            ).double()
-            table[name] = {"accuracy": _bootstrap(gain, level)}
+            table[name] = _gains(
+                self.test_answers(baseline), self.test_answers(name), ERROR_RATE / len(others)
+            )
             for key, adv in self.attacks[name].items():
-                logs = _log_ratios(adv.distance, self.attacks[first][key].distance)
-                table[name][key] = Interval(*map(math.exp, _bootstrap(logs, level)))
+                logs = _log_ratios(adv.distance, self.attacks[baseline][key].distance)
+                table[name][key] = Interval(*map(math.exp, mean_interval(logs, ratio_level)))
         return table
 
     def norms(self, name: str) -> tuple[list[str], list[str]]:
-        """The norms in which a model's minimal distances are measurably above the baseline's, and below."""
+        """List the norms in which a model's distances are measurably above the baseline's, and below."""
         ratios = {norm: self.differences[name][norm] for norm in NORMS}
-        return (
-            [norm for norm, r in ratios.items() if r.low > 1 and r.value > NEGLIGIBLE],
-            [norm for norm, r in ratios.items() if r.high < 1 and r.value < 1 / NEGLIGIBLE],
-        )
+        above = [norm for norm, ratio in ratios.items() if ratio.low > 1 and ratio.value > NEGLIGIBLE]
+        below = [norm for norm, ratio in ratios.items() if ratio.high < 1 and ratio.value < 1 / NEGLIGIBLE]
+        return above, below
+
+    def lost_accuracy(self, name: str) -> dict[str, Interval]:
+        """Select from a model's `differences` the gains in accuracy that are measurably below 0."""
+        return {
+            key: gain for key, gain in self.differences[name].items() if key in ACCURACIES and gain.high < 0
+        }
 
     def verdict(self, name: str) -> str:
-        """Of: "more robust", "less robust", "trade-off", "mixed", "no measurable difference", "unreliable".
+        """Judge a model against the baseline.
 
-        Distances are upper bounds, so a model whose check failed can lose, but it can neither win nor draw.
+        Distances are upper bounds, so a model whose check failed can lose, but can neither win nor draw.
+        Nor can a model that is measurably less accurate.
+
+        Parameters
+        ----------
+        name
+            Any model but the baseline.
+
+        Returns
+        -------
+        str
+            "more robust", "less robust", "less accurate", "trade-off", "mixed", "no measurable difference"
+            or "unreliable".
         """
         above, below = self.norms(name)
-        theirs, ours = (self.checks[model].reliable for model in (self.models[0], name))
-        gain = self.differences[name]["accuracy"]
-        if above and not below and ours:
-            return "trade-off" if gain.high < 0 else "more robust"
-        if below and not above and theirs:
-            return "trade-off" if gain.low > 0 else "less robust"
-        if not (ours and theirs):
+        baseline_trusted = Verdict.of(self.checks[self.models[0]]).trusted
+        trusted = Verdict.of(self.checks[name]).trusted
+        less_accurate = bool(self.lost_accuracy(name))
+        if above and not below and trusted:
+            return "trade-off" if less_accurate else "more robust"
+        if below and not above and baseline_trusted:
+            more_accurate = self.differences[name]["accuracy"].low > 0 and not less_accurate
+            return "trade-off" if more_accurate else "less robust"
+        if not (trusted and baseline_trusted):
             return "unreliable"
-        return "mixed" if above else "no measurable difference"
+        if above:
+            return "mixed"
+        return "less accurate" if less_accurate else "no measurable difference"
 
     def shortfalls(self) -> list[str]:
-        """Why this comparison should fail a build: it shows a loss of robustness, or could not show one."""
-        reasons = [
-            f"The check of {name} is unreliable." for name in self.models if not self.checks[name].reliable
-        ]
+        """List the reasons why this comparison should fail a build.
+
+        Returns
+        -------
+        list of str
+            A sentence for each failed test of a check, each measurable loss of accuracy or robustness, and
+            each model with too few attacked inputs to show a loss.
+        """
+        baseline = self.models[0]
+        reasons = []
+        for name in self.models:
+            reasons += Verdict.of(self.checks[name]).shortfalls(f"The check of {name}")
         for name, row in self.differences.items():
-            if below := self.norms(name)[1]:
-                reasons.append(f"{name} is easier to fool than {self.models[0]} in {', '.join(below)}.")
+            for key, gain in self.lost_accuracy(name).items():
+                points = -100 * gain.value
+                reasons.append(
+                    f"The {ACCURACIES[key]} of {name} is {points:.1f} points below that of {baseline}."
+                )
+            _, below = self.norms(name)
+            if below:
+                reasons.append(f"{name} is easier to fool than {baseline} in {', '.join(below)}.")
             elif math.isinf(row["l2"].high):
                 reasons.append(f"Too few inputs were attacked to judge {name}. Raise --samples.")
         return reasons
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the paired ratios, and accuracy against budget in each norm."""
         from advgeom.workflows.compare.page import plot
 
         return plot(self, **options)
@@ -119,10 +222,10 @@ class Comparison(Result):
         return page(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """One record per model and attacked input."""
+        """Return one record per model and attacked input."""
         rows, names = self.indices[self.attacked], self.models
         distances = {
-            f"{key}_distance": torch.cat([self.attacks[name][key].distance.cpu() for name in names])
+            f"{key}_distance": torch.cat([self.attacks[name][key].distance for name in names])
             for key in self.attacks[names[0]]
         }
         return {
@@ -133,11 +236,11 @@ class Comparison(Result):
         }
 
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
+        """Return the content of summary.json."""
         return {
             "format": 1,
             "data": self.data,
-            "samples": len(self.indices),
+            "samples": len(self),
             "attacked": int(self.attacked.sum()),
             "baseline": self.models[0],
             "verdicts": {name: self.verdict(name) for name in self.differences},
@@ -145,25 +248,23 @@ class Comparison(Result):
                 name: {key: interval._asdict() for key, interval in row.items()}
                 for name, row in self.differences.items()
             },
-            "models": {name: self._digest(name) for name in self.models},
+            "models": {name: self._model_entry(name) for name in self.models},
             "notes": self.notes,
             "settings": self.settings,
             "seconds": self.seconds,
             "versions": self.versions,
         }
 
-    def _digest(self, name: str) -> dict[str, Any]:
-        sure = self.attacks[name]["confident"]
-        squared = sure.distance[sure.success].double().square() / sure.inputs[0].numel()
+    def _model_entry(self, name: str) -> dict[str, Any]:
+        confident = self.attacks[name]["confident"]
+        squared = confident.distance[confident.success].double().square() / confident.inputs[0].numel()
         return {
-            "accuracy": float((self.predicted[name] == self.labels).double().mean()),
+            "accuracy": share(self.predicted[name] == self.labels),
+            **self.test_answers(name).summary(),
             **self.checks[name].summary(),
             "calibration": self.calibrations[name].summary(),
             "attacks": {
-                key: {
-                    "success_rate": float(adv.success.double().mean()),
-                    "median_distance": median(adv.distance),
-                }
+                key: {"success_rate": share(adv.success), "median_distance": median(adv.distance)}
                 for key, adv in self.attacks[name].items()
             },
             "mean_squared_distance": float(squared.mean()),
@@ -175,25 +276,32 @@ class Comparison(Result):
         return f"Comparison(baseline={self.models[0]!r}, verdicts={verdicts})"
 
     def _repr_html_(self) -> str:
-        from advgeom.report import findings
-        from advgeom.workflows.compare import page as compare_page
+        from advgeom.report.findings import as_html
+        from advgeom.workflows.compare.findings import findings
 
-        return findings.as_html(self, compare_page.verdicts(self))
+        return as_html(self, list(findings(self).values()))
 
 
-def _log_ratios(ours: Tensor, theirs: Tensor) -> Tensor:
-    both = torch.stack([ours.cpu(), theirs.cpu()]).double()
-    logs = both.clamp(1e-30, float(both.nan_to_num(posinf=0).max()) or 1).log()
+def _gains(before: Accuracy, after: Accuracy, error_rate: float) -> dict[str, Interval]:
+    """Compare accuracies in pairs. A vote can hide a stochastic model's errors, so one pass counts too."""
+    if before.passes is None and after.passes is None:
+        return {"accuracy": gain_interval(before.correct, after.correct, 1 - error_rate)}
+    level = 1 - error_rate / len(ACCURACIES)
+    return {
+        "accuracy": gain_interval(before.correct, after.correct, level),
+        "single_pass_accuracy": gain_interval(before.correct_in_one_pass, after.correct_in_one_pass, level),
+    }
+
+
+def _log_ratios(distances: Tensor, baseline: Tensor) -> Tensor:
+    """Return the logarithm of each input's ratio.
+
+    A failure counts as the largest distance that was found in either model, which understates the gap. An
+    input that met the goal as it was counts as the smallest.
+    """
+    both = torch.stack([distances, baseline]).cpu().double()
+    found = both[both.isfinite() & (both > 0)]
+    if not len(found):
+        return torch.zeros_like(both[0])
+    logs = both.clamp(found.min(), found.max()).log()
     return logs[0] - logs[1]
-
-
-def _bootstrap(values: Tensor, level: float) -> Interval:
-    """The mean with its percentile interval. Under ten values that is too narrow, so there is none."""
-    if len(values) < 10:
-        return Interval(float(values.mean()), -math.inf, math.inf)
-    generator, values = torch.Generator().manual_seed(0), values.cpu()
-    draws = (
-        torch.randint(len(values), (100, len(values)), generator=generator) for _ in range(RESAMPLES // 100)
-    )
-    means = torch.cat([values[rows].mean(1) for rows in draws])
-    return Interval(float(values.mean()), *(float(means.quantile((1 + s * level) / 2)) for s in (-1, 1)))

@@ -1,34 +1,32 @@
-"""Did a change help? Several models under the same attacks on the same inputs."""
+"""`compare`: take the options, load the models and the data, run the stages, and write the files."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from contextlib import ExitStack
+from itertools import combinations
 
-import torch
+from torch import nn
 
-from advgeom import attacks as ag
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.rows import subset
 from advgeom.core.storage import PathLike
-from advgeom.core.validation import near_chance, require_given_counts
 from advgeom.data import Source
-from advgeom.loading.data_matching import AutoBounds, Names, match_data, settle_bounds
-from advgeom.loading.models import Statistic, load_model, model_name
-from advgeom.manifold import Trace
-from advgeom.models.borrowing import Model, borrowed
-from advgeom.models.classifier import as_classifier, open_classifier
-from advgeom.models.devices import Device, as_device, placed
-from advgeom.models.outputs import Selector, decide
+from advgeom.loading.data_matching import AutoBounds, Names
+from advgeom.loading.models import LoadedModel, Statistic, model_name
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import as_classifier, unwrapped
+from advgeom.models.devices import Device
+from advgeom.models.outputs import Selector
+from advgeom.models.preprocessing import root
 from advgeom.runtime import folder
-from advgeom.runtime.stages import Stages, overlapped
+from advgeom.runtime.stages import Stages
+from advgeom.threat.model import ChannelAxis
 from advgeom.workflows.compare.result import Comparison
-from advgeom.workflows.evaluation.methods import choose_methods, share_examples
-from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, Plan, announce, draw_rows, is_large
-from advgeom.workflows.evaluation.tracing import Tracing
+from advgeom.workflows.compare.stages import run_stages
+from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
+from advgeom.workflows.evaluation.setup import load_classifier, open_setup
 
 Models = Mapping[str, Model | PathLike] | Sequence[Model | PathLike]
+USUAL_SAMPLES = 500  # half of an audit's, since paired ratios vary less than distances
 
 
 @folder.resumes
@@ -49,6 +47,9 @@ def compare(
     confidence: float = 0.9,
     bounds: AutoBounds = "auto",
     levels: int | None = None,
+    channel_axis: ChannelAxis = "auto",
+    eot_samples: int | None = None,
+    dropout: bool = False,
     references: int | None = None,
     k: int | None = None,
     device: Device = "auto",
@@ -56,132 +57,102 @@ def compare(
     seed: int = 0,
     output: Selector = None,
 ) -> Comparison:
-    """Compare two or more classifiers with the first, on the test inputs that all of them get right.
+    """Compare the robustness and the accuracy of classifiers with those of the first.
 
-    Each is calibrated, checked, and attacked with `Minimal` in four norms and with the protocol of
-    Paiton et al. (2020): sign steps toward a random class, the same for all, up to `confidence`.
-    Every model is also searched along the others' examples, so that hiding gradients gains nothing.
+    Each is calibrated, checked, and attacked with `Minimal` in four norms on the inputs that it gets right.
+    It is also searched along the others' examples, so that masking its gradients gains it nothing. Distances
+    are compared in pairs, on the inputs that all models get right. Those inputs also go through the protocol
+    of Paiton et al. (2020): sign steps toward a random class, the same for all models, up to `confidence`.
 
-    models: a list, or a dict by name. weights: a state dict file, or None, for each.
-    samples: 500, or 100 if a model is large. mean, std: for every model.
-    The other options are those of `audit`.
+    Parameters
+    ----------
+    models
+        Two or more, as a list or as a dict by name. Each is anything that `audit` takes, so a `Classifier`
+        gives one of them a surrogate or options of its own.
+    data, out, overwrite, shape, classes, label
+        As in `audit`.
+    weights
+        A checkpoint, or None, for each model.
+    mean, std, eot_samples, dropout, output
+        As in `audit`, for every model.
+    samples
+        How many test inputs to compare on: 500, or 100 if a model is large.
+    confidence
+        The calibrated probability that the sign steps must reach.
+    effort, bounds, levels, channel_axis, references, k, device, batch_size, seed
+        As in `audit`.
+
+    Returns
+    -------
+    Comparison
+        The attacks on each model, and the differences from the first with their intervals.
+
+    Raises
+    ------
+    AdvgeomError
+        In the same cases as `audit`, and if the models differ in their classes or no input is classified
+        correctly by all of them.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
+    >>> models = {"old": lambda v: v, "new": lambda v: v - torch.tensor([0.3, 0])}
+    >>> result = ag.compare(models, (x, y, x, y), references=0)
+    >>> round(result.differences["new"]["linf"].value, 2)
+    0.5
     """
-    require_given_counts(1, samples=samples)
-    require_given_counts(0, references=references, seed=seed)
-    as_device(device)
-    notes: list[str] = []
-    stage, running = Stages(), dict[str, Any](batch_size=batch_size, output=output)
-    with stage("Loading"):
-        named = {name: load_model(one, mean=mean, std=std) for name, one in _load(models, weights).items()}
-        classifiers = [as_classifier(one, output) for one in named.values()]
-        matched = match_data(
-            classifiers, data, shape=shape, label=label, classes=classes, batch_size=batch_size
-        )
-        data, named = matched.data, dict(zip(named, matched.models, strict=True))
-        named = {name: placed(one, device, data.x_test[:2]) for name, one in named.items()}
-        bounds, bounds_note = settle_bounds(bounds, data)
-        notes += filter(None, [*data.notes, bounds_note])
-        large = False
-        for model in named.values():
-            with open_classifier(model, data.x_test[:4], seed=seed, **running) as net:
-                large |= is_large(net)
-        with borrowed(model, seed):
-            indices, held_out = draw_rows(
-                len(data.x_test), samples or (LARGE_SAMPLES if large else 500), notes, large
-            )
-        inputs, labels = data.x_test[indices], data.y_test[indices]
-        predicted, tracings = {}, {}
-        for name, model in named.items():
-            with open_classifier(model, inputs, seed=seed, **running) as net:
-                predicted[name] = decide(net.logits(inputs)).to(labels.device)
-                if message := near_chance(predicted[name], labels, net.classes):
-                    notes.append(f"{name}: {message}")
-                if references != 0:
-                    tracings[name] = Tracing(net, data, None, references, k, notes)
-    attacked = (torch.stack(list(predicted.values())) == labels).all(0)
-    if not attacked.any():
-        raise AdvgeomError(
-            f"None of the {len(labels)} inputs is classified correctly by every model. "
-            "Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
-        )
-    x, y, plan = inputs[attacked], labels[attacked], Plan.of(large, int(attacked.sum()), effort)
-    passes = replace(plan, boundaries=0).passes(len(x), 5, effort) + len(held_out) / 2
-    announce(model, x, len(named) * passes, sum(len(one.x) for one in tracings.values()), **running)
+    model_options = ModelOptions(mean, std, output, eot_samples, dropout, device, batch_size)
+    data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis)
+    run_options = RunOptions(samples, effort, references, k, seed)
 
-    descent = ag.SignDescent(step_size=0.005 * (float(x.max() - x.min()) or 1))
-    methods = choose_methods("minimal", x, effort) | {"confident": descent}
-    calibrations, jobs = {}, dict[Any, Any]()
-    for name, model in named.items():
-        with stage(f"Calibrating: {name}"):
-            held = subset(data.x_test, held_out), data.y_test[held_out]
-            calibrations[name] = ag.calibrate(model, *held, seed=seed, **running)
-        options = {"bounds": bounds, "seed": seed, **running}
-        attack = partial(ag.attack, model, x, y, temperature=calibrations[name].temperature, levels=levels)
-        for key, method in reversed(methods.items()):  # a bad confidence is refused first
-            goal = {"target": "random", "confidence": confidence} if method is descent else {}
-            jobs[name, key] = stage(f"Attacking: {name}")(partial(attack, method, **goal, **options))
-        twin = next(other for key, other in named.items() if key != name)
-        check = partial(ag.check, model, x, y, twin=twin, **plan.checking, **options)
-        jobs[name] = stage(f"Checking: {name}")(check)
-    done = overlapped(jobs)
-    checks = {name: done[name] for name in named}
-    own = {name: {key: done[name, key] for key in methods} for name in named}
-
-    attacks = {}
-    traces: dict[str, Trace] = {}
-    for name, model in named.items():
-        with stage(f"Transferring to: {name}"):
-            found = {}
-            for key, adv in own[name].items():
-                if key != "confident":  # that protocol measures one attack's path, not the least distance
-                    adv = ag.transfer(
-                        model, adv, *(own[other][key] for other in named if other != name), **running
-                    )
-                    if not checks[name].reliable:
-                        adv = ag.strengthen(model, adv, steps=plan.strengthening, **running)
-                found[key] = adv
-            attacks[name] = {key: replace(adv, inputs=x) for key, adv in share_examples(found).items()}
-        if name in tracings:
-            with stage(f"Tracing: {name}"):
-                traces |= tracings[name].run(
-                    {name: found["confident"]}, controls=0, images=0, seed=seed, **running
-                )
-
-    result = Comparison(
-        data=data.name,
-        indices=indices,
-        labels=labels,
-        predicted=predicted,
-        attacked=attacked,
-        attacks=attacks,
-        traces=traces,
-        checks=checks,
-        calibrations=calibrations,
-        notes=list(dict.fromkeys(notes)),
-        seconds=stage.seconds,
-        settings={"confidence": confidence, "effort": effort, "levels": levels, "seed": seed},
-    )
+    stage = Stages()
+    with ExitStack() as stack:
+        with stage("Loading"):
+            loaded = _load_models(models, weights, model_options)
+            classifiers = [one.model for one in loaded.values()]
+            opening = open_setup(classifiers, data, model_options, data_options, run_options, USUAL_SAMPLES)
+            setup = stack.enter_context(opening)
+        result = run_stages(loaded, setup, confidence, stage)
     if out is not None:
         folder.write(out, result)
     return result
 
 
-def _load(models: Models, weights: Sequence[PathLike | None] | None) -> dict[str, Model]:
-    """The models under distinct names."""
+def _load_models(
+    models: Models, weights: Sequence[PathLike | None] | None, options: ModelOptions
+) -> dict[str, LoadedModel]:
+    """Load the models as classifiers, under distinct names."""
     if isinstance(models, str | os.PathLike) or not isinstance(models, Mapping | Sequence) or len(models) < 2:
         raise AdvgeomError("A comparison needs two or more models. Pass them as a list, or a dict by name.")
     files = weights or [None] * len(models)
     if isinstance(files, str | os.PathLike) or len(files) != len(models):
         raise AdvgeomError(f"Give weights for each of the {len(models)} models, in their order, or for none.")
     if isinstance(models, Mapping):
-        names, models = list(map(str, models)), list(models.values())
+        names = list(map(str, models))
+        models = list(models.values())
     else:
         names = [model_name(file or model) for model, file in zip(models, files, strict=True)]
     if len(set(names)) < len(names):
         names = [f"{name} ({place})" for place, name in enumerate(names, 1)]
-    loaded = [load_model(model, weights=file) for model, file in zip(models, files, strict=True)]
-    if any(file and loaded.count(model) > 1 for model, file in zip(loaded, files, strict=True)):
-        raise AdvgeomError(
-            "Two sets of weights went into one module. Name a function that builds a new model."
-        )
+    loaded = [load_classifier(model, options, file) for model, file in zip(models, files, strict=True)]
+    for (first, first_file), (second, second_file) in combinations(zip(loaded, files, strict=True), 2):
+        if (first_file or second_file) and root(unwrapped(first.model)) is root(unwrapped(second.model)):
+            raise AdvgeomError(
+                "Two sets of weights went into one module. Name a function that builds a new model."
+            )
+        _require_separate_dropout(first.model, second.model)
     return dict(zip(names, loaded, strict=True))
+
+
+def _require_separate_dropout(first: Model, second: Model) -> None:
+    """Refuse two models that may need one dropout layer to be on and off at once."""
+    if as_classifier(first).dropout == as_classifier(second).dropout:
+        return
+    one, other = unwrapped(first), unwrapped(second)
+    are_modules = isinstance(one, nn.Module) and isinstance(other, nn.Module)
+    if not (are_modules and set(root(one).modules()).isdisjoint(root(other).modules())):
+        raise AdvgeomError(
+            "Only one of two models keeps its dropout on, and they may share layers. Pass each as an "
+            "nn.Module of its own, such as a copy.deepcopy."
+        )

@@ -1,96 +1,96 @@
-"""How much of each stage an audit does by default, and what that will cost."""
+"""How much work each stage does by default, and how long that will take."""
 
 import math
 import timeit
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from advgeom.core.progress import console
-from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import OpenClassifier
 
-LARGE_BYTES, LARGE_VALUES = 16 << 20, 100_000  # of one input's activations, and its values
-LARGE_SAMPLES = 100
-CALIBRATION_INPUTS = 100, 5000  # the fewest held-out inputs worth using, and the most
-WORTH_TELLING = 120  # seconds
-# Typical passes with a gradient per input, at an effort of 1. One without a gradient counts half.
-ATTACK, CHECK, BOUNDARY, RUBBISH, STANDARD = 120, 600, 60, 40, 100
+LARGE_BYTES = 16 << 20  # of one input's activations: any ImageNet model, but no CIFAR-10 ResNet-20
+LARGE_VALUES = 100_000  # of one input, for models whose activations cannot be seen
+LARGE_SAMPLES = 100  # inputs that are attacked by default if a model is large
+WORTH_TELLING = 120  # seconds from which a run prints an estimate
+TIMED_ROWS = 256  # the most in the batch that is timed for it
+
+# Typical passes with a gradient for one input, at an effort of 1. A pass without a gradient counts half.
+ATTACK_PASSES = 120
+CHECK_PASSES = 600
+BOUNDARY_PASSES = 60
+RUBBISH_PASSES = 40
+STANDARD_PASSES = 100
 
 
-def is_large(net: OpenClassifier) -> bool:
-    """By counting, never by timing, so that every machine settles on the same run."""
-    return net.row_bytes >= LARGE_BYTES or net.sample[0].numel() >= LARGE_VALUES
-
-
-def draw_rows(size: int, samples: int, notes: list[str], large: bool) -> tuple[Tensor, Tensor]:
-    """The test rows to audit, drawn at random because test sets may be sorted, and those to calibrate on."""
-    order, (least, most) = torch.randperm(size), CALIBRATION_INPUTS
-    most = most // 10 if large else most
-    held_out = order[samples : samples + most]
-    if len(held_out) < least:
-        held_out = order[-most:]
-        notes.append(
-            f"Fewer than {least} test inputs are left over, so confidence is calibrated on the audited ones."
-        )
-    return order[:samples].sort().values, held_out
+def is_large(classifier: OpenClassifier) -> bool:
+    """Say whether a model gets smaller defaults. This counts and never times, so all machines agree."""
+    return classifier.row_bytes >= LARGE_BYTES or classifier.sample[0].numel() >= LARGE_VALUES
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The size of the stages around the attacks. For a large model they shrink with the attacked inputs."""
+    """The size of the stages around the attacks.
+
+    Attributes
+    ----------
+    checked, check_effort
+        The inputs that `check` tests, and its effort.
+    gradient_free_steps
+        The queries per input of the search that runs where gradients are masked.
+    boundaries
+        The examples of each attack at which the boundary's curvature is measured.
+    rubbish
+        The examples that are grown from each kind of noise.
+    """
 
     checked: int = 32
     check_effort: float = 1
-    strengthening: int = 2000  # steps without gradients, where the check fails
+    gradient_free_steps: int = 2000
     boundaries: int = 32
     rubbish: int = 200
 
     @staticmethod
     def of(large: bool, attacked: int, effort: float) -> "Plan":
+        """Return the usual plan, or for a large model one that is in proportion to the attacked inputs."""
+        usual = Plan()
         if not large:
-            return Plan()
+            return usual
         return Plan(
-            checked=min(32, math.ceil(attacked / 4)),
-            check_effort=min(1, effort),
-            strengthening=max(1, round(250 * effort)),
-            boundaries=min(32, math.ceil(attacked / 16)),
-            rubbish=min(200, math.ceil(attacked / 8)),
+            checked=min(usual.checked, math.ceil(attacked / 4)),
+            check_effort=min(usual.check_effort, effort),
+            gradient_free_steps=max(1, round(usual.gradient_free_steps / 8 * effort)),
+            boundaries=min(usual.boundaries, math.ceil(attacked / 16)),
+            rubbish=min(usual.rubbish, math.ceil(attacked / 8)),
         )
-
-    @property
-    def checking(self) -> dict[str, Any]:
-        return {"samples": self.checked, "effort": self.check_effort}
 
     def passes(self, attacked: int, attacks: int, effort: float) -> float:
-        """For the attacks, their check and their boundaries."""
-        each = ATTACK * effort * attacked
-        return (
-            attacks * each
-            + BOUNDARY * min(self.boundaries, attacked)
-            + CHECK * self.check_effort * min(self.checked, attacked)
-        )
+        """Estimate the passes of some attacks and their check."""
+        checking = CHECK_PASSES * self.check_effort * min(self.checked, attacked)
+        return attacks * ATTACK_PASSES * effort * attacked + checking
 
 
-def announce(model: Model, x: Tensor, passes: float, references: int, **running: Any) -> None:
-    """Say on standard error how long this many passes and a trace will take, unless that is short."""
-    with open_classifier(model, x[:2], **running) as net:
-        batch = x[:1].expand(min(net.batch_size, 256), *x.shape[1:])
-        timer = timeit.Timer(lambda: float(net.logits(batch).sum()))
-        if (seconds := timer.timeit(1)) < 1:  # a short first pass is mostly setting up
-            seconds = min(timer.repeat(2, 1))
-        seconds /= len(batch)
-    rest, trace = 2 * passes * seconds, references * seconds
-    if rest + trace > WORTH_TELLING:
-        tracing = f" and at least {_spoken(trace)} for the trace" if trace >= 60 else ""
+def announce_duration(classifier: OpenClassifier, passes: float, references: int) -> None:
+    """Say on standard error how long some passes with a gradient and a trace will take, if that is long."""
+    seconds = _seconds_per_input(classifier)
+    attacking = 2 * passes * seconds
+    tracing = references * seconds
+    if attacking + tracing > WORTH_TELLING:
+        trace = f" and at least {_duration(tracing)} for the trace" if tracing >= 60 else ""
         console.print(
-            f"On {net.device}, expect roughly {_spoken(rest)} for the attacks{tracing}. "
+            f"On {classifier.device}, expect roughly {_duration(attacking)} for the attacks{trace}. "
             "To shorten the run, lower --samples, --effort or --references.",
             soft_wrap=True,
         )
 
 
-def _spoken(seconds: float) -> str:
+def _seconds_per_input(classifier: OpenClassifier) -> float:
+    sample = classifier.sample
+    batch = sample[:1].expand(min(classifier.batch_size, TIMED_ROWS), *sample.shape[1:])
+    timer = timeit.Timer(lambda: float(classifier.logits(batch).sum()))
+    seconds = timer.timeit(1)
+    if seconds < 1:  # A short first pass is mostly setting up.
+        seconds = min(timer.repeat(2, 1))
+    return seconds / len(batch)
+
+
+def _duration(seconds: float) -> str:
     return f"{math.ceil(seconds / 60)} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"

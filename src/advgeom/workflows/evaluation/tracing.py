@@ -1,106 +1,175 @@
-"""An audit's trace: which layers, which references, how many neighbours, and which examples."""
+"""A workflow's trace: which layers, which references, how many neighbours, and which examples."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from advgeom.attacks.result import Adversarial, Status
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.rows import subset
-from advgeom.core.validation import as_labels, require_count
+from advgeom.core.rows import Inputs, subset
+from advgeom.core.validation import as_labels
 from advgeom.data import Data
 from advgeom.manifold import Trace, trace
 from advgeom.models.blocks import default_layers
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import list_layers
+from advgeom.workflows.evaluation.options import RunOptions
 from advgeom.workflows.evaluation.plan import is_large
+from advgeom.workflows.evaluation.setup import Setup
 
-NEIGHBOURS = 100
-LARGE_REFERENCES, LARGE_PER_CLASS = 2000, 20  # a large model's default is whichever gives more
-LARGE_KEPT = {"images": 4, "controls": 16}
+NEIGHBOURS = 100  # as in Pócoš et al.
+LARGE_REFERENCES = 2000  # a large model's default number of references ...
+LARGE_PER_CLASS = 20  # ... or this many for each class, if that is more
+ENDS = ["input", "output"]  # the layers that every model has
 
 
+class Traced(NamedTuple):
+    """The traces of some sets of examples by name, and sentences on what was left out."""
+
+    traces: dict[str, Trace]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tracing:
-    """Settled before the attacks start, so that a misspelt layer costs no time."""
+    """The settings of a trace. They are settled before any attack, so that a misspelt layer costs no time.
 
-    def __init__(
-        self,
-        net: OpenClassifier,
-        data: Data,
-        layers: str | Sequence[str] | None,
-        references: int | None,
-        k: int | None,
-        notes: list[str],
-    ) -> None:
-        self.model, self.notes = net.model, notes
-        self.x, self.y = data.x_train, as_labels(data.y_train, len(data.x_train), net.classes, "y_train")
-        self.kept = LARGE_KEPT if is_large(net) else {}
-        if references is None and is_large(net):
-            references = max(LARGE_REFERENCES, LARGE_PER_CLASS * len(self.y.unique()))
-        if references is not None and references < len(self.x):
-            rows = torch.randperm(len(self.x))[:references].sort().values
-            self.x, self.y = subset(self.x, rows), self.y[rows]
-        self.sizes = self.y.bincount(minlength=net.classes).cpu()
-        self.possible = k is not None or int(self.sizes.count_nonzero()) > 1
-        if not self.possible:
+    Attributes
+    ----------
+    classifier
+        The model to trace through.
+    x, y
+        The references.
+    class_sizes
+        How many references each of the model's classes has.
+    k, layers, batch_size, seed
+        As in `trace`.
+    notes
+        Sentences on what limits the trace.
+    """
+
+    classifier: OpenClassifier
+    x: Inputs
+    y: Tensor
+    class_sizes: Tensor
+    k: int
+    layers: list[str]
+    batch_size: int | None
+    seed: int
+    notes: list[str]
+
+    @staticmethod
+    def of(classifier: OpenClassifier, setup: Setup, layers: str | Sequence[str] | None = None) -> "Tracing":
+        """Choose the references, the number of neighbours and the layers that the user left open."""
+        options = setup.options
+        x, y = _draw_references(classifier, setup.data, options)
+        sizes = y.bincount(minlength=classifier.classes)
+        k = options.k or _default_neighbours(sizes)
+        second_largest = int(sizes.topk(2).values[1])
+        notes = []
+        if options.k is None and not second_largest:
             notes.append("The training inputs are all of one class, so nothing is traced.")
-        if k is None:  # half of a smallish class, so that the ratio can reach both 0 and 1
-            k = max(1, min(NEIGHBOURS, int(self.sizes[self.sizes > 0].double().quantile(0.25)) // 2))
-        require_count("k", k)
-        if self.possible and (second := int(self.sizes.topk(2).values[1])) < k:
+        elif second_largest < k:
             raise AdvgeomError(
                 f"Tracing needs two classes with k = {k} training inputs each, but the second largest has "
-                f"{second}. Lower --k, give more training data, or skip the trace with --references 0."
+                f"{second_largest}. Lower --k, give more training data, or skip the trace with "
+                "--references 0."
             )
-        self.k, self.layers = k, layers
-        try:
-            found = (
-                default_layers(net.model, net.sample)
-                if layers is None
-                else list_layers(net.model, net.sample, layers)
-            )
-            self.layers = [layer.name for layer in found]
-        except AdvgeomError:
-            if layers is not None:
-                raise
-            self.layers = ["input", "output"]
+        names = _layer_names(classifier, layers)
+        if names is None:
             notes.append("No layers can be seen inside this model, so only its input and output are traced.")
+        return Tracing(
+            classifier=classifier,
+            x=x,
+            y=y,
+            class_sizes=sizes,
+            k=k,
+            layers=names or ENDS,
+            batch_size=setup.model_options.batch_size,
+            seed=options.seed,
+            notes=notes,
+        )
 
-    def rivals(self, logits: Tensor, labels: Tensor) -> Tensor | None:
-        """Each input's likeliest wrong class with references, if the data covers only some classes.
+    @property
+    def possible(self) -> bool:
+        """Whether the references have two classes between which examples can be traced."""
+        return int(self.class_sizes.count_nonzero()) > 1
+
+    @property
+    def lacks_classes(self) -> bool:
+        """Whether the trace is possible, but the references have only some of the model's classes."""
+        return self.possible and not self.class_sizes.all()
+
+    def traceable_targets(self, x: Tensor, labels: Tensor) -> Tensor:
+        """Return each input's likeliest wrong class among those with enough references.
 
         Left to itself, an attack on a subset of ImageNet ends in classes that cannot be traced.
         """
-        if self.sizes.all() or not self.possible:
-            return None
-        self.notes.append(
-            f"The data has {int(self.sizes.count_nonzero())} of the model's {len(self.sizes):,} classes, "
-            "so the confident examples aim at the likeliest wrong class among those."
-        )
-        barred = (self.sizes < self.k) | (torch.arange(len(self.sizes)) == labels.cpu()[:, None])
-        return logits.cpu().masked_fill(barred, -torch.inf).argmax(1)
+        barred = (self.class_sizes < self.k) | (torch.arange(len(self.class_sizes)) == labels[:, None])
+        return self.classifier.logits(x).masked_fill(barred, -torch.inf).argmax(1)
 
-    def run(self, sets: Mapping[str, Adversarial], **options: Any) -> dict[str, Trace]:
+    def run(self, sets: Mapping[str, Adversarial], *, controls: int, images: int) -> Traced:
         """Trace all sets together, less the examples whose classes have under k references."""
         if not self.possible:
-            return {}
-        enough, usable, skipped = self.sizes >= self.k, {}, 0
-        for name, adv in sets.items():
-            able = enough[adv.predicted.cpu()] & (True if adv.labels is None else enough[adv.labels.cpu()])
-            lost = adv.success & ~able.to(adv.status.device)
-            skipped += int(lost.sum())
-            if lost.any():  # as if the attack had failed there
-                examples = adv.examples.index_put((lost,), adv.inputs[lost])
-                adv = replace(adv, examples=examples, status=adv.status.masked_fill(lost, Status.NOT_FOUND))
-            usable[name] = adv
+            return Traced({}, self.notes)
+        usable = {name: self._without_rare_classes(adv) for name, adv in sets.items()}
+        skipped = sum(int(sets[name].success.sum() - adv.success.sum()) for name, adv in usable.items())
+        notes = list(self.notes)
         if skipped:
-            self.notes.append(
+            notes.append(
                 f"{skipped:,} examples are not traced, because their original or predicted class has fewer "
                 f"than {self.k} training inputs."
             )
-        options = self.kept | options
-        paths = trace(self.model, usable, reference=(self.x, self.y), layers=self.layers, k=self.k, **options)
-        return {name: path for name, path in paths.items() if path.traced.any()}
+        traces = trace(
+            self.classifier,
+            usable,
+            reference=(self.x, self.y),
+            layers=self.layers,
+            k=self.k,
+            controls=controls,
+            images=images,
+            batch_size=self.batch_size,
+            seed=self.seed,
+        )
+        return Traced({name: path for name, path in traces.items() if path.traced.any()}, notes)
+
+    def _without_rare_classes(self, adv: Adversarial) -> Adversarial:
+        """Treat the examples that cannot be traced as if the attack had failed there."""
+        enough = (self.class_sizes >= self.k).to(adv.predicted.device)
+        traceable = enough[adv.predicted] & (True if adv.labels is None else enough[adv.labels])
+        dropped = adv.success & ~traceable
+        if not dropped.any():
+            return adv
+        examples = adv.examples.index_put((dropped,), adv.inputs[dropped])
+        return replace(adv, examples=examples, status=adv.status.masked_fill(dropped, Status.NOT_FOUND))
+
+
+def _draw_references(classifier: OpenClassifier, data: Data, options: RunOptions) -> tuple[Inputs, Tensor]:
+    labels = as_labels(data.y_train, len(data.x_train), classifier.classes, "y_train").cpu()
+    wanted = options.references
+    if wanted is None and is_large(classifier):
+        wanted = max(LARGE_REFERENCES, LARGE_PER_CLASS * len(labels.unique()))
+    if wanted is None or wanted >= len(labels):
+        return data.x_train, labels
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(int(options.seed)))
+    rows = order[:wanted].sort().values
+    return subset(data.x_train, rows), labels[rows]
+
+
+def _default_neighbours(class_sizes: Tensor) -> int:
+    """Take half of a smallish class, so that the share of neighbours in a class can reach both 0 and 1."""
+    lower_quartile = int(class_sizes[class_sizes > 0].double().quantile(0.25))
+    return max(1, min(NEIGHBOURS, lower_quartile // 2))
+
+
+def _layer_names(classifier: OpenClassifier, layers: str | Sequence[str] | None) -> list[str] | None:
+    """List the layers that were asked for, or else the default ones. None means that none can be seen."""
+    if layers is not None:
+        return [layer.name for layer in list_layers(classifier.model, classifier.sample, layers)]
+    try:
+        return [layer.name for layer in default_layers(classifier.model, classifier.sample)]
+    except AdvgeomError:
+        return None

@@ -1,0 +1,79 @@
+"""The options that `audit` and `compare` share, declared once for both commands."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Option
+
+from advgeom.cli import options
+
+
+@dataclass(frozen=True)
+class EvaluationOptions:
+    """The shared options, as they stand on the command line."""
+
+    mean: options.Mean = None
+    std: options.Std = None
+    shape: options.Shape = None
+    classes: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="The model's classes in order: with commas, or a file of lines."),
+    ] = None
+    label: options.Label = None
+    effort: Annotated[float, Option(help="Scales the steps of the minimal attacks.")] = 1
+    bounds: Annotated[
+        str,
+        Option(
+            metavar="LOW,HIGH",
+            help="The range of valid inputs, or 'none'. 'auto' is 0,1, or none for features outside it.",
+        ),
+    ] = "auto"
+    levels: Annotated[int | None, Option(help="Values per feature; 256 keeps examples 8-bit.")] = None
+    eot_samples: Annotated[
+        int | None,
+        Option(metavar="N", help="Passes per gradient of a stochastic model (EOT).  [default: 16]"),
+    ] = None
+    dropout: Annotated[bool, Option("--dropout", help="Keep dropout on, as in Monte Carlo dropout.")] = False
+    references: Annotated[
+        int | None,
+        Option(help="Training inputs for the trace; 0 skips it.  [default: all, or fewer for a large model]"),
+    ] = None
+    k: Annotated[int | None, Option(help="Neighbours.  [default: 100, or less for small classes]")] = None
+    output: Annotated[
+        str | None, Option(metavar="KEY", help="Index or key of the scores, if the model returns several.")
+    ] = None
+    batch_size: Annotated[int | None, Option(help="Inputs per pass.  [default: by the model's size]")] = None
+    device: options.Device = "auto"
+    seed: options.Seed = 0
+
+    def keywords(self) -> dict[str, Any]:
+        """Parse the options into the keywords of `advgeom.audit` and `advgeom.compare`."""
+        return asdict(self) | {
+            **options.reading(self.mean, self.std, self.shape, self.label),
+            "bounds": "auto" if self.bounds.lower() == "auto" else options.bounds(self.bounds),
+            "output": options.index_or_name(self.output),
+        }
+
+
+def with_evaluation_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the fields of `EvaluationOptions` as options, in place of its parameter `evaluation`.
+
+    Typer reads a command's options from its signature, and has no way to share a group of them.
+    """
+    shared = inspect.signature(EvaluationOptions).parameters
+    parameters = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        for one in shared.values() if name == "evaluation" else [parameter]:
+            parameters.append(one.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        evaluation = EvaluationOptions(**{name: given.pop(name) for name in shared})
+        command(evaluation=evaluation, **given)
+
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,139 @@
+"""The stages that `audit` and `compare` both take a classifier through."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from advgeom.attacks import Calibration, Check, Method, Minimal, calibrate, check, strengthen
+from advgeom.attacks.result import Adversarial
+from advgeom.attacks.run import PlannedAttack, run_together
+from advgeom.core.errors import UnreliableAttackWarning
+from advgeom.core.rows import subset
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier
+from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.plan import Plan
+from advgeom.workflows.evaluation.setup import Setup
+
+Key = TypeVar("Key")
+
+
+def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> Accuracy:
+    """Classify every test input of the run. The sampled ones come first."""
+    rows = setup.sample.tested
+    return Accuracy.measure(classifier, subset(setup.data.x_test, rows), setup.data.y_test[rows])
+
+
+def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup) -> Calibration:
+    """Fit the temperature at which every confidence of the run is measured."""
+    rows = setup.sample.held_out
+    x = subset(setup.data.x_test, rows)
+    return calibrate(classifier, x, setup.data.y_test[rows], seed=setup.options.seed)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A calibrated classifier, and the inputs on which it is attacked.
+
+    Attributes
+    ----------
+    classifier, setup
+        The model, and what it is run on.
+    accuracy, calibration
+        What it does on clean inputs.
+    attacked
+        The mask of the sampled inputs that are attacked. It classifies all of them correctly.
+    """
+
+    classifier: OpenClassifier
+    setup: Setup
+    accuracy: Accuracy
+    calibration: Calibration
+    attacked: Tensor
+
+    @property
+    def predicted(self) -> Tensor:
+        """The class of each sampled input."""
+        return self.accuracy.predicted[: len(self.attacked)]
+
+    @property
+    def plan(self) -> Plan:
+        """The size of the stages around the attacks."""
+        return Plan.of(self.setup.large, int(self.attacked.sum()), self.setup.options.effort)
+
+    def prepare_attack(
+        self,
+        method: Method,
+        *,
+        rows: Tensor | None = None,
+        target: Any = None,
+        confidence: float | None = None,
+        fallback: bool = True,
+    ) -> PlannedAttack:
+        """Plan an attack on the attacked inputs, or on the sampled inputs in the mask `rows`."""
+        rows = self.attacked if rows is None else rows
+        options = replace(
+            self.setup.attack_options,
+            target=target,
+            confidence=confidence,
+            temperature=self.calibration.temperature,
+            fallback=fallback,
+        )
+        return PlannedAttack(
+            self.classifier, self.setup.inputs[rows], self.setup.labels[rows], method, options
+        )
+
+    def check(self, twin: Model | None) -> Check:
+        """Test some of the attacked inputs for gradient masking."""
+        return check(
+            self.classifier,
+            self.setup.inputs[self.attacked],
+            self.setup.labels[self.attacked],
+            twin=twin,
+            samples=self.plan.checked,
+            effort=self.plan.check_effort,
+            bounds=self.setup.attack_options.bounds,
+            seed=self.setup.options.seed,
+        )
+
+    def strengthen_where_needed(
+        self, found: Mapping[str, Adversarial], gradients: Check, twin: Model | None = None
+    ) -> dict[str, Adversarial]:
+        """Search without gradients if the check failed, or if an attack failed or met no gradient."""
+        improved = dict(found)
+        for name, adv in found.items():
+            met_no_gradient = adv.no_gradient is not None and adv.no_gradient.any()
+            if not gradients.reliable or met_no_gradient or adv.failed.any():
+                improved[name] = strengthen(
+                    self.classifier, adv, twin=twin, steps=self.plan.gradient_free_steps
+                )
+        return improved
+
+    def notes(self, attacks: Iterable[Adversarial]) -> list[str]:
+        """Gather the sentences on how the model was run, calibrated and attacked."""
+        from_attacks = [note for adv in attacks for note in adv.notes]
+        return [*self.classifier.notes, *self.calibration.notes, *from_attacks]
+
+
+def run_attacks(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Adversarial]:
+    """Run independent attacks. What `attack` would say about their inputs as a warning becomes a note."""
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.simplefilter("always", UnreliableAttackWarning)
+        next(iter(planned.values())).warn_about_inputs()
+    notes = [str(warning.message) for warning in caught]
+    results = run_together(list(planned.values()))
+    return {key: replace(adv, notes=adv.notes + notes) for key, adv in zip(planned, results, strict=True)}
+
+
+def share_examples(found: Mapping[str, Adversarial], methods: Mapping[str, Method]) -> dict[str, Adversarial]:
+    """Give each `Minimal` attack the examples of the others, where those are nearer in its own norm."""
+    minimal = {name: adv for name, adv in found.items() if isinstance(methods[name], Minimal)}
+    return {**found, **{name: adv.nearest(*minimal.values()) for name, adv in minimal.items()}}
+
+
+def with_inputs(found: Mapping[str, Adversarial], x: Tensor) -> dict[str, Adversarial]:
+    """Make attacks on the same inputs share one tensor of them, which a file then holds only once."""
+    return {name: replace(adv, inputs=x) for name, adv in found.items()}

@@ -1,0 +1,192 @@
+"""What is settled before any attack: the classifiers, the data, and the test inputs to run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks.fallback import References
+from advgeom.attacks.run import AttackOptions
+from advgeom.core.storage import PathLike
+from advgeom.data import Data, Source
+from advgeom.loading.data_matching import match_data, settle_bounds
+from advgeom.loading.models import LoadedModel, load_with_notes
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier, unwrapped
+from advgeom.models.devices import placed
+from advgeom.models.fingerprint import weights_hash
+from advgeom.models.preprocessing import preparation
+from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
+from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, is_large
+
+FEWEST_HELD_OUT = 100  # inputs from which a temperature is worth fitting
+MOST_HELD_OUT = 5000  # more change neither the temperature nor the accuracy much
+MOST_HELD_OUT_IF_LARGE = 500  # keeps their passes in proportion to the attacks on a large model
+
+
+def load_classifier(
+    model: Model | PathLike,
+    options: ModelOptions,
+    weights: PathLike | None = None,
+    surrogate: Model | None = None,
+) -> LoadedModel:
+    """Load a model as a `Classifier`. The options that are given replace those that it has already."""
+    loaded = load_with_notes(model, weights=weights, mean=options.mean, std=options.std)
+    given = as_classifier(loaded.model, options.output)
+    classifier = Classifier(
+        given.model,
+        given.output,
+        given.surrogate if surrogate is None else surrogate,
+        options.eot_samples or given.eot_samples,
+        dropout=options.dropout or given.dropout,
+    )
+    return replace(loaded, model=classifier)
+
+
+def describe_model(loaded: LoadedModel) -> dict[str, Any]:
+    """Return the settings that say which weights a report describes, and how they were run."""
+    classifier = as_classifier(loaded.model)
+    prepared = preparation(unwrapped(classifier))
+    network = prepared.network if prepared else classifier.model
+    return {
+        "weights": {"source": loaded.weights, "sha256": weights_hash(network)},
+        "normalisation": None if loaded.mean is None else {"mean": loaded.mean, "std": loaded.std},
+        "surrogate": classifier.surrogate is not None,
+        "eot_samples": classifier.eot_samples,
+        "dropout": classifier.dropout,
+    }
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows of the test set that a run uses.
+
+    Attributes
+    ----------
+    indices
+        The rows to attack, in order.
+    held_out
+        The rows on which confidence is calibrated.
+    notes
+        A sentence if the two overlap.
+    """
+
+    indices: Tensor
+    held_out: Tensor
+    notes: tuple[str, ...] = ()
+
+    @staticmethod
+    def draw(size: int, samples: int, most_held_out: int, seed: int) -> "Sample":
+        """Draw rows at random, because a test set may be sorted."""
+        order = torch.randperm(size, generator=torch.Generator().manual_seed(int(seed)))
+        indices = order[:samples].sort().values
+        held_out = order[samples : samples + most_held_out]
+        if len(held_out) >= FEWEST_HELD_OUT:
+            return Sample(indices, held_out)
+        note = (
+            f"Fewer than {FEWEST_HELD_OUT} test inputs are left over, so confidence is calibrated on the "
+            "audited ones."
+        )
+        return Sample(indices, order[-most_held_out:], (note,))
+
+    @property
+    def tested(self) -> Tensor:
+        """Every row that is run, once: first `indices`, and then the other held-out rows."""
+        return torch.cat([self.indices, self.held_out[~torch.isin(self.held_out, self.indices)]])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """Open classifiers with the data that they take.
+
+    Attributes
+    ----------
+    classifiers
+        In the order given.
+    data
+        The data set as they take it.
+    sample
+        The test rows to run.
+    inputs, labels
+        The rows `sample.indices`. They are on the CPU, and so is every result that is made from them.
+    attack_options
+        The valid inputs, the references and the seed, with no goal yet.
+    large
+        Whether a model is so large that the defaults shrink.
+    model_options, options
+        How the models are run, and how much work to do.
+    notes
+        What was guessed about the data, or limits its use.
+    """
+
+    classifiers: list[OpenClassifier]
+    data: Data
+    sample: Sample
+    inputs: Tensor
+    labels: Tensor
+    attack_options: AttackOptions
+    large: bool
+    model_options: ModelOptions
+    options: RunOptions
+    notes: list[str]
+
+
+@contextmanager
+def open_setup(
+    models: Sequence[Model],
+    source: Source,
+    model_options: ModelOptions,
+    data_options: DataOptions,
+    options: RunOptions,
+    usual_samples: int,
+) -> Iterator[Setup]:
+    """Read the data, and keep the models open on their device until the block ends.
+
+    `usual_samples` is the default number of inputs to attack, unless a model is large.
+    """
+    matched = match_data(
+        models,
+        source,
+        shape=data_options.shape,
+        label=data_options.label,
+        classes=data_options.classes,
+        batch_size=model_options.batch_size,
+        seed=options.seed,
+    )
+    data = matched.data
+    bounds, bounds_note = settle_bounds(data_options.bounds, data)
+    # Every copy is made before any model is borrowed, since models may share their modules.
+    on_device = [placed(model, model_options.device, data.x_test[:2]) for model in matched.models]
+    with ExitStack() as stack:
+        classifiers = []
+        for model in on_device:
+            opened = open_classifier(
+                model, data.x_test[:4], batch_size=model_options.batch_size, seed=options.seed
+            )
+            classifiers.append(stack.enter_context(opened))
+            classifiers[-1].require_independent_rows()
+        large = any(map(is_large, classifiers))
+        samples = options.samples or (LARGE_SAMPLES if large else usual_samples)
+        most_held_out = MOST_HELD_OUT_IF_LARGE if large else MOST_HELD_OUT
+        sample = Sample.draw(len(data.y_test), samples, most_held_out, options.seed)
+        yield Setup(
+            classifiers=classifiers,
+            data=data,
+            sample=sample,
+            inputs=data.x_test[sample.indices].cpu(),
+            labels=data.y_test[sample.indices].cpu(),
+            attack_options=AttackOptions(
+                bounds=bounds,
+                levels=data_options.levels,
+                channel_axis=data_options.channel_axis,
+                references=References(data.x_train, data.y_train.cpu()),
+                seed=options.seed,
+            ),
+            large=large,
+            model_options=model_options,
+            options=options,
+            notes=[*data.notes, *filter(None, [bounds_note]), *sample.notes],
+        )
