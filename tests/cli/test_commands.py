@@ -10,8 +10,10 @@ from prototypes import prototype_problem
 from safetensors.torch import save_file
 
 import advgeom
+from advgeom.attacks import Square
 from advgeom.cli import main
 from advgeom.models.fingerprint import weights_hash
+from advgeom.workflows.evaluation.plan import Plan
 
 LAYER = "[bold]:smile:\x1b[2J"
 
@@ -123,7 +125,11 @@ weights = ["w.safetensors", "w.safetensors"]
 """
 
 
-def test_a_config_file_json_and_thresholds(run, tmp_path):
+def test_a_config_file_json_and_thresholds(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "advgeom.attacks.standard.Square", partial(Square, steps=20)
+    )  # most of the time otherwise
+    monkeypatch.setattr("advgeom.workflows.Comparison.page", lambda result: "")
     (tmp_path / "c.toml").write_text(CONFIG)
     with (tmp_path / "m.py").open("a") as file:
         file.write("\nprint('chatter')")
@@ -142,11 +148,12 @@ def test_a_config_file_json_and_thresholds(run, tmp_path):
     assert listed == [{"name": "head", "kind": "Linear", "shape": [3]}]
 
 
-def test_a_model_that_hides_its_gradients_fails_any_threshold(run, tmp_path):
+def test_a_model_that_hides_its_gradients_fails_any_threshold(run, tmp_path, monkeypatch):
     with (tmp_path / "m.py").open("a") as file:
         file.write(
             "\ndef masked():\n    model = prototype_problem()[0]\n    return lambda x: model(x.detach())"
         )
+    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.2, gradient_free_steps=100))
     options = "--samples 5 --attacks linf --rubbish 0 --references 0 --effort 0.2 --fail-under accuracy=0"
     code, _, err = run("audit", "m.py:masked", "--data", "my data.npz", *options.split())
     assert code == 3 and "failed: The check is unreliable" in err

@@ -10,6 +10,7 @@ from toys import Then
 import advgeom as ag
 from advgeom.cli import main
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.plan import Plan
 
 QUICK = {"samples": 30, "effort": 0.3, "references": 0}
 
@@ -52,7 +53,8 @@ def test_ratios_match_the_exact_distances(tmp_path):
     assert len(back.plot().axes) == 5
 
 
-def test_hiding_the_gradient_wins_nothing():
+def test_hiding_the_gradient_wins_nothing(monkeypatch):
+    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.2, gradient_free_steps=100))
     model, data = prototype_problem()
     result = ag.compare({"plain": model, "hidden": Then(model, torch.Tensor.detach)}, data, **QUICK)
     assert result.verdict("hidden") == "unreliable"

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -63,7 +63,7 @@ def train(
         threshold=threshold,
         lca_steps=lca_steps,
         batches=batches,
-        method=method,
+        method=cast(Any, method),  # `train` refuses an unknown one.
         dictionary=dictionary,
         views=views,
         patch_size=patch_size,

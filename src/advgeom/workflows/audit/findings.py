@@ -172,7 +172,7 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
     crossed = crossing[crossing >= 0].sort().values
     if 2 * len(crossed) < len(crossing):
         few = f"Only {percent(len(crossed) / len(crossing))}" if len(crossed) else "None"
-        claim = f"{few} of the {subject} ever leave their class."
+        claim = f"{few} of the {subject} are seen to leave their class."
     else:
         half = int(crossed[(len(crossing) - 1) // 2])
         claim = f"Half of the {subject} have left their class by “{layers[half]}”"
@@ -180,7 +180,7 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
         if half == 0:
             claim = f"At least half of the {subject} are outside their class from “{layers[0]}” on."
         elif half == len(layers) - 1:
-            claim = f"Most of the {subject} stay with their class until the last layer, “{layers[-1]}”."
+            claim = f"Most of the {subject} are not seen to cross until the last layer, “{layers[-1]}”."
 
     def own_share(paths: list[Trace], layer: int) -> str:
         return percent(float(torch.cat([path.ratio[path.traced, layer] for path in paths]).mean()))
@@ -189,6 +189,7 @@ def _leaving(subject: str, traces: list[Trace]) -> Finding:
     detail += f" and {own_share(traces, -1)} at “{layers[-1]}”"
     noise = [path.controls["noise"] for path in traces if "noise" in path.controls]
     detail += f", against {own_share(noise, -1)} for random noise of the same size." if noise else "."
+    detail += " A layer counts only where the clean input lies among its own class."
     return Finding(claim, detail, "layers")
 
 
