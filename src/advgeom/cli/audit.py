@@ -144,7 +144,8 @@ def _show_attacks(result: "Audit") -> None:
         entries["confident"] = summary["confident"]
     rows = []
     for name, entry in entries.items():
-        row = [title(name), percent(entry["success_rate"]), size(entry["median_distance"])]
+        method = f" ({entry['method']})" if f"minimal_{name}" in entries else ""
+        row = [title(name) + method, percent(entry["success_rate"]), size(entry["median_distance"])]
         if entry["trace"]:
             titles = dict(zip(result.traces[name].layers, result.traces[name].layer_titles, strict=True))
             row += [percent(entry["trace"]["crossed"]), titles.get(entry["trace"]["typical_layer"], "-")]

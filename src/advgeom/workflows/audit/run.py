@@ -136,9 +136,9 @@ def audit(
 
     Examples
     --------
-    >>> import torch, advgeom as ag
+    >>> import torch
     >>> x, y = torch.tensor([[0.8, 0.2], [0.2, 0.8]]), torch.tensor([0, 1])
-    >>> result = ag.audit(lambda v: v, (x, y, x, y), attacks="linf", rubbish=0, references=0)
+    >>> result = audit(lambda v: v, (x, y, x, y), attacks="linf", rubbish=0, references=0)
     >>> round(result[0]["linf_distance"], 2)
     0.3
     """

@@ -95,10 +95,10 @@ def compare(
 
     Examples
     --------
-    >>> import torch, advgeom as ag
+    >>> import torch
     >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
     >>> models = {"old": lambda v: v, "new": lambda v: v - torch.tensor([0.3, 0])}
-    >>> result = ag.compare(models, (x, y, x, y), references=0)
+    >>> result = compare(models, (x, y, x, y), references=0)
     >>> round(result.differences["new"]["linf"].value, 2)
     0.5
     """
