@@ -1,6 +1,7 @@
 """Which device a workflow's model gets, and what counts as running out of memory there."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,6 +95,21 @@ def test_a_surrogate_moves_with_its_model_or_both_stay():
         assert placed(with_function, "auto", SAMPLE) is with_function
         with pytest.raises(AdvgeomError, match="function cannot be moved"):
             placed(with_function, "cuda", SAMPLE)
+
+
+def test_a_function_gets_its_inputs_where_the_module_behind_it_is():
+    with simulated("cuda"):
+        module = Net().cuda()
+        holder = SimpleNamespace(models={"a": module})
+        forward = module.forward
+        for function in (
+            lambda x: module(x),
+            lambda x, module=module: module(x),
+            lambda x: forward(x),
+            lambda x: holder.models["a"](x),
+            lambda x: module(x.cuda()).cpu(),
+        ):
+            assert torch.equal(Classifier(function).predict(SAMPLE), module(SAMPLE.cuda()).argmax(1).cpu())
 
 
 class WithoutKernels(SimulatedDevice):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from advgeom.models.recurrent import differentiable_rnns
 
 Model = Callable[[Tensor], Any]
 DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+CAPTURE_DEPTH = 3  # references to follow to a function's module: enough for `lambda x: self.models["a"](x)`
+CAPTURE_ITEMS = 16  # items of a container to look at, since a captured data set may be long
 
 
 def owner(model: Model) -> nn.Module:
@@ -155,12 +157,27 @@ def _first_weight(modules: Iterable[nn.Module]) -> Tensor | None:
     return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
 
-def _captured_modules(function: Model) -> list[nn.Module]:
-    """List the modules that a function refers to, or that a callable object holds."""
-    values = list(getattr(function, "__dict__", {}).values())
-    if isinstance(function, partial):
-        values += [function.func, *function.args, *function.keywords.values()]
-    with suppress(TypeError, ValueError):  # it is no Python function, or a variable is not set yet
-        variables = inspect.getclosurevars(function)
-        values += [*variables.nonlocals.values(), *variables.globals.values()]
-    return [value for value in values if isinstance(value, nn.Module)]
+def _captured_modules(value: Any, depth: int = CAPTURE_DEPTH) -> Iterator[nn.Module]:
+    """Yield the modules that a function or an object refers to, directly or through others."""
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and not (inspect.ismodule(value) or inspect.isclass(value)):
+        for held in _held_by(value):
+            yield from _captured_modules(held, depth - 1)
+
+
+def _held_by(value: Any) -> list[Any]:
+    """List what a container, an object or a function holds."""
+    if isinstance(value, dict | list | tuple):
+        return list(islice(value.values() if isinstance(value, dict) else value, CAPTURE_ITEMS))
+    held = list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, partial):
+        held += [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        held.append(value.__self__)
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        held += getattr(value, "__defaults__", None) or ()
+        with suppress(TypeError, ValueError):  # it is no Python function, or a variable is not set yet
+            variables = inspect.getclosurevars(value)
+            held += [*variables.nonlocals.values(), *variables.globals.values()]
+    return held

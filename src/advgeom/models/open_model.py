@@ -49,7 +49,7 @@ class OpenModel:
         self.loan = loan
         rows = min(2 if x.shape[1:].numel() > LARGE_INPUT else 4, batch_size or 4)
         sample = x[:rows] if len(x) else x.new_zeros(1, *x.shape[1:])
-        self.device, self.dtype = placement(model, sample)
+        self.device, self.dtype = self._placement(sample)
         self.sample = self.place(sample)
         try:
             self.row_bytes = self._measure_activations()
@@ -95,6 +95,10 @@ class OpenModel:
     def fingerprint(self) -> tuple[Any, ...]:
         """Everything that decides the outputs, for the key of a job."""
         return fingerprint_model(self.model, self.sample), self.batch_size
+
+    def _placement(self, sample: Tensor) -> tuple[torch.device, torch.dtype]:
+        """Find the device and type in which the model takes its inputs."""
+        return placement(self.model, sample)
 
     def _measure_activations(self) -> int:
         """Run the sample, and add up the bytes that the leaf modules return for one input."""

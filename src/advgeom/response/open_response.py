@@ -13,7 +13,7 @@ from advgeom.core.errors import AdvgeomError, cause
 from advgeom.core.seeding import seeded
 from advgeom.core.validation import as_inputs, as_tensor, require_count
 from advgeom.models.batches import Batches, out_of_memory
-from advgeom.models.borrowing import Loan, Model, borrowed
+from advgeom.models.borrowing import Loan, Model, borrowed, placement
 from advgeom.models.classifier import Classifier, unwrapped
 from advgeom.models.open_model import LARGEST_BATCH, OpenModel, differentiate
 from advgeom.models.outputs import Selector, select
@@ -160,6 +160,10 @@ class OpenResponse(OpenModel):
             x = x[None]
         x = self.as_stimuli(x, "centre", 1 if x.shape[:1] == (1,) else n)
         return self.flatten(x).expand(n, -1)
+
+    def _placement(self, sample: Tensor) -> tuple[torch.device, torch.dtype]:
+        """Ask the model behind a view, since a view of a function has no weights to tell by."""
+        return placement(model_behind(self.model), sample)
 
     def _responses(self, stimuli: Tensor) -> Tensor:
         """Run one batch, and check that the output holds real responses."""
