@@ -7,11 +7,13 @@ from advgeom.workflows.audit.run import audit
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.compare.run import compare
 from advgeom.workflows.demo import demo
+from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.layers import layers
 from advgeom.workflows.neurons.result import Neurons
 from advgeom.workflows.neurons.run import neurons
 
 __all__ = [
+    "Accuracy",
     "Audit",
     "Comparison",
     "Neurons",
