@@ -147,6 +147,8 @@ def test_audit(setup, tmp_path):
     assert (tmp_path / "report.html").is_file() == ("out" in options)
 
 
+# A lambda is left to the audit, whose evaluation this shares.
+@pytest.mark.parametrize("setup", ["cuda", "mps with data"], indirect=True)
 def test_compare(setup, tmp_path):
     model, options = setup.for_workflow(tmp_path)
     result = ag.compare({"one": model, "same": model}, setup.data, effort=0.1, k=3, **options)
