@@ -37,6 +37,8 @@ from .sparse import LCA as LCA
 from .sparse import ConvLCA as ConvLCA
 from .sparse import learn_dictionary as learn_dictionary
 from .threat import ThreatModel as ThreatModel
+from .verification import Certificate as Certificate
+from .verification import certify as certify
 from .workflows import Audit as Audit
 from .workflows import Comparison as Comparison
 from .workflows import Neurons as Neurons

@@ -1,0 +1,229 @@
+"""Linear bound propagation (CROWN; Zhang et al. 2018), with an allowance for rounding.
+
+Each affine node is taken to be its exact value plus an unknown error of at most its `noise`. The bounds
+hold for every choice of those errors, and so for the model as floating-point hardware computes it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advgeom.verification.graph import Affine, Graph, Relu
+from advgeom.verification.linear_maps import Scale
+from advgeom.verification.region import Region, proven_radius
+
+# The roundings that a product may go through before it is summed. Batch norm has the most: the cast of
+# epsilon, a sum, a square root, a reciprocal and two products.
+ROUNDINGS_PER_PRODUCT = 8
+LARGEST_VALUE = 1e18  # nothing is proven where a value could be larger, so overflow is out of the question
+OWN_ROUNDOFF = 16 * 2.0**-53  # of the verifier's float64, for each value of the graph; see `_own_error`
+BLOCK_VALUES = 1 << 19  # coefficients in one block of rows: few enough to stay in the cache
+LEAST_ROWS = 16  # in a block, however wide the graph is
+
+
+class OutOfRangeError(ArithmeticError):
+    """The model's values within a region could be large enough to overflow."""
+
+
+class LinearForm(NamedTuple):
+    """Rows of slopes · perturbation + offset, each of which rounding may move by up to `noise`."""
+
+    slopes: Tensor
+    offset: Tensor
+    noise: Tensor
+
+
+@dataclass
+class Range:
+    """What is known about a node's values within the region.
+
+    Attributes
+    ----------
+    lower, upper
+        Bounds on each value.
+    gross
+        The value if no term ever cancelled another, which scales the verifier's own rounding.
+    noise
+        For an affine node, how far rounding can move each value from the exact function of its sources.
+    """
+
+    lower: Tensor
+    upper: Tensor
+    gross: Tensor
+    noise: Tensor
+
+
+class Crown:
+    """Bounds on every node of a graph around one input, and on the margins of its label.
+
+    Intervals come first. Only the ReLUs that they leave unstable get bounds by back-substitution.
+
+    Attributes
+    ----------
+    ranges
+        One for each node.
+    margins
+        A lower bound on each margin. The label holds throughout the region if all are positive.
+    rates
+        How fast each of those bounds rises, at least, as the radius shrinks.
+    radii
+        For each margin, the radius up to which these bounds prove it.
+    work
+        The multiplications that this took.
+    """
+
+    def __init__(self, graph: Graph, x: Tensor, label: int, region: Region) -> None:
+        self.graph = graph
+        self.x = x
+        self.label = label
+        self.region = region
+        self.work = 0
+        self.ranges: list[Range] = []
+        self._lines: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        for index, node in enumerate(graph.nodes):
+            self.ranges.append(self._relu(index, node) if isinstance(node, Relu) else self._affine(node))
+        matrix, offsets = graph.margins(label)
+        parts = []
+        for block in matrix.split(self.block_rows):
+            form = self.substitute(graph.output, block, self._relax)
+            bound, rate = region.bound_and_rate(form.slopes)
+            parts.append(torch.stack([bound + form.offset - form.noise, rate]))
+        bounds, rates = torch.cat(parts, 1)
+        logits = self.ranges[graph.output]
+        by_intervals = matrix.clamp_min(0) @ logits.lower + matrix.clamp_max(0) @ logits.upper + offsets
+        self.rates = rates
+        self.margins = torch.fmax(bounds + offsets, by_intervals)
+        self.radii = proven_radius(region.radius, bounds + offsets, rates)
+        self.radii.masked_fill_(by_intervals > 0, region.radius)
+
+    @property
+    def block_rows(self) -> int:
+        """How many linear functions are substituted at once."""
+        return max(LEAST_ROWS, BLOCK_VALUES // self.graph.widest)
+
+    def unstable(self, index: int) -> Tensor:
+        """List the values of a node that may have either sign."""
+        values = self.ranges[index]
+        return ((values.lower < 0) & (values.upper > 0)).nonzero()[:, 0]
+
+    def selecting(self, index: int, values: Tensor) -> Tensor:
+        """Return the coefficients that pick some values of a node, one in each row."""
+        rows = self.x.new_zeros(len(values), self.graph.nodes[index].size)
+        return rows.scatter_(1, values[:, None], 1)
+
+    def substitute(
+        self,
+        start: int,
+        coefficients: Tensor,
+        at_relu: Callable[[int, Tensor], tuple[Tensor, Tensor | float]],
+    ) -> LinearForm:
+        """Rewrite linear functions of a node as functions of the perturbation, one node at a time.
+
+        `at_relu` takes a ReLU's index and the coefficients of its outputs. It returns those of its inputs,
+        and what to add to the offset.
+        """
+        self.work += len(coefficients) * self.graph.products(start)
+        offset = coefficients.new_zeros(len(coefficients))
+        noise = torch.zeros_like(offset)
+        pending = {start: coefficients}
+        while index := max(pending):
+            node, current = self.graph.nodes[index], pending.pop(index)
+            if isinstance(node, Relu):
+                earlier, intercept = at_relu(index, current)
+                offset += intercept
+                steps = [(node.source, earlier)]
+            else:
+                offset.addmv_(current, node.bias)
+                noise.addmv_(current.abs(), self.ranges[index].noise)
+                steps = [(source, linear.transposed(current)) for source, linear in node.terms]
+            for source, earlier in steps:
+                pending[source] = pending[source] + earlier if source in pending else earlier
+        slopes = pending[0]
+        return LinearForm(
+            slopes, offset.addmv_(slopes, self.x), noise.addmv_(slopes.abs(), self.ranges[0].noise)
+        )
+
+    def _relax(self, index: int, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        """Replace each ReLU by a line below it if its coefficient is positive, and else by one above."""
+        below, above, intercept = self._lines[index]
+        negative = coefficients.clamp_max(0)
+        return (coefficients * below).addcmul_(negative, above - below), negative @ intercept
+
+    def _relu(self, index: int, node: Relu) -> Range:
+        source = self.ranges[node.source]
+        if not self._intervals_are_tight(node.source):
+            self._tighten(node.source)
+        top, bottom = source.upper.clamp_min(0), source.lower.clamp_max(0)
+        chord = (top / (top - bottom)).nan_to_num_(0)
+        self._lines[index] = (top > -bottom).double(), chord, -chord * bottom
+        return Range(source.lower.clamp_min(0), top, source.gross * (top > 0), source.noise[:0])
+
+    def _intervals_are_tight(self, index: int) -> bool:
+        """Say whether a node is one layer away from an Linf box, apart from scaling."""
+        layers = 0
+        while index:
+            node = self.graph.nodes[index]
+            if isinstance(node, Relu) or len(node.terms) > 1:
+                return False
+            index, linear = node.terms[0]
+            layers += not isinstance(linear, Scale)
+        return layers <= 1 and self.region.norm == math.inf
+
+    def _tighten(self, index: int) -> None:
+        """Bound the unstable values of a node from both sides by back-substitution."""
+        known = self.ranges[index]
+        unstable = self.unstable(index)
+        for values in unstable.split(self.block_rows // 2) if len(unstable) else ():
+            rows = self.selecting(index, values)
+            form = self.substitute(index, torch.cat([rows, -rows]), self._relax)
+            lower, negated_upper = (self.region.lower_bound(form.slopes) + form.offset - form.noise).chunk(2)
+            known.lower[values] = torch.fmax(known.lower[values], lower)
+            known.upper[values] = torch.fmin(known.upper[values], -negated_upper)
+
+    def _affine(self, node: Affine) -> Range:
+        """Propagate intervals through a node, and bound its rounding error.
+
+        A sum of n terms is off by at most n u / (1 - n u) times its largest partial sum, in any order
+        of summation (Higham 2002, chapter 4). No partial sum exceeds the total of the terms of one sign,
+        which is half of (the sum of the terms' sizes + the size of the result). Terms that are exactly zero
+        are free.
+        """
+        if node.terms:
+            centre = node.bias
+            sizes = torch.stack([torch.zeros_like(centre), centre.abs(), centre.abs()])
+        else:
+            centre = self.x + self.region.centre
+            extent = self.x.abs() + self.region.centre.abs() + self.region.half_width
+            sizes = torch.stack([self.region.half_width, extent, extent])
+        terms, largest_source = 1, 0.0
+        for source, linear in node.terms:
+            known = self.ranges[source]
+            extent = torch.maximum(-known.lower, known.upper)
+            centre = centre + linear.apply((known.upper + known.lower)[None] / 2)[0]
+            sizes += linear.absolute.apply(
+                torch.stack([(known.upper - known.lower) / 2, extent, known.gross])
+            )
+            terms += min(linear.fan_in, int(extent.count_nonzero()))
+            largest_source = max(largest_source, float(extent.max()))
+        spread, total, gross = sizes
+        if not float(total.max()) < LARGEST_VALUE or not float(gross.max()) < math.inf:
+            raise OutOfRangeError
+        roundings = terms + ROUNDINGS_PER_PRODUCT
+        unit = self.graph.roundoff / (1 - 2 * roundings * self.graph.roundoff)
+        underflow = 2 * roundings * torch.finfo(self.graph.precision).tiny * (1 + largest_source)
+        noise = (total + centre.abs() + spread).mul_(unit * terms / 2).add_(underflow)
+        noise.add_(total, alpha=unit * ROUNDINGS_PER_PRODUCT).add_(gross, alpha=self._own_error)
+        return Range(centre - spread - noise, centre + spread + noise, gross + noise, noise)
+
+    @property
+    def _own_error(self) -> float:
+        """The error of any bound that the verifier computes, as a share of the bounded node's `gross` value.
+
+        On its way to the input, a bound passes through a few sums for each node, none longer than the node or
+        its source. The sizes of all their terms add up to no more than the gross value.
+        """
+        return OWN_ROUNDOFF * (self.graph.values + len(self.graph.nodes) ** 2)

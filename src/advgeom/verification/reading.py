@@ -1,0 +1,190 @@
+"""Reading a classifier into a graph, and refusing what a graph cannot express."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from advgeom.core.errors import cause
+from advgeom.core.seeding import generator_states
+from advgeom.models.borrowing import owner
+from advgeom.models.classifier import OpenClassifier
+from advgeom.models.open_model import is_compiled
+from advgeom.models.outputs import select
+from advgeom.runtime.hashing import digest
+from advgeom.verification import rules
+from advgeom.verification.errors import UnsupportedModelError
+from advgeom.verification.graph import SQUASHES, Graph
+from advgeom.verification.symbols import Recording, Symbol, samples, symbols_in
+
+# Functions that read only a tensor's shape, type or place ...
+METADATA = (
+    "shape size sym_size dim ndim ndimension numel __len__ dtype device layout is_cpu is_cuda is_mps "
+    "is_nested is_sparse is_quantized is_floating_point is_complex is_contiguous requires_grad "
+    "zeros_like ones_like new_zeros new_ones _assert_tensor_metadata"
+)
+# ... and those that read no more than that of their second argument.
+LIKE_ANOTHER = "to type_as view_as reshape_as expand_as"
+READS_VALUES = "__bool__ __float__ __int__ item tolist gt ge lt le eq ne __eq__ any all argmax isnan isfinite"
+AUGMENTED_ASSIGNMENTS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
+SQUASH_CHAINS = [("softmax",), ("log_softmax",), ("sigmoid",), ("softmax", "log"), ("log_softmax", "exp")]
+
+
+class Known(NamedTuple):
+    """A torch function that the verifier knows. It has no rule if it adds no node."""
+
+    name: str
+    rule: Callable[..., int] | None = None
+    in_place: bool = False
+
+
+def read_graph(classifier: OpenClassifier) -> Graph:
+    """Record what a classifier computes for one input.
+
+    It is recorded twice, in a batch and alone, and both graphs must agree in every number. That exposes
+    a model that keeps state between passes, or that draws from a random generator of its own.
+
+    Raises
+    ------
+    UnsupportedModelError
+        If the model does anything that the graph cannot express. The message names it.
+    """
+    for module in owner(classifier.model).modules():
+        if isinstance(module, torch.jit.ScriptModule) or is_compiled(module):
+            raise UnsupportedModelError("it is compiled or TorchScript, and the plain module is needed")
+    states = generator_states()
+    graph, first = _record(classifier, classifier.sample)
+    alone, _ = _record(classifier, classifier.sample[:1])
+    if generator_states() != states or classifier.stochastic:
+        raise UnsupportedModelError("it draws random numbers")
+    if first.was_reused or digest(graph) != digest(alone):
+        raise UnsupportedModelError("what it computes changes from pass to pass, or with the batch size")
+    return graph
+
+
+def _record(classifier: OpenClassifier, sample: Tensor) -> tuple[Graph, Recording]:
+    recording = Recording(sample.clone(), _on_call)
+    classifier.loan.restore_buffers(compare_values=True)
+    try:
+        scores = select(classifier.model(recording.input), len(sample), classifier.output)
+    except Exception as error:  # the model's own code may raise anything when it meets a symbol
+        reason = f"it fails on a symbolic input ({cause(error)})"
+        raise recording.refusal or UnsupportedModelError(reason) from error
+    finally:
+        recording.is_open = False
+        classifier.loan.restore_buffers(compare_values=True)
+    if recording.refusal:
+        raise recording.refusal
+    if isinstance(scores, Symbol) and scores.writes != scores.memory.writes:
+        recording.refuse("it returns a tensor after an in-place operation on another view of it")
+    if not isinstance(scores, Symbol) or scores.recording is not recording:
+        recording.refuse("its scores do not come from the input by operations that torch reports")
+    read = classifier.read
+    if read.single and scores.squashes and not (scores.squashes == ("sigmoid",) and read.probabilities):
+        recording.refuse(f"it applies {scores.squashes[0]} to a single score")
+    threshold = 0.5 if read.single and read.probabilities and not scores.squashes else 0.0
+    output = recording.combine([(scores.node, 1)])  # allows for the rounding as a softmax shifts its logits
+    return Graph(tuple(recording.nodes), output, scores.squashes, threshold, recording.precision), recording
+
+
+def _on_call(recording: Recording, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Handle a torch function that was called on a symbol."""
+    known = _known_functions().get(getattr(function, "overloadpacket", function))
+    if known is None:
+        recording.refuse(f"it calls {_name(function)}, which is not supported")
+    first: Any = args[0] if args else kwargs.get("input")
+    like_another = known.name in LIKE_ANOTHER.split() and not isinstance(first, Symbol)
+    if "out" in kwargs and kwargs.pop("out") is not None:
+        recording.refuse(f"it calls {known.name} with out=")
+    if known.name in METADATA.split() or like_another:
+        return function(*samples(args), **samples(kwargs))
+    if known.name in READS_VALUES.split():
+        recording.refuse(f"it has a branch or rule that depends on the data ({known.name})")
+    for symbol in symbols_in([args, kwargs]):
+        if symbol.recording is not recording:
+            recording.refuse("it keeps values from one pass for the next")
+        if symbol.writes != symbol.memory.writes:
+            recording.refuse("it reads a tensor after an in-place operation on another view of it")
+    in_place = known.in_place or bool(kwargs.get("inplace"))
+    if in_place and not isinstance(first, Symbol):
+        recording.refuse(f"it writes values that depend on the input into a constant ({known.name})")
+    result = function(*samples(args, in_place), **samples(kwargs, in_place))
+    call = rules.Call(recording, known.name, function, result)
+    call.require(isinstance(result, Tensor), "for several results")
+    symbol = _result(call, known.rule, first, args, kwargs)
+    return _overwrite(first, symbol) if in_place else symbol
+
+
+def _result(call: rules.Call, rule: Any, first: Any, args: Any, kwargs: dict[str, Any]) -> Symbol:
+    """Apply a function's rule, and return the symbol of its result."""
+    try:
+        inspect.signature(rule or _squash).bind(call, *args, **kwargs)
+    except TypeError as error:
+        call.graph.refuse(f"it calls {call.name} in a form that is not supported ({error})")
+    if rule is None:
+        return _squash(call, *args, **kwargs)
+    node = rule(call, *args, **kwargs)
+    is_view = rule in rules.MAY_RETURN_A_VIEW and call.name != "clone"
+    symbol = call.graph.symbol(node, call.result, first.memory if is_view else None)
+    for operand in symbols_in([args, kwargs]):
+        if operand.squashes:
+            only_reshaped = operand is first and node == operand.node
+            call.require(only_reshaped, f"after {operand.squashes[0]}, which is supported only at the end")
+            symbol.squashes = operand.squashes
+    return symbol
+
+
+def _squash(call: rules.Call, input: Symbol, dim: int | None = None, dtype: Any = None, **_: Any) -> Symbol:
+    """Note a softmax or sigmoid on the symbol. It adds no node, since it keeps the order of the classes."""
+    squashes = (*input.squashes, call.name)
+    call.require(squashes in SQUASH_CHAINS, "where it is not supported")
+    if call.name in ("softmax", "log_softmax"):
+        axis = 1 if dim is None and input.ndim == 2 else dim
+        call.require(axis is not None, "without dim=")
+        whole_row = input.shape[axis or 0] == call.graph.nodes[input.node].size
+        trailing = input.shape[(axis or 0) % input.ndim + 1 :].numel()
+        call.require(whole_row and trailing == 1, "along an axis that is not that of the classes")
+    symbol = call.graph.symbol(input.node, call.result)
+    symbol.squashes = squashes
+    return symbol
+
+
+def _overwrite(target: Symbol, result: Symbol) -> Symbol:
+    """Make a symbol stand for the result of an in-place operation. Other views of it become unusable."""
+    target.node = result.node
+    target.sample = result.sample
+    target.squashes = result.squashes
+    target.memory.writes += 1
+    target.writes = target.memory.writes
+    return target
+
+
+@cache
+def _known_functions() -> dict[Any, Known]:
+    """Map the function objects that torch reports to what the verifier knows about them."""
+    plain = [*METADATA.split(), *READS_VALUES.split()]
+    by_name = {name: Known(name) for name in [*plain, *SQUASHES]}
+    by_name |= {name + "_": Known(name, in_place=True) for name in ("sigmoid", "log", "exp")}
+    for rule, names in rules.RULES.items():
+        by_name |= {name: Known(name, rule) for name in names.split()}
+        if rule not in (rules.unchanged, rules.rearrange):
+            by_name |= {name + "_": Known(name, rule, in_place=True) for name in names.split()}
+    by_name |= {operator: by_name[name + "_"] for operator, name in AUGMENTED_ASSIGNMENTS.items()}
+    known: dict[Any, Known] = {}
+    for name, entry in by_name.items():
+        for namespace in (torch, Tensor, functional, torch.ops.aten):
+            if (function := getattr(namespace, name, None)) is not None:
+                is_attribute = bool(inspect.isdatadescriptor(function))
+                known[function.__get__ if is_attribute else function] = entry
+    known[functional.batch_norm] = Known("batch_norm", rules.batch_norm)  # its arguments are in another order
+    return known
+
+
+def _name(function: Any) -> str:
+    """Name a function, or the attribute whose getter or setter it is."""
+    name = getattr(function, "__name__", repr(function))
+    return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name

@@ -1,0 +1,253 @@
+"""`certify`: read the model, attack the inputs, prove a radius around each, and compare the two."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks import Adversarial, Minimal
+from advgeom.attacks.goal import Goal
+from advgeom.attacks.run import AttackOptions, PlannedAttack
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.validation import Bounds, as_inputs, as_labels, require_positive, warn_near_chance
+from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.outputs import Scores, Selector
+from advgeom.runtime.runner import Job, Runner
+from advgeom.threat.model import ThreatModel
+from advgeom.verification.branching import Work
+from advgeom.verification.crown import Crown, OutOfRangeError
+from advgeom.verification.errors import UnsoundProofError, UnsupportedModelError
+from advgeom.verification.examples import NearestExample
+from advgeom.verification.graph import Graph
+from advgeom.verification.reading import read_graph
+from advgeom.verification.region import Region
+from advgeom.verification.result import Certificate
+from advgeom.verification.search import InputSearch, Method
+
+RADIUS_WORK = 2e10  # multiplications for one input at an effort of 1: about half a second on one core
+BUDGET_WORK = 2e11  # with a budget, where most inputs are settled at once and need none of it
+CHUNK_INPUTS = 16
+AGREEMENT = 1e-4  # of the scores' size: the graph and the model differ by less, unless rounding is severe
+
+
+def certify(
+    model: Model,
+    x: Any,
+    y: Any,
+    norm: float = math.inf,
+    budget: float | None = None,
+    bounds: Bounds = (0, 1),
+    *,
+    effort: float = 1,
+    method: Method = "branch-and-bound",
+    attack: Adversarial | bool = True,
+    batch_size: int | None = None,
+    seed: int = 0,
+    output: Selector = None,
+) -> Certificate:
+    """Prove for each input a radius within which `model` classifies every valid input as `y`.
+
+    The proof covers the model in exact arithmetic, and in its own floating-point type with sums taken in any
+    order. The model must consist of affine layers, pooling and ReLUs.
+
+    Parameters
+    ----------
+    model
+        A module, a function or a `Classifier`. It is left as it was.
+    x, y
+        The inputs, of shape (n, ...), and their classes.
+    norm
+        1, 2 or `math.inf`.
+    budget
+        With a budget, each input is verified, falsified or left unknown at that distance, and no larger
+        radius is sought.
+    bounds
+        (lower, upper), as numbers or per feature, or None. The proof covers only inputs within them.
+    effort
+        Scales the work for each input. Work is counted and not timed, so results repeat.
+    method
+        How far to go: "crown" propagates linear bounds, "alpha-crown" optimises their slopes, and
+        "branch-and-bound" also splits ReLUs.
+    attack
+        The examples that cap the search. True runs `attacks.Minimal`, and False runs no attack. The result of
+        an earlier attack on the same inputs saves that time.
+    batch_size
+        Inputs per pass of the model. By default it follows from the model's size.
+    seed
+        The seed of the attack. The proofs draw no random numbers.
+    output
+        Where the class scores are in the model's output: an index, a key or a function.
+
+    Returns
+    -------
+    Certificate
+        One row per input, with the proven `radius` and the `distance` of the nearest confirmed example.
+
+    Raises
+    ------
+    AdvgeomError
+        If an argument is invalid, `x` lies outside the bounds, or the model does something that cannot be
+        bounded. The message names it.
+    RuntimeError
+        If a confirmed example contradicts a proof, which would be an error in advgeom.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
+    >>> round(ag.certify(torch.nn.ReLU(), x, y).radius.item(), 2)
+    0.3
+    >>> ag.certify(torch.nn.ReLU(), x, y, budget=0.25).verified
+    tensor([True])
+    """
+    if y is None:
+        raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
+    x = as_inputs(x)
+    options = ProofOptions(norm=norm, budget=budget, effort=effort, method=method)
+    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
+        labels = as_labels(y, len(x), classifier.classes).to(x.device, copy=True)
+        verifier = Verifier(
+            classifier, read_graph(classifier), options, AttackOptions(bounds=bounds, seed=seed)
+        )
+        warn_near_chance(classifier.predict(x), labels, classifier.classes)
+        if attack is True:
+            attack = PlannedAttack(classifier, x, labels, Minimal(norm), verifier.attack_options).run()
+        if attack is not False and not (isinstance(attack, Adversarial) and attack.examples.shape == x.shape):
+            raise AdvgeomError("attack must be True, False, or the result of an attack on the same inputs.")
+        return verifier.run(x, labels, x if attack is False else attack.examples.to(x))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProofOptions:
+    """The options of `certify` that say what is proven and how hard to try, with the same meanings."""
+
+    norm: float = math.inf
+    budget: float | None = None
+    effort: float = 1
+    method: Method = "branch-and-bound"
+
+    def __post_init__(self) -> None:
+        if self.norm not in (1, 2, math.inf):
+            raise AdvgeomError(f"norm is {self.norm!r}, but proofs need 1, 2 or math.inf.")
+        if self.method not in get_args(Method):
+            raise AdvgeomError(f"method is {self.method!r}. Choose from: {', '.join(get_args(Method))}.")
+        require_positive("effort", self.effort)
+        if self.budget is not None:
+            require_positive("budget", self.budget, or_zero=True)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """An open classifier with its graph. `attack_options` gives the bounds, and is recorded in the result."""
+
+    classifier: OpenClassifier
+    graph: Graph
+    options: ProofOptions
+    attack_options: AttackOptions
+
+    def run(self, x: Tensor, labels: Tensor, examples: Tensor) -> Certificate:
+        """Certify inputs, given one candidate for an adversarial example of each. The judge checks those."""
+        budget = math.inf if self.options.budget is None else self.options.budget
+        bounds = self.attack_options.bounds
+        threat = ThreatModel.of(x, norm=self.options.norm, budget=budget, bounds=bounds, channel_axis=None)
+        points, distance = self._confirmed(threat, x, labels, examples)
+        clean = threat.flatten(x)
+        on_device = threat.to(self.classifier.device)
+
+        def compute(rows: slice) -> tuple[Tensor, ...]:
+            inputs = zip(clean[rows], labels[rows], points[rows], distance[rows].tolist(), strict=True)
+            found = [self._prove(on_device, *each) for each in inputs]
+            return tuple(torch.stack(column) for column in zip(*found, strict=True))
+
+        job = Job(
+            title="Certifying",
+            parts=[slice(start, start + CHUNK_INPUTS) for start in range(0, len(x), CHUNK_INPUTS)],
+            compute=compute,
+            key=lambda: (self.classifier.fingerprint, self.graph, self.options, bounds, x, labels, points),
+            replay=lambda _, outcome: self.classifier.logits(threat.unflatten(outcome[2])),
+            seed=0,
+        )
+        nothing = distance[:0].cpu(), distance[:0].cpu(), points[:0].cpu()
+        columns = zip(nothing, *Runner.current().map(job), strict=True)
+        radius, distance, points = (torch.cat(column).to(x.device) for column in columns)
+        require_sound(radius, distance)
+        recorded = self.attack_options.settings()
+        return Certificate(
+            labels=labels,
+            radius=radius,
+            distance=distance,
+            examples=points.view(x.shape).to(x.dtype),
+            norm=self.options.norm,
+            budget=self.options.budget,
+            settings=asdict(self.options) | {name: recorded[name] for name in ("bounds", "seed")},
+        )
+
+    def _confirmed(
+        self, threat: ThreatModel, x: Tensor, labels: Tensor, examples: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return each flat example and its distance if the judge agrees, or else the input and infinity."""
+        clean, points = threat.flatten(x), threat.flatten(examples)
+        misclassified = Goal().met(self._require_agreement(x), labels, None)
+        valid = replace(threat, budget=math.inf).contains(clean, points)
+        fooled = valid & Goal().met(self._require_agreement(examples), labels, None) & ~misclassified
+        points = points.where(fooled[:, None], clean)
+        return points, threat.distance(points - clean).where(fooled | misclassified, math.inf)
+
+    def _require_agreement(self, x: Tensor) -> Scores:
+        """Return the model's scores, after checking that the graph gives the same up to rounding."""
+        scores = self.classifier.scores(x)
+        size = self.classifier.batch_size
+        for start in range(0, len(x), size):
+            rows = x[start : start + size].flatten(1).to(self.graph.device).double()
+            expected = self.graph.scores(rows)
+            returned = scores.returned[start : start + size, -expected.shape[1] :].to(rows.device).double()
+            error = (returned - expected).where(returned != expected, 0).abs().amax(1)
+            doubtful = ~(error <= AGREEMENT * expected.abs().amax(1))
+            for row in doubtful.nonzero()[:, 0].tolist():
+                if not error[row] <= self._rounding_allowance(rows[row]):
+                    raise UnsupportedModelError(
+                        "its scores differ from those of the graph that was read from it"
+                    )
+        return scores
+
+    def _rounding_allowance(self, x: Tensor) -> float:
+        """Bound how far rounding can move a score at one input. A squash at most doubles the error."""
+        try:
+            logits = Crown(self.graph, x, 0, Region(math.inf, 0, 0 * x, 0 * x)).ranges[self.graph.output]
+        except OutOfRangeError:
+            return math.inf
+        return 2 * float((logits.upper - logits.lower).max()) + (AGREEMENT if self.graph.squashes else 0)
+
+    def _prove(
+        self, threat: ThreatModel, clean: Tensor, label: Tensor, point: Tensor, distance: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return one input's radius, its nearest example's distance and that example, on the CPU."""
+        options, device = self.options, self.graph.device
+        nearest = NearestExample(self.classifier, threat, clean.to(threat.lower), label, point, distance)
+        # A distance that is measured in floating point can come out below the exact one by this factor.
+        summed = 1 if options.norm == math.inf else len(clean)
+        measured = 1 + (summed + 4) * torch.finfo(clean.dtype).eps
+        x, lower, upper = (row.to(device).double() for row in (clean, threat.lower, threat.upper))
+        search = InputSearch(self.graph, x, int(label), options.norm, (lower, upper), distance, nearest.offer)
+        if distance > 0 and options.budget is None:
+            search.maximise(options.method, Work(options.effort * RADIUS_WORK))
+        elif distance > 0 and options.budget is not None:
+            budget = max(options.budget * measured**2, torch.finfo(torch.float32).tiny)
+            search.decide(budget, options.method, Work(options.effort * BUDGET_WORK))
+        radius, distance_found = torch.tensor([search.radius / measured, nearest.distance], dtype=clean.dtype)
+        return radius, distance_found, nearest.point.cpu()
+
+
+def require_sound(radius: Tensor, distance: Tensor) -> None:
+    """Stop if a confirmed example lies inside a proven radius."""
+    contradicted = (radius > distance).nonzero()[:, 0].tolist()
+    if contradicted:
+        row = contradicted[0]
+        raise UnsoundProofError(
+            f"Internal error: input {row} was proven up to {float(radius[row]):.7g}, but the model "
+            f"misclassifies an example at {float(distance[row]):.7g}. Trust none of these proofs, and "
+            "please report this."
+        )
