@@ -93,8 +93,10 @@ class Reduced:
     @cached_property
     def in_float32(self) -> "Reduced":
         """A copy for the search for multipliers. Any multipliers are valid, so it needs no accuracy."""
-        tensors: dict[str, Any] = {name: value.float() for name, value in vars(self).items() if
-        isinstance(value, Tensor)} return replace(self, region=self.region.in_float32(), **tensors)
+        tensors: dict[str, Any] = {
+            name: value.float() for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, region=self.region.in_float32(), **tensors)
 
     def subset(self, keep: Tensor) -> "Reduced":
         """Drop the rows outside a mask, which must be margins or ReLUs that are never active."""
