@@ -38,6 +38,21 @@ class Then(nn.Module):
         return self.after(self.model(self.before(x)))
 
 
+def with_gradient(factor):
+    """The identity, with its gradient multiplied where nothing can see or repair that."""
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return factor * gradient
+
+    return Scaled.apply
+
+
 def problem(shape=(24,), classes=4, n=7, hidden=32, dtype=torch.float32):
     """A random net whose classes all occur inside the unit box, inputs, and its own labels for them."""
     features = math.prod(shape)

@@ -39,6 +39,7 @@ from .sparse import learn_dictionary as learn_dictionary
 from .threat import ThreatModel as ThreatModel
 from .verification import Certificate as Certificate
 from .verification import certify as certify
+from .workflows import Accuracy as Accuracy
 from .workflows import Audit as Audit
 from .workflows import Comparison as Comparison
 from .workflows import Neurons as Neurons

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.optimize import minimize_scalar
 from torch import nn
-from toys import NORMS, A, Then, problem, trained
+from toys import NORMS, A, Then, problem, trained, with_gradient
 
 import advgeom as ag
 from advgeom.attacks.diagnostics.calibration import reliability
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
 
 def failures(model, x, y, **options):
     result = ag.check(model, x, y, samples=16, **options)
-    failed = {finding["name"] for finding in result.findings if not finding["passed"]}
+    failed = {finding["name"] for finding in result.findings if result.outcome(finding) == "failed"}
     assert result.reliable == (not failed)
     assert len(result.reasons) == len(failed)
     return failed
@@ -37,28 +37,64 @@ def test_honest_random_models_pass(options):
 @pytest.mark.parametrize(
     ("rig", "expected"),
     [
-        (
-            {"before": lambda x: (16 * x).round() / 16},
-            {"nonzero gradients", "true gradients", "unbounded attack"},
-        ),
-        ({"before": lambda x: x + 0.05 * torch.randn_like(x)}, {"repeatable"}),
+        ({"before": with_gradient(0)}, {"nonzero gradients", "true gradients", "unbounded attack"}),
+        ({"before": with_gradient(-1)}, {"true gradients", "unbounded attack"}),
+        ({"before": with_gradient(math.nan)}, {"finite gradients"}),
+        ({"before": with_gradient(torch.arange(64) < 20)}, {"gradient-free attack", "transfer"}),
         ({"after": lambda z: 1000 * z}, {"saturation"}),
-        ({"after": torch.Tensor.detach}, {"nonzero gradients"}),
-        ({"before": lambda x: 2 * x.detach() - x}, {"true gradients", "unbounded attack"}),
-        ({"before": lambda x: x + (x - x.detach()).abs().sqrt()}, {"finite gradients"}),
-        (
-            {"before": lambda x: x.detach() + (x - x.detach()) * (torch.arange(64) < 20)},
-            {"gradient-free attack", "transfer"},
-        ),
     ],
 )
-def test_rigged_models_are_caught(rig, expected):
+def test_masking_that_cannot_be_repaired_is_unreliable(rig, expected):
     model, x, y = trained()
-    assert failures(Then(model, **rig), x, y, twin=model) >= expected
+    assert failures(Then(model, **rig), x, y, twin=model, effort=0.3) >= expected
 
 
-def test_winner_take_all_is_caught():
-    assert "true gradients" in failures(*trained(winners=6))
+@pytest.mark.parametrize(
+    ("rig", "adaptation", "repaired"),
+    [
+        ({"before": lambda x: (64 * x).round() / 64}, "BPDA through rounding", "nonzero gradients"),
+        ({"before": lambda x: 2 * x.detach() - x}, "BPDA through detach", "true gradients"),
+        ({"before": lambda x: x + 0.02 * torch.randn_like(x)}, "EOT over 4 passes", "repeatable"),
+    ],
+)
+def test_masking_that_is_repaired_says_how(rig, adaptation, repaired):
+    model, x, y = trained()
+    result = ag.check(ag.Classifier(Then(model, **rig), eot_samples=4), x, y, samples=8, effort=0.3)
+    assert result.verdict == "adaptive"
+    assert result.reliable
+    assert result.adaptations == [adaptation]
+    assert repaired in [finding["name"] for finding in result.repaired]
+
+
+def test_a_surrogate_repairs_masking_only_if_its_attacks_work():
+    model, x, y = trained()
+    masked = Then(model, before=with_gradient(0))
+    verdicts = [
+        ag.check(ag.Classifier(masked, surrogate=surrogate), x, y, samples=8, effort=0.3).verdict
+        for surrogate in (model, Then(model, torch.neg))
+    ]
+    assert verdicts == ["adaptive", "unreliable"]
+
+
+def test_winner_take_all_is_never_called_sound():
+    assert ag.check(*trained(winners=6), samples=16, effort=0.3).verdict != "sound"
+
+
+def test_the_verdict_covers_every_input_of_the_reported_attacks():
+    model, x, y = trained()
+    x, y = x[:40], y[:40]
+    sound = ag.check(model, x, y, samples=8, effort=0.3)
+    minimal = ag.attack(model, x, y, A.Minimal(math.inf, effort=0.3))
+    assert sound.covering({"linf": minimal}).verdict == "sound"
+
+    one_failure = replace(minimal, status=minimal.status.index_fill(0, torch.tensor(39), ag.Status.NOT_FOUND))
+    assert "failed on 1 of 40" in sound.covering({"linf": one_failure}).reasons[0]
+    rejected = replace(minimal, rejected=torch.arange(40) < 8)
+    assert "rejected" in sound.covering({"linf": rejected}).reasons[0]
+    unsettled = replace(minimal, spread=torch.full((40,), 0.3))
+    assert "fall by 30" in sound.covering({"linf": unsettled}).reasons[0]
+    weak = ag.attack(model, x, y, A.PGD(0.2, steps=1, step_size=1e-6))
+    assert "missed" in sound.covering({"linf": minimal, "pgd": weak}).reasons[0]
 
 
 def test_nothing_to_check_is_not_reliable():
@@ -69,13 +105,13 @@ def test_nothing_to_check_is_not_reliable():
 @pytest.mark.parametrize("norm", NORMS)
 def test_strengthening_recovers_what_a_hidden_gradient_lost(norm):
     model, x, y = trained()
-    rounded, x, y = Then(model, before=lambda x: (64 * x).round() / 64), x[:6], y[:6]
+    masked, x, y = Then(model, before=with_gradient(0)), x[:6], y[:6]
     honest = ag.attack(model, x, y, A.Minimal(norm))
-    fooled = replace(ag.attack(rounded, x, y, A.SignDescent()), norm=norm)
+    fooled = replace(ag.attack(masked, x, y, A.SignDescent(), fallback=False), norm=norm)
     assert not fooled.success.any()
     for twin, within in [(None, 2.5), (model, 1.2)]:
-        better = A.strengthen(rounded, fooled, twin=twin, steps=500)
-        assert (rounded(better.examples).argmax(1) != y).all()
+        better = A.strengthen(masked, fooled, twin=twin, steps=500)
+        assert (masked(better.examples).argmax(1) != y).all()
         assert better.distance.mean() < within * honest.distance.mean()
 
 
@@ -120,10 +156,20 @@ def test_edge_confidences_fall_in_the_right_bins():
 
 def test_a_perfect_set_gives_a_moderate_temperature():
     y = torch.arange(98) % 2
-    fit = ag.calibrate(
-        nn.Identity(), nn.functional.pad(10.0 * nn.functional.one_hot(y), (0, 1), value=-1e9), y
-    )
-    assert fit.temperature == pytest.approx(10 / math.log(99), rel=1e-4)
+    logits = nn.functional.pad(2.0 * nn.functional.one_hot(y), (0, 1), value=-1e9)
+    assert ag.calibrate(nn.Identity(), logits, y).temperature == pytest.approx(2 / math.log(99), rel=1e-4)
+
+
+def test_a_temperature_that_raises_the_error_is_not_applied():
+    """One wildly wrong input dominates the cross-entropy, though the others are well calibrated."""
+    logits = torch.tensor([[math.log(9), 0]]).repeat(100, 1)
+    y = (torch.arange(100) < 10).long()
+    logits[0, 0] = 500
+    fit = ag.calibrate(nn.Identity(), logits, y)
+    assert fit.temperature == 1
+    assert fit.declined > 100
+    assert fit.error_after == fit.error_before < 0.03
+    assert "own" in fit.notes[0]
 
 
 @pytest.mark.parametrize("norm", [2, math.inf])

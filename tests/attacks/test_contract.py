@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import BOUNDED, METHODS, MINIMAL, UNBOUNDED, A, Then, name, problem
+from toys import BOUNDED, METHODS, MINIMAL, UNBOUNDED, A, Then, name, problem, with_gradient
 
 import advgeom as ag
 
@@ -164,7 +164,7 @@ def test_queries_count_the_rows_that_the_model_saw():
     seen = []
     model.register_forward_hook(lambda module, args, output: seen.append(len(output)))
     adv = ag.attack(model, x, y, A.Minimal(2))
-    assert 0 <= sum(seen) - adv.queries.sum() <= 24  # six probes of four inputs
+    assert 0 <= sum(seen) - adv.queries.sum() <= 4 * 40  # the tests of the model, on four inputs
 
 
 def test_a_thousand_classes_cost_no_more_than_ten():
@@ -183,7 +183,7 @@ def test_the_seed_decides_the_random_start():
 def test_a_missing_gradient_is_called_out_and_still_gives_examples():
     model, x, y = problem()
     with pytest.warns(ag.AdvgeomWarning, match="unreliable"):
-        adv = ag.attack(Then(model, torch.Tensor.detach), x, y, A.Minimal(math.inf))
+        adv = ag.attack(Then(model, with_gradient(0)), x, y, A.Minimal(math.inf))
     assert adv.success.all()
     with warnings.catch_warnings(action="error"):
         ag.attack(model, x, y, A.Minimal(math.inf))

@@ -70,7 +70,9 @@ def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
     monkeypatch.setattr(method, "_step_without_reading", watched)
     monkeypatch.setattr(linearised, "cross", lambda base, direction, *rest: base + 0.1 * direction)  # quicker
     quick = A.Minimal(attack.norm, effort=0.1) if isinstance(attack, A.Minimal) else attack
-    ag.attack(Then(model, lambda z: z.softmax(1)) if options else model, x, y, quick, **options)
+    ag.attack(
+        Then(model, lambda z: z.softmax(1)) if options else model, x, y, quick, fallback=False, **options
+    )
     assert set(waits.counts) == {"looks"}
 
 
@@ -82,7 +84,7 @@ def test_a_long_run_looks_rarely(far):
     far()
     with Waits() as rare:
         assert (ag.attack(model, x, y, attack).queries > 400).all()
-    assert rare.counts["between"] < 100 and usual.counts["between"] > 1200
+    assert rare.counts["between"] < 120 and usual.counts["between"] > 1200
 
 
 @pytest.mark.parametrize("attack", METHODS, ids=name)

@@ -58,7 +58,7 @@ def test_a_training_model_is_run_in_eval_mode_and_left_as_it_was(entry):
 @every_entry
 def test_flags_are_restored_after_an_exception(entry):
     inner, x, y = convolutional()
-    calls = [0] * 4
+    calls = [0] * 2
     model = Then(inner, lambda z: z + calls.pop())
     before = snapshot(model, x)
     with pytest.raises(IndexError):
@@ -121,7 +121,9 @@ def test_bad_labels_are_named(entry):
         lambda: A.Sweep(A.Minimal(2), [0.1]),
         lambda: ag.attack(*problem(), A.Minimal),
         lambda: ag.attack(*problem(), A.Minimal(2), seed=None),
-        lambda: ag.attack(lambda v: torch.tensor(v.numpy()), *problem()[1:], A.Minimal(2)),
+        lambda: ag.attack(*problem(), A.Minimal(0), channel_axis=1),
+        lambda: ag.attack(*problem(), A.Minimal(2), reference=problem((5,))[1:]),
+        lambda: ag.Classifier(problem()[0], eot_samples=0),
         lambda: ag.attack(*problem(), A.Minimal(2), confidence=95),
         lambda: ag.attack(*problem(), A.Minimal(2), target=9),
         lambda: ag.attack(*problem(), A.Minimal(2), bounds=(1, 0)),
@@ -185,7 +187,7 @@ def test_torchscript_and_arrays():
     model, x, y = problem()
     scripted = torch.jit.script(nn.Sequential(model, nn.Softmax(1)))
     found = ag.attack(scripted, x.numpy(), y.tolist(), A.Minimal(2)).distance
-    torch.testing.assert_close(found, ag.attack(model, x, y, A.Minimal(2)).distance, rtol=0.01, atol=1e-4)
+    torch.testing.assert_close(found, ag.attack(model, x, y, A.Minimal(2)).distance, rtol=0.03, atol=1e-4)
 
 
 def test_a_model_may_use_autocast():

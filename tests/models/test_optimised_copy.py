@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from advgeom.core import matmul as products
+from advgeom.attacks.search import SearchModel
+from advgeom.core import matmul
 from advgeom.models.classifier import open_classifier
 from advgeom.models.layers import capture, list_layers
 from advgeom.models.optimised_copy import optimised_copy
@@ -40,18 +41,18 @@ class Net(nn.Module):
         ((3, 8, 8), {"kernel_size": 3, "stride": 2, "bias": False}),
     ],
 )
-def test_the_stand_in_has_the_same_logits_and_gradients(join, shape, options):
+def test_the_copy_has_the_same_logits_and_gradients(join, shape, options):
     model, x = Net(join, shape[0], **options), torch.rand(9, *shape)
     model(x)
     with open_classifier(model, x) as original:
         fast = optimised_copy(original)
         assert fast is not original
-        results = [net.gradient(x, lambda z: z[:, 0]) for net in (fast, original)]
+        results = [SearchModel(net).gradient(x, lambda z: z[:, 0]) for net in (fast, original)]
     torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("side", [8, 9])
-def test_a_stand_in_for_layers_keeps_each_of_them_and_is_built_once(side):
+def test_a_copy_for_layers_keeps_each_of_them_and_is_built_once(side):
     model = nn.Sequential(
         nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.MaxPool2d(2), Net(lambda n, h: n(h), 3, kernel_size=3)
     )
@@ -85,17 +86,19 @@ class Force(nn.Module):
 @pytest.mark.parametrize("wrap", [lambda model: model, Force], ids=["plain", "twice differentiated"])
 @pytest.mark.parametrize("shape", [(100,), (3, 100)])
 def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monkeypatch):
-    monkeypatch.setattr(products, "AVAILABLE", True)
-    monkeypatch.setattr(products, "WORK", 0)
+    monkeypatch.setattr(matmul, "AVAILABLE", True)
+    monkeypatch.setattr(matmul, "WORK", 0)
     layers = nn.Sequential(nn.Linear(100, 90), nn.ReLU(inplace=True), nn.Linear(90, 100, bias=False))
     model, x = nn.Sequential(wrap(layers), nn.Flatten()), torch.rand(9, *shape)
     with open_classifier(model, x) as original, torch.profiler.profile() as run:
-        results = [net.gradient(x, lambda z: z[:, 0]) for net in (optimised_copy(original), original)]
+        results = [
+            SearchModel(net).gradient(x, lambda z: z[:, 0]) for net in (optimised_copy(original), original)
+        ]
     assert any("_linear_pointwise" in event.name for event in run.events())
     torch.testing.assert_close(*results)
 
 
-def test_a_stand_in_is_freed_without_the_collector():
+def test_a_copy_is_freed_without_the_collector():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 300))
     gc.disable()
     try:

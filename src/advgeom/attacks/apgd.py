@@ -27,8 +27,8 @@ MOMENTUM = 0.25
 class APGD(Method):
     """PGD with momentum, whose step size halves when the loss stops rising (Croce and Hein 2020).
 
-    With z = P(d + step_size * s(grad L)) as in `PGD`, each step is d <- P(d + 0.75 (z - d) + 0.25 (d - d_old)).
-    Each input stops at its first success.
+    With z = P(d + step_size * s(grad L)) as in `PGD`, each step is d <- P(d + 0.75 (z - d) + 0.25 (d -
+    d_old)). Each input stops at its first success.
 
     Parameters
     ----------

@@ -12,6 +12,9 @@ from torch import Tensor
 from advgeom.attacks._kernels.crossing import cross_rows
 from advgeom.core.kernels import over_rows
 
+VALUES_PER_THREAD = 1 << 19  # fewer do not repay handing work to another thread
+BISECTIONS = 40  # enough for twelve digits
+
 
 def cross(
     base: Tensor,
@@ -22,14 +25,14 @@ def cross(
     box: tuple[Tensor, Tensor],
     furthest: Tensor,
 ) -> Tensor:
-    """Per row, the first p(t) with normal . p >= offset for t in [0, furthest], or else p(furthest)."""
+    """Return each row's first p(t) with normal . p >= offset, for t up to `furthest`, or else the last."""
     if base.device.type != "cpu":
         return cross_by_bisection(base, direction, threshold, normal, offset, box, furthest)
     result = torch.empty_like(base)
     arrays = (
         t.contiguous().numpy() for t in (base, direction, threshold, normal, offset, *box, furthest, result)
     )
-    over_rows(cross_rows, len(base), *arrays, grain=1 + (1 << 19) // base.shape[1])
+    over_rows(cross_rows, len(base), *arrays, grain=1 + VALUES_PER_THREAD // base.shape[1])
     return result
 
 
@@ -42,13 +45,13 @@ def cross_by_bisection(
     box: tuple[Tensor, Tensor],
     furthest: Tensor,
 ) -> Tensor:
-    """The definition of `cross`, for any device."""
+    """Compute `cross` on any device. This is its definition, against which the kernel is tested."""
 
     def path(t: Tensor) -> Tensor:
         return shrink(base.addcmul(t[:, None], direction), threshold[:, None]).clamp_(*box)
 
     near, far = torch.zeros_like(furthest), furthest
-    for _ in range(40):
+    for _ in range(BISECTIONS):
         middle = (near + far) / 2
         crossed = torch.linalg.vecdot(normal, path(middle)) >= offset
         near, far = near.where(crossed, middle), middle.where(crossed, far)
@@ -56,5 +59,5 @@ def cross_by_bisection(
 
 
 def shrink(values: Tensor, threshold: Tensor) -> Tensor:
-    """The soft threshold."""
+    """Apply the soft threshold."""
     return values - values.clamp(-threshold, threshold)

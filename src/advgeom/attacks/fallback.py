@@ -12,7 +12,6 @@ from torch import Tensor
 
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import iterate
-from advgeom.attacks.minimal.method import refine_on_boundary
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.task import Task
 from advgeom.core.rows import Inputs
@@ -57,7 +56,6 @@ def fall_back(task: Task, references: References | None) -> None:
         _climb(task[~task.found].fork(number))
     task = task[task.found]
     search_line(task, task.best)
-    refine_on_boundary(task)
 
 
 def _try_references(task: Task, references: References) -> None:

@@ -18,7 +18,7 @@ CURVE_POINTS = 400
 
 @canvas.styled
 def plot(adv: Adversarial) -> Figure:
-    """The share of inputs that resist each budget."""
+    """Draw the share of inputs that resist each budget."""
     norm = NAMES[adv.norm]
     label = words.meaning(norm, adv.inputs.ndim == 4)
     return canvas.sheet(
@@ -33,7 +33,7 @@ def accuracy(
     label: str,
     mark: tuple[float, float] | None = None,
 ) -> None:
-    """Accuracy against budget, for attacks in one norm. `mark` is a (budget, accuracy) to point out."""
+    """Draw accuracy against budget, for attacks in one norm. `mark` is a (budget, accuracy) to point out."""
     pooled = torch.cat(list(distances.values())).cpu().double()
     pooled = pooled[pooled.isfinite() & (pooled > 0)]
     end = 1.1 * max(float(pooled.quantile(0.99)) if len(pooled) else 1, mark[0] if mark else 0)
@@ -59,7 +59,7 @@ def accuracy(
 
 
 def confusion(axes: Axes, adv: Adversarial, classes: Sequence[str], colour: str) -> None:
-    """How many examples went from each class to each other one."""
+    """Draw how many examples went from each class to each other one."""
     assert adv.labels is not None
     n = len(classes)
     moves = (adv.labels * n + adv.predicted)[adv.success]

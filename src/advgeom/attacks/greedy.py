@@ -15,11 +15,18 @@ from advgeom.core.validation import require_count
 
 @dataclass(frozen=True, kw_only=True)
 class GreedyPixel(Method):
-    """Take the unused pixel of largest absolute gradient, give it the best of `values` values, and repeat.
+    """Take the unused pixel of largest absolute gradient, give it the best of a grid of values, and repeat.
 
-    Stops at success or after `steps` pixels. Two departures from the paper: a colour pixel is searched
-    one channel at a time, and a gradient that points out of the bounds counts as zero, since that pixel
-    would use up a step without helping. Without bounds, values span ten times the input's size.
+    This is the L0 attack of Pócoš et al. (2022), with two departures. A colour pixel is searched one channel
+    at a time. And a gradient that points out of the bounds counts as zero, since that pixel would use up a
+    step without helping.
+
+    Parameters
+    ----------
+    steps
+        The most pixels. An input stops at its first success.
+    values
+        The size of the grid, which spans the bounds, or without bounds ten times the input's size.
     """
 
     steps: int = 50
@@ -39,23 +46,25 @@ class GreedyPixel(Method):
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
         now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=True)
-        (low, high), pixels = task.finite_box, state.used.shape[1]
+        low, high = task.finite_box
+        pixels = state.used.shape[1]
         free = torch.where(now.gradient > 0, high > 0, low < 0)
         pull = (now.gradient.abs() * free).view(len(task), -1, pixels).sum(1)
         strongest, pixel = pull.masked_fill(state.used, -math.inf).max(1, keepdim=True)
         state.used.scatter_(1, pixel, True)
-
-        rows, loss = torch.arange(len(task), device=pixel.device), now.value
-        trials = task.repeat(self.values)
-        grid = torch.linspace(0, 1, self.values, dtype=low.dtype, device=low.device)
+        loss = now.value
         for channel in range(task.threat.channels):
-            feature = pixel + channel * pixels
-            values = low.gather(1, feature).lerp(high.gather(1, feature), grid)
-            perturbations = state.perturbation.repeat_interleave(self.values, 0)
-            perturbations.scatter_(1, feature.repeat_interleave(self.values, 0), values.view(-1, 1))
-            highest, choice = (
-                trials.evaluate(perturbations, Goal.cross_entropy).value.view(len(task), -1).max(1)
-            )
-            state.perturbation.scatter_(1, feature, (values[rows, choice] * (highest > loss))[:, None])
-            loss = loss.maximum(highest)
+            loss = self._set_best_value(task, state.perturbation, pixel + channel * pixels, loss)
         return index + 1 == self.steps or task.found | (strongest[:, 0] <= 0)
+
+    def _set_best_value(self, task: Task, perturbation: Tensor, feature: Tensor, loss: Tensor) -> Tensor:
+        """Try the grid on one feature of each row, keep a value that raises the loss, and return the loss."""
+        low, high = task.finite_box
+        grid = torch.linspace(0, 1, self.values, dtype=low.dtype, device=low.device)
+        values = low.gather(1, feature).lerp(high.gather(1, feature), grid)
+        trials = perturbation.repeat_interleave(self.values, 0)
+        trials.scatter_(1, feature.repeat_interleave(self.values, 0), values.view(-1, 1))
+        losses = task.repeat(self.values).evaluate(trials, Goal.cross_entropy).value
+        highest, choice = losses.view(len(task), -1).max(1, keepdim=True)
+        perturbation.scatter_(1, feature, values.gather(1, choice) * (highest > loss[:, None]))
+        return loss.maximum(highest[:, 0])

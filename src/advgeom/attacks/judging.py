@@ -5,16 +5,17 @@ against the real model.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks.fallback import References, fall_back
+from advgeom.attacks.adaptive import search_adaptively
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, State
+from advgeom.attacks.minimal.method import refine_on_boundary
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.task import Task
 from advgeom.core.seeding import generator_states
@@ -26,6 +27,9 @@ FRESH_PASSES = (
     128  # that judge an example for a stochastic model; the share that it fools is then known to 4%
 )
 BOUNDED_FOOLED_SHARE = 0.9  # within a budget, a stochastic search goes on this far, since distance is free
+REMEASURED_TO = (
+    0.02  # the precision of a stochastic model's distances; finer steps would only pick lucky draws
+)
 RETRIES = 3
 OTHER_BATCH = 7  # an odd batch size, for which libraries choose other kernels that round differently
 MOST_TOLERANCE = 0.05  # of the clean margin: a retry asks for no more, or caution would count as robustness
@@ -77,7 +81,7 @@ class JudgedSearch:
         The example, or for a failure the point that came closest.
     success, predicted, confidence
         The judge's answer there.
-    queries, no_gradient, fell_back, rejected
+    queries, no_gradient, fell_back, rejected, spread, stage
         As in `Adversarial`.
     stochastic, batch_dependent
         What the model turned out to be at that point.
@@ -85,8 +89,7 @@ class JudgedSearch:
 
     classifier: OpenClassifier
     method: Method
-    references: References | None
-    fallback: bool
+    cuts: set[str] = field(default_factory=set)  # the steps that BPDA has passed through so far
 
     def run(self, task: Task) -> State:
         """Search with the optimised copy, judge, and retry the doubtful rows on the model itself."""
@@ -120,28 +123,31 @@ class JudgedSearch:
         )
 
     def _attempt(self, task: Task, *, from_warm_start: bool = False) -> State:
-        """Run the method and its fallback, and judge the result. A warm start that succeeds may stand in."""
+        """Run the method and its fallback, and judge the result. A warm start that succeeds may be enough."""
+        best = task.best_so_far
         if from_warm_start:
             search_line(task, task.warm_start)
         elif task.warm_start.numel():
             task.evaluate(task.warm_start)
         if len(unsolved := task[~task.found] if from_warm_start else task):
-            self.method.run(unsolved)
-        no_gradient = task.best_so_far.steepest == 0
-        lost = ~task.found & (self.fallback and task.threat.budget == math.inf)
-        if lost.any():
-            fall_back(task[lost], self.references)
+            self.cuts.update(search_adaptively(self.method, unsolved))
+        no_gradient = best.steepest == 0
+        lost = ~task.found & ~best.fell_back
+        task.fall_back()
+        refine_on_boundary(replace(task[lost], search=replace(task.search, bpda=bool(self.cuts))))
         if self.classifier.stochastic and task.threat.budget == math.inf:
             task = _remeasured(task)
         outcome = self._confirm(task)
         outcome.no_gradient = no_gradient
-        outcome.fell_back = lost
+        outcome.fell_back = best.fell_back
+        outcome.stage = best.stage
+        outcome.spread = best.spread
         return outcome
 
     def _confirm(self, task: Task) -> State:
         """Judge each row's best point, and say where another attempt could do better."""
         best = task.best_so_far
-        points = best.candidates.where(task.found[:, None], best.near_misses)
+        points = best.final_points
         verdict = self._judge(task, points)
         points, verdict = self._step_past_jumps(task, points, verdict)
         outcome = State(points=points, success=verdict.met, predicted=verdict.predicted)
@@ -233,6 +239,7 @@ class JudgedSearch:
         better = new.success & (~old.success | (after <= allowed))
         for name in ("points", "success", "predicted", "confidence", "fell_back"):
             getattr(outcome, name)[rows[better]] = getattr(new, name)[better]
+        outcome.stage[rows] = new.stage.where(better & (new.stage >= 0), old.stage)
         for name in ("disagrees", "fragile", "next_tolerance"):
             getattr(outcome, name)[rows] = getattr(new, name)
         outcome.doubtful[rows] = new.doubtful & (better | ~old.success)
@@ -242,6 +249,6 @@ class JudgedSearch:
 def _remeasured(task: Task) -> Task:
     """Measure a stochastic model's candidates again with many draws, since the search kept its luckiest."""
     careful = replace(task.afresh(), search=replace(task.search, draws=FRESH_PASSES))
-    search_line(careful, task.best, growths=8, tolerance=0.01)
+    search_line(careful, task.best, growths=8, tolerance=REMEASURED_TO)
     careful.best_so_far.queries += task.best_so_far.queries
     return careful

@@ -61,6 +61,11 @@ class Method:
         """Whether the best example is the one of highest loss, and not the nearest."""
         return False
 
+    @property
+    def uses_gradients(self) -> bool:
+        """Whether the method takes gradients, so that it is worth looking for steps that cut them."""
+        return True
+
     def describe(self) -> dict[str, Any]:
         """Return the method's name and options, as a result's `settings` record them."""
         options = {}
@@ -113,7 +118,7 @@ def iterate(method: Method, task: Task, state: State | None = None) -> State:
 def _step_without_reading(
     method: Method, task: Task, state: State, steps: range
 ) -> tuple[Tensor | bool, State]:
-    """Take several steps with no host synchronisation. A row that finishes keeps the state that it had then."""
+    """Take several steps with no host synchronisation. A row that finishes keeps its state from then."""
     live = torch.ones_like(task.rows, dtype=torch.bool)
     task = replace(task, live=live)
     last: dict[str, Tensor] = {}

@@ -15,17 +15,31 @@ from advgeom.attacks.task import Task
 from advgeom.core.synchronisation import may_have_any
 from advgeom.core.validation import require_count, require_positive
 
+FIRST_CONSTANT = 4  # times the c of the linearised optimum, so that the first round is likely to succeed
+TYPICAL_ENTRY = 6  # times the linearised optimum's largest entry: where the L1 term's slope is measured
+LAST_RATE = 0.05  # the step size falls geometrically to this share over the rounds
+GRADIENT_MEMORY = 0.4  # the weight of earlier gradients; averaging finds the direction along a kink
+OVERSHOOT = 0.1  # of the clean margin, times the rate: far enough past the boundary to see a success
+NO_PROGRESS = 0.999  # an objective or a distance above this share of the best so far has not improved
+IDLE_STEPS = 4  # without progress, after which a round ends
+LOWERING = 0.6  # after a success, c moves to its geometric mean with this share of itself, or with a failed c
+RAISING = 4  # after a failure, c grows by this factor to the power of the round's number
+
 
 @dataclass(frozen=True, kw_only=True)
 class CarliniWagner(Method):
-    """Minimise |perturbation|^2 + c * max(-margin, 0) in the bounds, and search for c (Carlini and Wagner 2017).
+    """Minimise |d|^2 + c max(-margin, 0) inside the bounds, and search for c (Carlini and Wagner 2017).
 
-    Each input has its own c, for up to `searches` rounds of up to `steps` steps. A round ends when
-    its objective stops falling, and the search when a round no longer improves on a success.
+    The objective is the paper's; the optimiser is not. Proximal steps on the linearised margin replace Adam
+    on tanh, c starts above the linearised optimum, each round continues from the last, and a line search
+    finds the boundary. So the scale of neither inputs nor logits needs tuning.
 
-    The objective is the paper's; the optimiser is not. Proximal steps on the linearised margin replace
-    Adam on tanh, c starts above the linearised optimum, each round continues from the last, and a search
-    along the result finds the boundary. So the scale of neither inputs nor logits needs tuning.
+    Parameters
+    ----------
+    steps
+        The most steps of a round, which ends sooner if its objective stops falling.
+    searches
+        The most rounds, each with a new c for each input. They end once one no longer improves on a success.
     """
 
     steps: int = 30
@@ -40,73 +54,87 @@ class CarliniWagner(Method):
         search_line(task, iterate(self, task).perturbation)
         search_line(task, task.best, growths=4)
 
-    def _sparsity(self, task: Task) -> Tensor:
-        """(rows,): the weight of the L1 term."""
-        return torch.zeros_like(task.scale[:, 0])
-
     def start(self, task: Task) -> State:
-        perturbation, zero = torch.zeros_like(task.clean), task.clean.new_zeros(len(task))
+        perturbation = torch.zeros_like(task.clean)
         now = task.evaluate(perturbation, gradient=True)
         free = now.gradient * torch.where(now.gradient > 0, task.box[1] > 0, task.box[0] < 0)
-        steepness, peak, beta = vector_norm(free, dim=1), free.abs().amax(1), self._sparsity(task)
+        steepness = vector_norm(free, dim=1)
+        peak = free.abs().amax(1)
+        beta = self._l1_weight(task)
         gap = (task.tolerance - now.value).abs()
         distance = gap / steepness
-        constant = 4 * (2 * distance / steepness + beta / peak)
-        # Near the inverse of the penalty's slope per unit of perturbation, at the largest entry.
-        step_size = 1 / (2 + beta / (6 * distance * peak / steepness))
+        zero = torch.zeros_like(gap)
         return State(
-            perturbation=perturbation, gradient=now.gradient, gap=gap, beta=beta, constant=constant.nan_to_num(0, 0),
-            step_size=step_size.nan_to_num(0), weak=zero, lowest=zero + math.inf, before=zero + math.inf,
-            age=zero, idle=zero, search=zero, won=zero > 0,
-        )  # fmt: skip
+            perturbation=perturbation,
+            gradient=now.gradient,
+            gap=gap,
+            beta=beta,
+            constant=(FIRST_CONSTANT * (2 * distance / steepness + beta / peak)).nan_to_num(0, 0),
+            failed_constant=zero,
+            # This is near the inverse of the penalty's slope per unit of perturbation.
+            step_size=(1 / (2 + beta / (TYPICAL_ENTRY * distance * peak / steepness))).nan_to_num(0),
+            lowest_objective=zero + math.inf,
+            distance_before=zero + math.inf,
+            round=zero,
+            round_steps=zero,
+            idle_steps=zero,
+            round_succeeded=zero > 0,
+        )
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
-        now, perturbation = task.evaluate(state.perturbation, gradient=True), state.perturbation
+        old = state.perturbation
+        now = task.evaluate(old, gradient=True)
         deficit = 2 * task.tolerance - now.value
-        objective = (
-            vecdot(perturbation, perturbation)
-            + state.beta * perturbation.abs().sum(1)
-            + state.constant * deficit.relu()
-        )
-        state.idle = (state.idle + 1) * (objective >= 0.999 * state.lowest)
-        state.lowest, state.won, state.age = (
-            objective.minimum(state.lowest),
-            state.won | now.met,
-            state.age + 1,
-        )
+        objective = vecdot(old, old) + state.beta * old.abs().sum(1) + state.constant * deficit.relu()
+        state.idle_steps = (state.idle_steps + 1) * (objective >= NO_PROGRESS * state.lowest_objective)
+        state.lowest_objective = objective.minimum(state.lowest_objective)
+        state.round_succeeded = state.round_succeeded | now.met
+        state.round_steps = state.round_steps + 1
 
-        rate = 0.05 ** (state.search / self.searches)
-        step_size, gradient = rate * state.step_size, now.gradient.lerp(state.gradient, 0.4)
-        needed = (
-            vecdot(gradient, now.perturbation) + deficit + 0.1 * rate * state.gap
-        )  # far enough to see a success
-        base, furthest = perturbation * (1 - 2 * step_size[:, None]), step_size * state.constant
+        rate = LAST_RATE ** (state.round / self.searches)
+        step_size = rate * state.step_size
+        gradient = state.gradient = now.gradient.lerp(state.gradient, GRADIENT_MEMORY)
+        needed = vecdot(gradient, now.perturbation) + deficit + OVERSHOOT * rate * state.gap
+        shrunk = old * (1 - 2 * step_size[:, None])
+        threshold = step_size * state.beta
         state.perturbation = cross(
-            base, gradient, step_size * state.beta, gradient, needed, task.box, furthest
+            shrunk, gradient, threshold, gradient, needed, task.box, step_size * state.constant
         )
-        state.gradient = gradient
 
-        over = (state.idle >= 4) | (state.age >= self.steps)
-        if not may_have_any(over):
-            return False
-        state.weak = state.constant.where(over & ~state.won, state.weak)
-        lowered = (state.weak.maximum(state.constant * 0.6) * state.constant).sqrt()
-        state.constant = lowered.where(state.won, state.constant * 4 ** (1 + state.search)).where(
-            over, state.constant
-        )
-        best = task.best_score
-        settled = over & state.won & (best > 0.999 * state.before)
-        state.before, state.search = best.where(over, state.before), state.search + over
-        state.lowest = state.lowest.masked_fill(over, math.inf)
-        state.age, state.idle, state.won = state.age * ~over, state.idle * ~over, state.won & ~over
-        return settled | (state.search >= self.searches)
+        over = (state.idle_steps >= IDLE_STEPS) | (state.round_steps >= self.steps)
+        return self._next_round(task, state, over) if may_have_any(over) else False
+
+    def _next_round(self, task: Task, state: State, over: Tensor) -> Tensor:
+        """Give the rows whose round is `over` a new constant, and return those that are finished."""
+        succeeded = state.round_succeeded
+        state.failed_constant = state.constant.where(over & ~succeeded, state.failed_constant)
+        lowered = (state.failed_constant.maximum(LOWERING * state.constant) * state.constant).sqrt()
+        raised = state.constant * RAISING ** (1 + state.round)
+        state.constant = lowered.where(succeeded, raised).where(over, state.constant)
+        settled = over & succeeded & (task.best_score > NO_PROGRESS * state.distance_before)
+        state.distance_before = task.best_score.where(over, state.distance_before)
+        state.round = state.round + over
+        state.lowest_objective = state.lowest_objective.masked_fill(over, math.inf)
+        state.round_steps = state.round_steps * ~over
+        state.idle_steps = state.idle_steps * ~over
+        state.round_succeeded = succeeded & ~over
+        return settled | (state.round >= self.searches)
+
+    def _l1_weight(self, task: Task) -> Tensor:
+        return torch.zeros_like(task.tolerance)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ElasticNet(CarliniWagner):
-    """Carlini-Wagner with beta * |perturbation|_1 added, keeping the example of least L1 (Chen et al. 2018).
+    """Carlini-Wagner with beta |d|_1 added, keeping the example of least L1 (Chen et al. 2018).
 
-    `beta` is in units of the bounds' width. The default lets the L1 term dominate; theirs is 0.001 to 0.01.
+    Parameters
+    ----------
+    steps, searches
+        As in `CarliniWagner`.
+    beta
+        The weight of the L1 term, in units of the bounds' width. The default lets it dominate; the paper's is
+        0.001 to 0.01.
     """
 
     beta: float = 10.0
@@ -116,5 +144,5 @@ class ElasticNet(CarliniWagner):
         super().__post_init__()
         require_positive("beta", self.beta, or_zero=True)
 
-    def _sparsity(self, task: Task) -> Tensor:
+    def _l1_weight(self, task: Task) -> Tensor:
         return self.beta * task.scale[:, 0]

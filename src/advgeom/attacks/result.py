@@ -42,8 +42,8 @@ class Status(IntEnum):
 class Adversarial(RowResult):
     """An attack's result, with one row per input. Index it as a tensor to select inputs.
 
-    Where nothing was found, the example is the clean input and every distance is infinite. The three masks
-    at the end are None in results that an earlier version stored.
+    Where nothing was found, the example is the clean input and every distance is infinite. The tensors from
+    `no_gradient` on are None in results that an earlier version stored.
 
     Attributes
     ----------
@@ -69,6 +69,14 @@ class Adversarial(RowResult):
         The method found nothing, so the search from a point of another class took over.
     rejected
         The model rejected the search's first candidate.
+    spread
+        For `Minimal`, how far the best independent start lies below the second best, as a share of that. It
+        estimates how far the distance may still fall. It is NaN for other methods, and below an effort of
+        0.2.
+    stage
+        For `Standard`, the index in `settings["attacks"]` of the attack that came closest. See `broken_by`.
+    adaptations
+        What was done about gradient masking, such as "BPDA through rounding" or "EOT over 16 passes".
     notes
         Sentences on how the model was attacked and judged, where that was not the plain way.
     """
@@ -85,6 +93,9 @@ class Adversarial(RowResult):
     no_gradient: Tensor | None = None
     fell_back: Tensor | None = None
     rejected: Tensor | None = None
+    spread: Tensor | None = None
+    stage: Tensor | None = None
+    adaptations: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -133,7 +144,7 @@ class Adversarial(RowResult):
         return (~self.fooled_within(budget)).cpu().double().mean(-1)
 
     def nearest(self, *others: "Adversarial") -> "Adversarial":
-        """Take for each input the nearest example in this result's norm. All must share model, inputs and goal."""
+        """Take each input's nearest example in this norm, among results with one model, inputs and goal."""
         results = [self, *others]  # this one first, to win ties
         best = torch.stack([result.distances[NAMES[self.norm]] for result in results]).argmin(0)
         rows = torch.arange(len(best), device=best.device)
@@ -142,7 +153,8 @@ class Adversarial(RowResult):
             for name in ("examples", "predicted", "confidence", "status")
         }
         notes = list(dict.fromkeys(note for result in results for note in result.notes))
-        return replace(self, **chosen, notes=notes)
+        adaptations = list(dict.fromkeys(one for result in results for one in result.adaptations))
+        return replace(self, **chosen, notes=notes, adaptations=adaptations)
 
     @property
     def failed(self) -> Tensor:
@@ -155,6 +167,21 @@ class Adversarial(RowResult):
             return ~self.success
         rejected = False if self.rejected is None else self.rejected
         return ~self.success & ((self.status == Status.NO_GRADIENT) | rejected)
+
+    @property
+    def broken_by(self) -> list[str | None]:
+        """The name of the attack that fooled each input, or None where none did or none was needed."""
+        names = self.settings.get("attacks", ())
+        stages = [-1] * len(self) if self.stage is None else self.stage.tolist()
+        return [
+            None if status != Status.FOUND else names[stage] if stage >= 0 else self.settings.get("method")
+            for status, stage in zip(self.status.tolist(), stages, strict=True)
+        ]
+
+    @property
+    def possible_fall(self) -> float:
+        """The mean of `spread`: by what share the distances may still fall, or NaN if that is not known."""
+        return math.nan if self.spread is None else float(self.spread.nanmean())
 
     @property
     def doubts(self) -> list[str]:
@@ -186,6 +213,7 @@ class Adversarial(RowResult):
             "distance": self.distance,
             **self.distances,
             "queries": self.queries,
+            **({"broken_by": self.broken_by} if "attacks" in self.settings else {}),
         }
 
     def summary(self) -> dict[str, Any]:
@@ -198,6 +226,7 @@ class Adversarial(RowResult):
             "attacked": int(attacked.sum()),
             "success_rate": share(self.success[attacked]),
             "median_distance": median(self.distance[attacked]),
+            "possible_fall": self.possible_fall,
         }
 
 

@@ -36,7 +36,7 @@ def rubbish(
     seed: int = 0,
     output: Selector = None,
 ) -> Adversarial:
-    """Draw noise, and push it along the gradient's sign until the model is sure of a class (Pócoš et al. 2022).
+    """Push noise along the gradient's sign until the model is sure of a class (Pócoš et al. 2022).
 
     Parameters
     ----------

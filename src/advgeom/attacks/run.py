@@ -5,6 +5,7 @@ import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from advgeom.attacks import row_noise
 from advgeom.attacks.best_so_far import BestSoFar
-from advgeom.attacks.fallback import References
+from advgeom.attacks.fallback import References, fall_back
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.judging import JudgedSearch, judge
 from advgeom.attacks.method import Method
@@ -41,7 +42,9 @@ ROUNDING_UNITS = 64
 LEAST_TOLERANCE = 1e-9  # ... but no less than iterative models in double precision need ...
 MOST_TOLERANCE = 1e-4  # ... and no more than this, or in half precision than two units
 LEVEL_TEST_ROWS = 256
-SAVED = ("points", "success", "predicted", "confidence", "queries", "no_gradient", "fell_back", "rejected")
+# What a chunk reports for each input besides its example, with the value for inputs that needed no attack.
+DETAILS = {"no_gradient": False, "fell_back": False, "rejected": False, "spread": math.nan, "stage": -1}
+SAVED = ("points", "success", "predicted", "confidence", "queries", *DETAILS)
 Outcome = dict[str, Any]
 
 
@@ -234,7 +237,8 @@ class PlannedAttack:
         warn_near_chance(self.clean.predicted, self.labels, self.classifier.classes)
         rows = self.threat.flatten(self.x[:LEVEL_TEST_ROWS])
         if self.threat.levels is not None and not self.threat.contains(rows, rows).all():
-            message = f"The inputs are not on the {self.threat.levels} levels, so each distance includes their rounding."
+            levels = self.threat.levels
+            message = f"The inputs are not on the {levels} levels, so each distance includes their rounding."
             warnings.warn(message, UnreliableAttackWarning, stacklevel=3)
 
     @property
@@ -259,6 +263,7 @@ class PlannedAttack:
         device = self.classifier.device
         clean = self.threat.flatten(self.x[rows])
         logits = self.clean.logits[rows].to(device)
+        falls_back = self.options.fallback and self.threat.budget == math.inf
         return Task(
             search=SearchModel(self.classifier),
             goal=self.goal,
@@ -272,6 +277,7 @@ class PlannedAttack:
             tolerance=margin_tolerance(logits, self.classifier.precision).to(clean),
             key=self.keys[rows].to(device),
             warm_start=clean[:, :0] if warm_start is None else self.threat.flatten(warm_start) - clean,
+            fallback=partial(fall_back, references=self.options.references) if falls_back else None,
         )
 
     def result(self, outcomes: Iterable[Outcome]) -> Adversarial:
@@ -280,8 +286,11 @@ class PlannedAttack:
         examples = self.x.clone()
         predicted, confidence = self.clean.predicted.clone(), self.clean.confidence.clone()
         queries = torch.ones_like(self.labels)
-        flags = {name: torch.zeros_like(self.clean.met) for name in ("no_gradient", "fell_back", "rejected")}
+        details: dict[str, Any] = {
+            name: torch.full((len(self.x),), value, device=self.x.device) for name, value in DETAILS.items()
+        }
         notes = self.classifier.notes
+        adaptations: list[str] = []
         for rows, outcome in zip(self.parts, outcomes, strict=True):
             found = {name: outcome[name].to(self.x.device) for name in SAVED}
             won = found["success"]
@@ -291,9 +300,10 @@ class PlannedAttack:
             predicted[rows[won]] = found["predicted"][won]
             confidence[rows[won]] = found["confidence"][won].to(confidence)
             queries[rows] += found["queries"]
-            for name, flag in flags.items():
-                flag[rows] = found[name]
-            notes += [note for note in outcome["notes"] if note not in notes]
+            for name, column in details.items():
+                column[rows] = found[name].to(column)
+            notes += outcome["notes"]
+            adaptations += outcome["adaptations"]
         return Adversarial(
             inputs=self.x,
             examples=examples,
@@ -304,23 +314,28 @@ class PlannedAttack:
             status=status,
             queries=queries,
             norm=self.method.measure,
-            no_gradient=flags["no_gradient"],
-            fell_back=flags["fell_back"],
-            rejected=flags["rejected"],
-            notes=notes,
+            **details,
+            adaptations=list(dict.fromkeys(adaptations)),
+            notes=list(dict.fromkeys(notes)),
             settings=self.method.describe() | self.options.settings(),
         )
 
     def _search(self, rows: Tensor, earlier: Tensor | None = None) -> Outcome:
         """Compute one chunk. `earlier` holds another run's points, which only warm-start the search."""
         warm_start = earlier if self.warm_start is None else self.warm_start[rows]
-        search = JudgedSearch(self.classifier, self.method, self.options.references, self.options.fallback)
+        search = JudgedSearch(self.classifier, self.method)
         found = search.run(self.task(rows, warm_start))
         found.points = self.threat.unflatten(found.points).to(self.x.dtype)
         notes = self.classifier.as_stochastic().notes if found.stochastic.any() else []
         if found.batch_dependent.any():
             notes.append("The model's scores for some examples depend on the other inputs in their batch.")
-        return {name: getattr(found, name).cpu() for name in SAVED} | {"notes": notes}
+        adaptations = [f"BPDA through {cut}" for cut in sorted(search.cuts)]
+        if self.classifier.surrogate is not None and self.method.uses_gradients:
+            adaptations.append("BPDA through the given surrogate")
+        if found.stochastic.any():
+            adaptations.append(f"EOT over {self.classifier.as_stochastic().draws} passes")
+        tensors = {name: getattr(found, name).cpu() for name in SAVED}
+        return tensors | {"notes": notes, "adaptations": adaptations}
 
     def _key(self) -> tuple[Any, ...]:
         references = self.options.references
@@ -354,7 +369,7 @@ def chunk_rows(classifier: OpenClassifier) -> int:
 
 
 def margin_tolerance(logits: Tensor, precision: float) -> Tensor:
-    """Return a margin for each row that is safely above rounding, which changes with batch size and layout."""
+    """Return a margin for each row that is safely above rounding, which changes with the batch size."""
     share = min(max(ROUNDING_UNITS * precision, LEAST_TOLERANCE), max(2 * precision, MOST_TOLERANCE))
     return share * magnitude(logits)
 

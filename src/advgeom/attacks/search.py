@@ -4,15 +4,20 @@ The search may be as clever as it likes, because only the judge, `OpenClassifier
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from advgeom.attacks.bpda import run_with_bpda
+from advgeom.attacks.smoothing import SmoothedBackward
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import differentiate
 
-FOOLED_SHARE = 0.625  # of a stochastic model's passes: far enough above a half to hold in a fresh test
+FOOLED_SHARE = 0.7  # of a stochastic model's passes: far enough above a half to hold in a fresh test
 
 
 @dataclass(frozen=True)
@@ -28,22 +33,29 @@ class SearchModel:
         transformation (EOT; Athalye et al. 2018).
     fooled_share
         The share of those passes that a candidate must fool.
+    bpda
+        Whether gradients pass straight through the steps that would cut them (Athalye, Carlini and Wagner
+        2018).
     """
 
     classifier: OpenClassifier
     draws: int = 1
     fooled_share: float = FOOLED_SHARE
+    bpda: bool = False
 
     def logits(self, x: Tensor) -> Tensor:
         """Return the logits of one batch."""
         return self.classifier(x)
 
-    def gradient(self, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def gradient(
+        self, x: Tensor, loss: Callable[[Tensor], Tensor], smoothed: SmoothedBackward | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return one batch's logits, each row's loss, and its gradient, which is zero if there is none."""
         seen: list[Tensor] = []
 
         def objective(inputs: Tensor) -> Tensor:
-            logits = self._differentiable_logits(inputs)
+            with smoothed or nullcontext():
+                logits = self._differentiable_logits(inputs)
             value = loss(logits)
             seen[:] = logits.detach(), value.detach()
             return value
@@ -51,11 +63,35 @@ class SearchModel:
         gradient = differentiate(objective, x)
         return seen[0], seen[1], torch.zeros_like(x) if gradient is None else gradient
 
+    def gradient_cuts(self, x: Tensor) -> set[str]:
+        """Name the steps that cut the gradient for these inputs, and that BPDA can pass through."""
+        cuts: set[str] = set()
+
+        def look(rows: slice) -> None:
+            # A model that takes gradients with `torch.func` cannot run under BPDA, and needs none.
+            with suppress(RuntimeError), torch.enable_grad():
+                cuts.update(self._run_bridged(x[rows].detach().requires_grad_()).bridged)
+
+        if self.classifier.open_surrogate is None:
+            list(self.classifier.batches.map(look, len(x)))
+        return cuts
+
     def _differentiable_logits(self, x: Tensor) -> Tensor:
-        """With a surrogate, the values are the model's own and the gradient is the surrogate's (BPDA)."""
+        """With a surrogate, the values are the model's own and the gradient is the surrogate's."""
+        if self.bpda and x.requires_grad:
+            return self.classifier.read(lambda inputs: self._run_bridged(inputs).output, x).logits
         if (surrogate := self.classifier.open_surrogate) is None:
             return self.classifier(x)
         with torch.no_grad():
             logits = self.classifier(x.detach())
         guide = surrogate(x).to(logits)
         return logits + (guide - guide.detach())
+
+    def _run_bridged(self, x: Tensor) -> Any:
+        def run(inputs: Tensor) -> Any:
+            output = self.classifier.model(inputs)
+            return torch.tensor(output) if isinstance(output, np.ndarray) else output
+
+        self.classifier.loan.restore_buffers()
+        model = self.classifier.model
+        return run_with_bpda(model if isinstance(model, torch.nn.Module) else run, self.classifier.place(x))

@@ -26,6 +26,10 @@ class Transfer(Method):
     norm: float
     budget: float
 
+    @property
+    def uses_gradients(self) -> bool:
+        return False
+
     def run(self, task: Task) -> None:
         search_line(task, task.warm_start)
 

@@ -1,6 +1,7 @@
 """The rows under attack. Every pass of a search goes through `Task.evaluate`, which keeps the best."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from advgeom.attacks import row_noise
 from advgeom.attacks.best_so_far import BestSoFar
 from advgeom.attacks.goal import Goal, Loss
 from advgeom.attacks.search import SearchModel
+from advgeom.attacks.smoothing import TRUE_GRADIENT, SmoothedBackward, Smoothing
 from advgeom.threat import ThreatModel
 
 PER_ROW = ("rows", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
@@ -65,6 +67,8 @@ class Task:
         Each row's source of random numbers.
     warm_start
         Perturbations from an earlier attack. It has no columns if there was none.
+    fallback
+        Searches from a point of another class, or is None if that is not wanted.
     live
         False in rows that have finished but have not been dropped yet, for which nothing is recorded.
     """
@@ -81,6 +85,7 @@ class Task:
     tolerance: Tensor
     key: Tensor
     warm_start: Tensor
+    fallback: Callable[["Task"], None] | None = None
     live: Tensor | None = None
 
     def __len__(self) -> int:
@@ -168,7 +173,12 @@ class Task:
         return self.threat.project(perturbation, self.box)
 
     def evaluate(
-        self, perturbation: Tensor, loss: Loss = Goal.margin, *, gradient: bool = False
+        self,
+        perturbation: Tensor,
+        loss: Loss = Goal.margin,
+        *,
+        gradient: bool = False,
+        smoothing: Smoothing = TRUE_GRADIENT,
     ) -> Evaluation:
         """Run the model on each row's perturbed input, count the query, and keep any better candidate.
 
@@ -180,9 +190,11 @@ class Task:
             `Goal.margin`, `Goal.cross_entropy` or `Goal.dlr`.
         gradient
             Whether to differentiate the loss.
+        smoothing
+            How much to smooth the backward pass through ReLUs.
         """
         point = self.threat.apply(self.clean, perturbation)
-        margin, value, slope = self._pooled_passes(point, loss, gradient)
+        margin, value, slope = self._pooled_passes(point, loss, gradient, smoothing)
         queries = torch.full_like(self.rows, self.search.draws)
         self.best_so_far.queries.index_add_(0, self.rows, self._if_live(queries, 0))
         if gradient:
@@ -192,6 +204,21 @@ class Task:
         value = value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
         met = self._record(point, tried, margin.to(point.dtype), value)
         return Evaluation(tried, met, value, slope)
+
+    def logits_at(self, perturbation: Tensor) -> Tensor:
+        """Return the logits of each row's perturbed input. The query counts, but yields no candidate."""
+        x = self.threat.unflatten(self.threat.nearest_valid(self.clean, perturbation))
+        self.best_so_far.queries.index_add_(0, self.rows, torch.ones_like(self.rows))
+        return torch.cat(
+            [*self.search.classifier.batches.map(lambda rows: self.search.logits(x[rows]), len(x))]
+        )
+
+    def fall_back(self) -> None:
+        """Search from a point of another class for the inputs without a candidate, once for each."""
+        lost = ~self.found & ~self.best_so_far.fell_back[self.rows]
+        if self.fallback is not None and lost.any():
+            self.best_so_far.fell_back[self.rows[lost]] = True
+            self.fallback(self[lost])
 
     def _record(self, point: Tensor, perturbation: Tensor, margin: Tensor, value: Tensor) -> Tensor:
         """Offer each point as a candidate or as a near miss, and return which are candidates."""
@@ -210,18 +237,20 @@ class Task:
     def _if_live(self, values: Tensor, neutral: float) -> Tensor:
         return values if self.live is None else values.masked_fill(~self.live, neutral)
 
-    def _pooled_passes(self, point: Tensor, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _pooled_passes(
+        self, point: Tensor, loss: Loss, gradient: bool, smoothing: Smoothing
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the goal's margin, the loss and its gradient, pooled over a stochastic model's draws.
 
         Draws run one after another, so memory does not grow with their number. The margin is the one
         that the required share of them reaches.
         """
-        margin, value, slope = self._one_pass(point, loss, gradient)
+        margin, value, slope = self._one_pass(point, loss, gradient, smoothing)
         if (draws := self.search.draws) == 1:
             return margin, value, slope
         margins, values = [margin], [value]
         for _ in range(draws - 1):
-            margin, value, more = self._one_pass(point, loss, gradient)
+            margin, value, more = self._one_pass(point, loss, gradient, smoothing)
             margins.append(margin)
             values.append(value)
             slope += more
@@ -234,7 +263,9 @@ class Task:
             slope / draws,
         )
 
-    def _one_pass(self, point: Tensor, loss: Loss, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _one_pass(
+        self, point: Tensor, loss: Loss, gradient: bool, smoothing: Smoothing
+    ) -> tuple[Tensor, Tensor, Tensor]:
         def run(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             x = self.threat.unflatten(point[rows])
             target = None if self.target is None else self.target[rows]
@@ -245,7 +276,8 @@ class Task:
             if not gradient:
                 logits = self.search.logits(x)
                 return logits, row_losses(logits), point[rows, :0]
-            logits, value, slope = self.search.gradient(x, row_losses)
+            smoothed = SmoothedBackward(smoothing, self.key[rows]) if smoothing.temperature else None
+            logits, value, slope = self.search.gradient(x, row_losses, smoothed)
             return logits, value, self.threat.flatten(slope).contiguous().nan_to_num_(0, 0, 0)
 
         parts = list(self.search.classifier.batches.map(run, len(self)))

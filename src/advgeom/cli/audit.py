@@ -28,7 +28,11 @@ def audit(
         str, Option(metavar="NAMES", help="minimal (or some of l0,l1,l2,linf), paper (pixel,ead,cw,pgd).")
     ] = "minimal",
     budget: Annotated[
-        float | None, options.budget("Also measure robust accuracy within this budget.")
+        str | None,
+        Option(
+            metavar="SIZES",
+            help="Also measure robust accuracy within a budget such as 0.3, or several: 4/255,8/255.",
+        ),
     ] = None,
     norm: options.Norm = options.Ball.linf,
     target: Annotated[
@@ -77,7 +81,7 @@ def audit(
         overwrite=overwrite,
         samples=samples,
         attacks=attacks,
-        budget=budget,
+        budget=None if budget is None else [options.number(one) for one in budget.split(",")],
         norm=norm.norm,
         target=options.index_or_name(target),
         confidence=confidence,
@@ -91,7 +95,7 @@ def audit(
     pipeline.run(job, show, out, as_json, (lambda result: result.shortfalls(**least)) if least else None)
 
 
-def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[str, float]:
+def _thresholds(entries: list[str], attacks: str, budget: str | None) -> dict[str, float]:
     """Parse the values of --fail-under. They are checked before the run, which may be long."""
     from advgeom.workflows.evaluation.methods import method_names
 
@@ -116,7 +120,11 @@ def _thresholds(entries: list[str], attacks: str, budget: float | None) -> dict[
 def show(result: "Audit") -> None:
     """Print the accuracy, the verdict, the notes, and one line per attack."""
     from advgeom.report.words import percent, size, title
-    from advgeom.workflows.audit.findings import accuracy_sentence, single_pass_sentence
+    from advgeom.workflows.audit.findings import (
+        accuracy_sentence,
+        single_pass_sentence,
+        smaller_budgets_sentence,
+    )
     from advgeom.workflows.evaluation.verdict import Verdict
 
     terminal.say(f"{result.model} on {result.data}. {accuracy_sentence(result)}")
@@ -125,7 +133,7 @@ def show(result: "Audit") -> None:
         terminal.say(
             f"Robust accuracy within {title(budget['norm'])} {size(budget['size'])}: "
             f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
-            f"{single_pass_sentence(result)}"
+            f"{smaller_budgets_sentence(result)} {single_pass_sentence(result)}"
         )
     verdict = Verdict.of(result.check)
     line = " ".join([f"Check: {verdict.label}.", verdict.meaning, *verdict.reasons])

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import math
 from enum import StrEnum
 from fractions import Fraction
 from itertools import count
@@ -15,11 +14,13 @@ class Ball(StrEnum):
 
     linf = "linf"
     l2 = "l2"
+    l1 = "l1"
+    l0 = "l0"
 
     @property
     def norm(self) -> float:
         """The norm as a number."""
-        return 2 if self is Ball.l2 else math.inf
+        return float(self.removeprefix("l"))
 
 
 def number(text: str) -> float:
@@ -72,11 +73,6 @@ def folder(out: Path | None, default: str, overwrite: bool) -> Path:
 
     names = (Path(default if i == 1 else f"{default}-{i}") for i in count(1))
     return out or next(name for name in names if overwrite or not finished(name))
-
-
-def budget(description: str) -> Any:
-    """Declare an option that takes a budget."""
-    return typer.Option(parser=number, metavar="SIZE", help=f"{description} Such as 0.3 or 8/255.")
 
 
 Data = Annotated[

@@ -25,7 +25,12 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Inputs per step.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="The pull of the weights toward zero.")] = None,
     flip: Annotated[bool, typer.Option("--flip", help="Mirror half of the training images.")] = False,
-    budget: Annotated[float | None, options.budget("Train against PGD within this budget.")] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            parser=options.number, metavar="SIZE", help="Train against PGD within a budget such as 8/255."
+        ),
+    ] = None,
     norm: options.Norm = options.Ball.linf,
     steps: Annotated[int, typer.Option(help="PGD steps per batch, with --budget.")] = 7,
     bounds: options.Bounds = "0,1",

@@ -1,7 +1,8 @@
 """Avoiding host synchronisation.
 
 Reading a tensor's values is free on the CPU, and tells which work can be skipped. On a GPU the host would
-wait for every queued operation. So there a step does all its work, and the attack loop reads only now and then.
+wait for every queued operation. So there a step does all its work, and the attack loop reads only now and
+then.
 """
 
 import torch

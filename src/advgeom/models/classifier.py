@@ -189,6 +189,12 @@ class OpenClassifier(OpenModel, Classifier):
         other.stochastic = True
         return other
 
+    def without_surrogate(self) -> "OpenClassifier":
+        """Return this classifier with its own gradient, whatever that is worth."""
+        other = copy.copy(self)
+        other.open_surrogate = None
+        return other
+
     def taken_as_plain(self) -> "OpenClassifier":
         """Return this classifier without the tests for randomness and batch dependence, for unjudged work."""
         other = copy.copy(self)

@@ -24,7 +24,7 @@ UNSEEN_ACTIVATIONS = 64  # times its input: the guess for a model whose layers c
 
 
 class OpenModel:
-    """A model inside `borrowed`, with what has been measured to run it. Classifiers and responses build on it.
+    """A model inside `borrowed`, with what has been measured to run it.
 
     Attributes
     ----------
@@ -57,8 +57,8 @@ class OpenModel:
             raise
         except (RuntimeError, ValueError) as error:
             raise InputShapeError(
-                f"The model fails on {self.dtype} inputs of shape {tuple(x.shape)} ({cause(error)}). "
-                "Pass inputs shaped as in training."
+                f"The model fails on inputs of shape {tuple(x.shape)} and type {self.dtype} "
+                f"({cause(error)}). Pass inputs shaped and typed as in training."
             ) from error
         self.batch_size = batch_size or self.default_batch_size(USUAL_BATCH)
         self.batches = Batches(self.batch_size)

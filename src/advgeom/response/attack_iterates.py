@@ -13,6 +13,7 @@ from advgeom.attacks.method import State, iterate
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.attacks.search import SearchModel
+from advgeom.attacks.smoothing import SmoothedBackward
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import Bounds, as_box, as_inputs, as_labels, require_count, require_positive
@@ -186,8 +187,10 @@ class _ReachProbability(Goal):
 class _SearchWithDifferences(SearchModel):
     """Takes the gradient from finite differences if a model with few enough features has none."""
 
-    def gradient(self, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        logits, value, slope = super().gradient(x, loss)
+    def gradient(
+        self, x: Tensor, loss: Callable[[Tensor], Tensor], smoothed: SmoothedBackward | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logits, value, slope = super().gradient(x, loss, smoothed)
         if x[0].numel() > MAX_DIFFERENCED or slope.any():
             return logits, value, slope
         loss_by_logit = differentiate(loss, logits)

@@ -1,4 +1,4 @@
-"""The threat model: the one place that projects perturbations, measures them and compares them with a budget."""
+"""The threat model: the one place where perturbations are projected, measured and held to a budget."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from advgeom.threat.norms import find_channel_axis, size
 
 ChannelAxis = int | Literal["auto"] | None
 ROUNDING_ROOM = 1e-5  # the share of an L1 or L2 budget that is left for rounding when a perturbation is added
+LEVEL_ROUNDING = 2 * torch.finfo(torch.float32).eps  # of the largest bound: the error of two stored levels
 HALVINGS = 10  # of the search for the largest multiple of a perturbation that fits after rounding
 
 
@@ -42,6 +43,11 @@ class ThreatModel:
         The axis of one input along which features form a pixel, or None. L0 counts pixels.
     stored_type
         The number type of the user's inputs, in which an example must be representable.
+    width
+        The largest range that the bounds give a feature.
+    tolerance
+        By how much a distance may exceed a budget. On levels, k / 255 and (k + 8) / 255 are 8 / 255 apart
+        only up to rounding.
     """
 
     norm: float
@@ -52,6 +58,8 @@ class ThreatModel:
     shape: tuple[int, ...]
     channel_axis: int | None
     stored_type: torch.dtype
+    width: float
+    tolerance: float
 
     @staticmethod
     def of(
@@ -68,7 +76,8 @@ class ThreatModel:
         Raises
         ------
         AdvgeomError
-            If `x` lies outside the bounds, there are levels without finite bounds, or the axis does not exist.
+            If `x` lies outside the bounds, there are levels without finite bounds, or the axis does not
+            exist.
         """
         shape = tuple(x.shape[1:])
         axis = _channel_axis(channel_axis, shape)
@@ -88,6 +97,10 @@ class ThreatModel:
             shape=shape,
             channel_axis=axis,
             stored_type=x.dtype,
+            width=float((upper - lower).max()),
+            tolerance=0.0
+            if levels is None
+            else LEVEL_ROUNDING * float(upper.abs().maximum(lower.abs()).max()),
         )
 
     def to(self, device: torch.device) -> "ThreatModel":
@@ -115,11 +128,6 @@ class ThreatModel:
         """How many features form a pixel."""
         return 1 if self.channel_axis is None else self.layout[0]
 
-    @cached_property
-    def width(self) -> float:
-        """The largest range that the bounds give a feature."""
-        return float((self.upper - self.lower).max())
-
     @property
     def bounded(self) -> bool:
         """Whether every feature has finite bounds."""
@@ -129,13 +137,6 @@ class ThreatModel:
     def discrete(self) -> bool:
         """Whether valid inputs lie on a grid that is coarser than the rows' own number type."""
         return self.levels is not None or self.stored_type != self.lower.dtype
-
-    @cached_property
-    def tolerance(self) -> float:
-        """By how much a distance may exceed a budget: k / 255 and (k + 8) / 255 are 8 / 255 apart only nearly."""
-        if self.levels is None:
-            return 0.0
-        return 2 * torch.finfo(torch.float32).eps * float(self.upper.abs().maximum(self.lower.abs()).max())
 
     def distance(self, perturbation: Tensor, norm: float | None = None) -> Tensor:
         """Measure each row in this threat model's norm, or in another."""
@@ -175,7 +176,7 @@ class ThreatModel:
         return point.to(self.stored_type).to(self.lower.dtype)
 
     def apply(self, clean: Tensor, perturbation: Tensor) -> Tensor:
-        """Return `nearest_valid`, scaling a perturbation down where rounding would carry it past the budget."""
+        """Return `nearest_valid`, scaled down where rounding would carry it past the budget."""
         point = self.nearest_valid(clean, perturbation)
         if self.budget == math.inf or not self.discrete:
             return point
@@ -196,7 +197,7 @@ class ThreatModel:
         return self.nearest_valid(clean, scale * perturbation)
 
     def _furthest(self, clean: Tensor, reach: float) -> Tensor:
-        """Return the largest perturbation of each feature, up to the signed `reach`, that gives a valid input."""
+        """Return each feature's largest perturbation, up to the signed `reach`, that is valid."""
         point = self.nearest_valid(clean, torch.full_like(clean, reach))
         if self.levels is None:
             back = point.to(self.stored_type).nextafter(clean.to(self.stored_type)).to(clean.dtype)
@@ -216,6 +217,7 @@ def _channel_axis(axis: ChannelAxis, shape: tuple[int, ...]) -> int | None:
         return find_channel_axis(shape)
     if axis is not None and not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
         raise AdvgeomError(
-            f'channel_axis is {axis!r}, but one input has shape {shape}. Pass one of its axes, None or "auto".'
+            f"channel_axis is {axis!r}, but one input has shape {shape}. "
+            'Pass one of its axes, None or "auto".'
         )
     return None if axis is None else axis % len(shape)

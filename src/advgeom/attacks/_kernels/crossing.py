@@ -5,6 +5,8 @@ from numpy import ndarray
 
 from advgeom.core.kernels import kernel
 
+MOST_ITERATIONS = 60  # of which Newton's method usually needs under ten
+
 
 @kernel
 def cross_rows(
@@ -20,12 +22,17 @@ def cross_rows(
     furthest: ndarray,
     result: ndarray,
 ) -> None:
+    """Write rows `start` to `stop` of `cross` into `result`.
+
+    Each iteration evaluates the path at t, along with the height normal . p and its slope in t, to which
+    only features that are neither clipped nor thresholded add.
+    """
     real = base.dtype.type
     tolerance = 16 * np.finfo(base.dtype).eps
     for i in range(start, stop):
         b, v, g, lo, hi, p, cut = base[i], direction[i], normal[i], low[i], high[i], result[i], threshold[i]
         t, near, far, bracketed = 0.0, 0.0, float(furthest[i]), False
-        for _ in range(60):
+        for _ in range(MOST_ITERATIONS):
             height, slope, at = real(0), real(0), real(t)
             for j in range(len(b)):
                 moved = b[j] + at * v[j]

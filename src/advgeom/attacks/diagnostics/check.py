@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -33,7 +33,12 @@ from advgeom.runtime.runner import Job, Runner
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FEWEST_DRAWN, DRAWN_PER_SAMPLE = 256, 8  # inputs that are classified, to find enough correct ones
+FEWEST_DRAWN = 256  # inputs that are classified to find enough correct ones ...
+DRAWN_PER_SAMPLE = 8  # ... or this many for each that is wanted
+LEAST_EFFORT = 0.3  # of `Minimal`: with less it lacks the two starts from which convergence is judged
+# The tests that describe the masking itself, under the method that answers them. The tests that set attacks
+# against each other run with that method, and must still pass.
+REPAIRS = {"BPDA": ("nonzero gradients", "true gradients"), "EOT": ("repeatable",)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -45,24 +50,47 @@ class Check(Result):
     findings
         One for each test: its `name`, the measured `value`, its upper `limit`, whether it `passed`, and a
         sentence under `detail`.
+    adaptations
+        What the attacks did about gradient masking, as in `Adversarial`.
     """
 
     findings: list[Finding]
+    adaptations: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Literal["sound", "adaptive", "unreliable"]:
+        """Whether the gradients are "sound", the attacks "adaptive", or the result "unreliable"."""
+        return "unreliable" if self.reasons else "adaptive" if self.adaptations else "sound"
 
     @property
     def reliable(self) -> bool:
-        """Whether every test passed."""
+        """Whether the verdict is "sound" or "adaptive"."""
         return not self.reasons
 
     @property
+    def repaired(self) -> list[Finding]:
+        """The failed tests of the model's own gradient and repeatability that the `adaptations` answer."""
+        answered = [name for method, names in REPAIRS.items() for name in names if self._adapted_by(method)]
+        return [one for one in self.findings if not one["passed"] and one["name"] in answered]
+
+    @property
     def reasons(self) -> list[str]:
-        """A sentence for each test that failed."""
-        return [one["detail"] for one in self.findings if not one["passed"]]
+        """A sentence for each failed test that is not `repaired`."""
+        repaired = self.repaired
+        return [one["detail"] for one in self.findings if not one["passed"] and one not in repaired]
+
+    def outcome(self, test: Finding) -> Literal["passed", "repaired", "failed"]:
+        """Say how one of the `findings` counts."""
+        return "passed" if test["passed"] else "repaired" if test in self.repaired else "failed"
 
     def covering(self, attacks: Mapping[str, Adversarial]) -> "Check":
         """Extend the verdict to every input of some attacks on the same model and inputs, given by name."""
+        adaptations = [*self.adaptations, *(one for result in attacks.values() for one in result.adaptations)]
         findings = [*self.findings, *cover_attacks(attacks)]
-        return Check(findings=findings, settings=self.settings)
+        return replace(self, findings=findings, adaptations=list(dict.fromkeys(adaptations)))
+
+    def _adapted_by(self, method: str) -> bool:
+        return any(one.startswith(method) for one in self.adaptations)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw each test's value beside its limit."""
@@ -76,7 +104,12 @@ class Check(Result):
 
     def summary(self) -> dict[str, Any]:
         """Return the verdict and its reasons."""
-        return {"reliable": self.reliable, "reasons": self.reasons}
+        return {
+            "reliable": self.reliable,
+            "verdict": self.verdict,
+            "adaptations": self.adaptations,
+            "reasons": self.reasons,
+        }
 
 
 def check(
@@ -131,18 +164,19 @@ def check(
         as_box(bounds, x)
         y = as_labels(y, len(x), classifier.classes).to(x.device)
         x, y, broken = _correct_inputs(classifier, x, y, samples, seed)
-        if len(x):
-            findings = [
-                finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
-            ]
-            with progress("Checking gradients", None):
-                l2, tests = _run_tests(classifier, x, y, AttackOptions(bounds=bounds, seed=seed), effort)
-                findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
-        else:
-            findings = [
-                finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
-            ]
-    return Check(findings=findings, settings={"samples": len(x), "effort": effort, "seed": seed})
+        settings = {"samples": len(x), "effort": effort, "seed": seed}
+        if not len(x):
+            nothing = finding(
+                "inputs", 1, 0, "No input is classified correctly, so nothing could be checked."
+            )
+            return Check(findings=[nothing], settings=settings)
+        findings = [
+            finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
+        ]
+        with progress("Checking gradients", None):
+            l2, tests = _run_tests(classifier, x, y, AttackOptions(bounds=bounds, seed=seed), effort)
+            findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
+    return Check(findings=findings, adaptations=l2.adaptations, settings=settings)
 
 
 def _correct_inputs(
@@ -164,7 +198,7 @@ def _run_tests(
 
     def examine(_: None) -> tuple[Adversarial, list[Finding]]:
         l2, linf = (
-            PlannedAttack(classifier, x, y, Minimal(norm, effort=effort), options).run()
+            PlannedAttack(classifier, x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options).run()
             for norm in (2, math.inf)
         )
         return l2, [*inspect_gradients(classifier, l2), *compare_attacks(classifier, l2, linf, effort)]

@@ -10,6 +10,7 @@ from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.result import Adversarial, share
 
 TROUBLED_SHARE = 0.1  # of inputs that may need rescuing before the search itself is in doubt
+POSSIBLE_FALL = 0.15  # published robust networks stay under half of this at the default effort
 
 
 def cover_attacks(attacks: Mapping[str, Adversarial]) -> Iterator[Finding]:
@@ -29,14 +30,27 @@ def cover_attacks(attacks: Mapping[str, Adversarial]) -> Iterator[Finding]:
     detail = f"The model rejected the search's first candidate for {rejected:.0%} of the inputs."
     yield finding("rejected candidates", rejected, TROUBLED_SHARE, detail)
 
+    if any(not math.isnan(result.possible_fall) for result in results):
+        yield convergence("convergence on all inputs", attacks)
+
     if bounded := [result for result in results if result.budget < math.inf]:
         missed = max(share(_missed(result, results)) for result in bounded)
-        detail = f"A fixed-budget attack missed an example that another attack found on {missed:.0%} of the inputs."
+        detail = f"A fixed-budget attack missed a known example on {missed:.0%} of the inputs."
         yield finding("missed examples", missed, TROUBLED_SHARE, detail)
 
 
+def convergence(name: str, attacks: Mapping[str, Adversarial]) -> Finding:
+    """Judge by their independent starts how far the minimal attacks' distances may still fall."""
+    falls = {
+        key: result.possible_fall for key, result in attacks.items() if not math.isnan(result.possible_fall)
+    }
+    worst = max(falls, key=lambda key: falls[key])
+    detail = f"By independent starts, the distances may still fall by {falls[worst]:.1%} ({worst})."
+    return finding(name, falls[worst], POSSIBLE_FALL, detail)
+
+
 def _missed(result: Adversarial, others: Iterable[Adversarial]) -> Tensor:
-    """Mark the inputs where `result` found nothing, and an attack with the same goal did so within its budget."""
+    """Mark the inputs where `result` failed, and an attack with the same goal succeeded in its budget."""
     found = (other.fooled_within(result.budget, result.norm) for other in others if _same_goal(result, other))
     return ~result.success.cpu() & _any_of(found)
 

@@ -9,14 +9,17 @@ from matplotlib.ticker import PercentFormatter
 from advgeom.attacks import Calibration, Check
 from advgeom.report import canvas
 
+OUTCOME_COLOURS = {"passed": canvas.GREEN, "repaired": canvas.AMBER, "failed": canvas.RED}
+
 
 @canvas.styled
 def plot_calibration(fit: Calibration) -> Figure:
+    """Draw the reliability diagram."""
     return canvas.sheet([("Reliability diagram", reliability, fit)])
 
 
 def reliability(axes: Axes, fit: Calibration) -> None:
-    """Accuracy against confidence in each bin, before and after temperature scaling."""
+    """Draw accuracy against confidence in each bin, before and after temperature scaling."""
     axes.plot([0, 1], [0, 1], color=canvas.MUTED, linewidth=0.6)
     for side, (label, colour) in enumerate([("as it is", canvas.RED), ("calibrated", canvas.BLUE)]):
         counts = fit.counts[side].cpu()
@@ -31,13 +34,13 @@ def reliability(axes: Axes, fit: Calibration) -> None:
 
 @canvas.styled
 def plot_check(check: Check) -> Figure:
-    """Each test with its outcome."""
+    """List each test with its outcome."""
     figure = Figure((8, 0.5 + 0.5 * len(check.findings)), layout="constrained")
     axes = figure.subplots()
-    axes.set(title="Reliable" if check.reliable else "Unreliable", ylim=(len(check.findings) - 0.5, -0.5))
+    axes.set(title=check.verdict.capitalize(), ylim=(len(check.findings) - 0.5, -0.5))
     axes.set_axis_off()
     for row, test in enumerate(check.findings):
-        outcome, colour = ("passed", canvas.GREEN) if test["passed"] else ("FAILED", canvas.RED)
-        axes.text(0, row, outcome, color=colour, weight="bold", va="center")
+        outcome = check.outcome(test)
+        axes.text(0, row, outcome, color=OUTCOME_COLOURS[outcome], weight="bold", va="center")
         axes.text(0.09, row, textwrap.fill(f"{test['name']}: {test['detail']}", 115), va="center")
     return figure

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from advgeom.attacks import row_noise
+from advgeom.attacks.diagnostics.coverage import convergence
 from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.goal import Goal, strongest_wrong_classes
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.method import Method
-from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial, median, share
 from advgeom.attacks.run import attack_again
@@ -30,6 +31,8 @@ SATURATED_LEAD = 80  # a float32 softmax has no gradient once the top logit lead
 UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks leave under a tenth
 SEGMENTS = 16  # of the path along which the gradient is integrated
 UNBOUNDED_STEPS = 100
+UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
+SQUARE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
 
 
@@ -40,6 +43,10 @@ class Noise(Method):
     share: float
     draws: int
     norm: float = math.inf
+
+    @property
+    def uses_gradients(self) -> bool:
+        return False
 
     def run(self, task: Task) -> None:
         radius = self.share * task.best.abs().amax(1, keepdim=True)
@@ -58,21 +65,19 @@ def inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[F
     detail = f"The top logit leads by a median of {lead:.3g}; past 80 a saturated softmax hides its gradient."
     yield finding("saturation", lead, SATURATED_LEAD, detail)
 
-    values, gradients = _walk_to_examples(classifier, l2)
-    flat = share(gradients[0][1])
-    yield finding(
-        "nonzero gradients",
-        flat,
-        FEW_INPUTS,
-        f"The gradient is zero or missing for {flat:.0%} of the inputs.",
-    )
-    broken = share(torch.stack([not_finite for _, _, not_finite in gradients]).any(0))
-    yield finding(
-        "finite gradients", broken, 0, f"The gradient is NaN or infinite near {broken:.0%} of the inputs."
-    )
-    error = median(unexplained_share(values, [slope for slope, _, _ in gradients]))
-    detail = f"On the way to the boundary, the gradient misses {error:.0%} of the margin's change."
-    yield finding("true gradients", error, UNEXPLAINED, detail)
+    path = _walk_to_examples(classifier, l2)
+    flat = share(path[0].flat)
+    detail = f"The gradient is zero or missing for {flat:.0%} of the inputs."
+    yield finding("nonzero gradients", flat, FEW_INPUTS, detail)
+
+    broken = share(torch.stack([point.broken for point in path]).any(0))
+    detail = f"The gradient is NaN or infinite near {broken:.0%} of the inputs."
+    yield finding("finite gradients", broken, 0, detail)
+
+    if not classifier.stochastic:  # otherwise the margins of two passes are not comparable
+        error = median(unexplained_share([point.margin for point in path], [point.slope for point in path]))
+        detail = f"On the way to the boundary, the gradient misses {error:.0%} of the margin's change."
+        yield finding("true gradients", error, UNEXPLAINED, detail)
 
 
 def compare_attacks(
@@ -81,7 +86,9 @@ def compare_attacks(
     """Set the gradient attacks against others that should do no better."""
     reach = l2.threat.width
     if not l2.threat.bounded:
-        reach = 10 * max(float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max()))
+        reach = UNBOUNDED_REACH * max(
+            float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max())
+        )
     steps = max(10, round(UNBOUNDED_STEPS * effort))
     unbounded = attack_again(classifier, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps))
     failed = share(~unbounded.success)
@@ -90,14 +97,10 @@ def compare_attacks(
 
     noise = attack_again(classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
     yield _beaten("noise", "Plain noise", linf, noise)
-    square = attack_again(classifier, linf, ShrinkingSquare(math.inf, 4 * steps), linf)
+    square = attack_again(classifier, linf, ShrinkingSquare(math.inf, SQUARE_STEPS * steps), linf)
     yield _beaten("gradient-free attack", "A gradient-free attack", linf, square)
 
-    longer = attack_again(classifier, l2, Minimal(2, effort=3 * effort))
-    gain = 1 - float((longer.distance / l2.distance).nan_to_num(1, 1).clamp_max(1).mean())
-    yield finding(
-        "convergence", gain, 0.1, f"Three times the effort shortens the L2 distances by {gain:.1%}."
-    )
+    yield convergence("convergence", {"L2": l2, "Linf": linf})
 
 
 def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effort: float) -> Finding:
@@ -105,9 +108,16 @@ def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effo
     return _beaten("transfer", "Transfer from the twin", l2, transfer_from(twin, classifier, l2, effort))
 
 
-def _walk_to_examples(
-    classifier: OpenClassifier, l2: Adversarial
-) -> tuple[list[Tensor], list[tuple[Tensor, Tensor, Tensor]]]:
+class _PathPoint(NamedTuple):
+    """The margin at one point of each input's path, its slope along the path, and what is wrong with that."""
+
+    margin: Tensor
+    slope: Tensor
+    flat: Tensor
+    broken: Tensor
+
+
+def _walk_to_examples(classifier: OpenClassifier, l2: Adversarial) -> list[_PathPoint]:
     """Take margins and gradients toward each example and as far again at random.
 
     The random part is there because a wrong gradient may be right along itself.
@@ -123,24 +133,26 @@ def _walk_to_examples(
     path += unit_length(random) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
     path = threat.nearest_valid(clean, path) - clean
     target = strongest_wrong_classes(classifier.logits(l2.inputs), labels, 1)[:, 0]
-    values, gradients = [], []
+    points = []
     for segment in range(SEGMENTS + 1):
         x = threat.unflatten(threat.nearest_valid(clean, segment / SEGMENTS * path))
         value, gradient = _margin_and_gradient(classifier, x, labels, target)
         gradient = threat.flatten(gradient)
-        values.append(value)
-        gradients.append(((gradient * path).sum(1), ~gradient.any(1), ~gradient.isfinite().all(1)))
-    return values, gradients
+        points.append(
+            _PathPoint(value, (gradient * path).sum(1), ~gradient.any(1), ~gradient.isfinite().all(1))
+        )
+    return points
 
 
 def _margin_and_gradient(
     classifier: OpenClassifier, x: Tensor, labels: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the margin, and its gradient as the model gives it, NaN included."""
+    own_gradient = classifier.without_surrogate()
 
     def run(rows: slice) -> tuple[Tensor, Tensor]:
         batch, own, other = (values[rows].to(classifier.device) for values in (x, labels, target))
-        return SearchModel(classifier).gradient(batch, lambda logits: Goal().margin(logits, own, other))[1:]
+        return SearchModel(own_gradient).gradient(batch, lambda logits: Goal().margin(logits, own, other))[1:]
 
     value, gradient = (
         torch.cat(column).to(x.device) for column in zip(*classifier.batches.map(run, len(x)), strict=True)

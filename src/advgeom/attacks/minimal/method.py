@@ -1,4 +1,10 @@
-"""The smallest perturbation that we can find."""
+"""The smallest perturbation that we can find.
+
+`linearised.py` derives the step, `rounds.py` builds rounds from it, and this file says which rounds run.
+Their lengths were tuned on MNIST networks with plain, adversarial and certified training. Every round is the
+same whatever the effort, which only decides how many of them run. So more effort never gives a larger
+distance.
+"""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -6,31 +12,61 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from advgeom.attacks.goal import strongest_wrong_classes
-from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.line_search import search_line
-from advgeom.attacks.method import Method, State, iterate, require_norm
-from advgeom.attacks.minimal.linearised import Linearised
-from advgeom.attacks.minimal.swap import Swap
-from advgeom.attacks.square import ShrinkingSquare
+from advgeom.attacks.method import Method, require_norm
+from advgeom.attacks.minimal.rounds import Race, Recovery, Refinement, Round
+from advgeom.attacks.minimal.starts import Starts
 from advgeom.attacks.task import Task
 from advgeom.core.validation import require_positive
 
-RIVALS = 9  # the wrong classes that enter the race, however many the model has
-# For each round: how many rivals stay at most, how far behind the leader they may be, and its steps.
-RACE = ((5, 3.0, 3), (2, 1.3, 8), (1, 1.0, 30))
-TARGETED = ((1, 1.0, 200),)  # the nearest point often lies where several classes meet, which takes longer
+# Every input gets the opening, about 75 passes. The smoothed start comes first, since it picks the better
+# class on robust networks. If the true gradient then leads to the same distance, the input is an easy one.
+SMOOTHED_START = Race(classes=9, stages=((4, 2), (2, 3), (1, 10)), smoothing=0.7, swaps=8)
+PLAIN_START = Race(classes=2, stages=((2, 2), (1, 10)), noise=0.03, swaps=8)
+POLISH = Refinement(steps=15, rate=0.4, swaps=160, swap_smoothing=0.15)
+PLAIN_START_EFFORT = 0.2
+POLISH_EFFORT = 0.3
+
+RECOVERY = Recovery(steps=200, queries=300)
+REHEATING = Refinement(steps=30, smoothing=0.4, noise=0.1, jitter=2, swaps=80, swap_smoothing=1)
+LONG_POLISH = Refinement(steps=50, rate=0.4, smoothing=0.1, jitter=2, swaps=60, swap_smoothing=0.4)
+SHORT_RACE = ((4, 12), (2, 10), (1, 12))
+# Inputs whose starts disagree get this cycle, about 450 passes, once for each unit of effort. Each round
+# stands with the least effort that includes it. The races differ in smoothing, as no one value suits all
+# inputs.
+CYCLE: tuple[tuple[float, Round], ...] = (
+    (0.4, RECOVERY),
+    (0.5, Race(classes=9, stages=((9, 7), (4, 7), (2, 8), (1, 12)), smoothing=2, noise=0.05, swaps=60)),
+    (0.6, Race(classes=3, stages=SHORT_RACE, smoothing=1, noise=0.25, swaps=60)),
+    (0.7, Race(classes=2, copies=2, stages=SHORT_RACE, smoothing=2, noise=0.25, swaps=60)),
+    (0.8, REHEATING),
+    (0.9, Race(classes=2, copies=2, stages=SHORT_RACE, smoothing=0.7, noise=0.25, swaps=60)),
+    (1.0, LONG_POLISH),
+)
 
 
 @dataclass(frozen=True)
 class Minimal(Method):
     """The nearest input that meets the goal, in L0, L1, L2 or Linf. There is nothing to tune.
 
-    The strongest wrong classes race under `Linearised` steps, and the nearest is refined. A search
-    along the result then finds the boundary; for L0, `Swap` removes pixels. Inputs where the linear
-    picture fails get cautious steps, and a gradient-free search if nothing was found at all.
+    It solves min |d| subject to margin(x + d) > 0 inside the bounds, by proximal steps on the linearised
+    margin. The backward pass through ReLUs is smoothed at first, so that inactive units show. Each input gets
+    two independent starts, and more of them for as long as they disagree.
 
-    effort: scales the number of steps, and by its square root the number of classes in the race.
+    Parameters
+    ----------
+    norm
+        0, 1, 2 or `math.inf`.
+    effort
+        How many rounds may run. Below 0.2 there is one start. From 0.4 to 1, inputs whose starts disagree get
+        more and more rounds. Each further unit repeats those, and asks for one more start that agrees.
+
+    Examples
+    --------
+    >>> import torch, advgeom as ag
+    >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
+    >>> round(ag.attack(lambda v: v, x, y, Minimal(math.inf)).distance.item(), 3)
+    0.3
     """
 
     norm: float = 2
@@ -42,91 +78,33 @@ class Minimal(Method):
         require_positive("effort", self.effort)
 
     def run(self, task: Task) -> None:
-        state = self.race(task)
-        if self.norm == 0:
-            self._thin(task, state)
-        else:
-            search_line(task, state.perturbation, growths=self._scaled(8, least=5))
-        doubtful = ~task.found
-        if self.norm and not task.threat.discrete:
-            doubtful |= task.best_score > (1 + 0.02 / min(1, self.effort)) * state.estimate
-            if self.effort >= 0.5:
-                doubtful |= _jumps(task, state.perturbation)
-        if doubtful.any():
-            task, state = task[doubtful], state[doubtful]
-            self._recover(task, state)
-            if self.norm == 0:
-                state.perturbation = task.best
-                self._thin(task, state)
+        starts = Starts(task)
+        everyone = torch.ones_like(task.found)
+        starts.run(SMOOTHED_START, everyone)
+        task.fall_back()
+        if self.effort >= PLAIN_START_EFFORT:
+            starts.run(PLAIN_START, everyone)
+        if self.effort >= POLISH_EFFORT:
+            starts.run(POLISH, everyone)
+            self._run_cycle(starts, 0, ~starts.opening_agrees())
+        for cycle in range(1, math.ceil(self.effort)):
+            self._run_cycle(starts, cycle, ~starts.agree(2 + cycle))
+        task.best_so_far.record_spread(task.rows, starts.spread())
+        if self.norm == 0:  # the same pixels, only fainter
+            search_line(task, task.best, growths=1, tolerance=0.01)
 
-    def _thin(self, task: Task, state: State) -> None:
-        swap = Swap(self._scaled(200))
-        iterate(swap, task, swap.start_from(task, state.perturbation))
-        search_line(task, task.best, growths=self._scaled(4), tolerance=0.01)
-
-    def _scaled(self, usual: int, least: int = 1) -> int:
-        return max(least, round(usual * self.effort))
-
-    def race(self, task: Task) -> State:
-        """The state of each input's nearest rival."""
-        n, rounds = len(task), TARGETED if task.goal.targeted else RACE
-        if not task.goal.targeted:
-            classes = strongest_wrong_classes(
-                task.logits, task.label, max(2, round(RIVALS * math.sqrt(self.effort)))
-            )
-            task = task.repeat(classes.shape[1]).aim(classes.flatten())
-        width, places = len(task) // n, torch.arange(len(task), device=task.rows.device)
-        state = Linearised(self.norm).start(task)
-        rates = _cosine(sum(self._scaled(steps) for *_, steps in rounds))
-        for most, behind, steps in rounds:
-            table = state.estimate.new_full(
-                (n * width,), math.nan
-            )  # NaN, for those out of the race, sorts last
-            table[places] = state.estimate.nan_to_num(math.inf, math.inf)
-            nearest, order = table.view(n, width).sort(dim=1, stable=True)
-            close = nearest[:, :most] <= behind * nearest[:, :1]
-            kept = (
-                torch.zeros_like(order, dtype=torch.bool)
-                .scatter_(1, order[:, :most], close)
-                .flatten()[places]
-            )
-            task, state, places = task[kept], state[kept], places[kept]
-            state = iterate(Linearised(self.norm, rates[: self._scaled(steps)]), task, state)
-            rates = rates[self._scaled(steps) :]
-        return state
-
-    def _recover(self, task: Task, state: State) -> None:
-        cautious = Linearised(self.norm, _cosine(self._scaled(200, least=10)), cautious=True)
-        state.perturbation = task.best.where(task.found[:, None], state.perturbation)
-        iterate(cautious, task, state)
-        if (lost := ~task.found).any():
-            ShrinkingSquare(self.norm, self._scaled(300, least=100)).run(task[lost])
-            state.perturbation = task.best
-            iterate(cautious, task[lost], state[lost])
-        search_line(task, task.best, growths=self._scaled(8, least=5))
+    def _run_cycle(self, starts: Starts, cycle: int, unsettled: Tensor) -> None:
+        """Run the rounds that the effort allows. An input skips the races once enough of its starts agree."""
+        racing = unsettled
+        for least_effort, one in CYCLE:
+            if self.effort < round(cycle + least_effort, 6):
+                return
+            starts.run(one, racing if isinstance(one, Race) else unsettled)
+            if isinstance(one, Race):
+                racing = unsettled & ~starts.agree(2 + cycle)
 
 
 def refine_on_boundary(task: Task) -> None:
-    """Move each row's candidate toward its clean input."""
-    if not len(task):
-        return
-    minimal = Minimal(task.threat.norm)
-    state = Linearised(minimal.norm).start(task)
-    minimal._recover(task, state)
-    if minimal.norm == 0:
-        state.perturbation = task.best
-        minimal._thin(task, state)
-
-
-def _jumps(task: Task, perturbation: Tensor) -> Tensor:
-    """Where the gradient does not account for the margin along `perturbation`."""
-    passes = [task.evaluate(share * perturbation, gradient=True) for share in (0, 1 / 3, 2 / 3, 1)]
-    return (
-        unexplained_share([p.value for p in passes], [(p.gradient * perturbation).sum(1) for p in passes])
-        > 0.3
-    )
-
-
-def _cosine(steps: int) -> tuple[float, ...]:
-    """Rates that fall from 1 to nearly 0."""
-    return tuple(0.001 + 0.499 * (1 + math.cos(math.pi * (i + 0.5) / steps)) for i in range(steps))
+    """Move each row's candidate toward its clean input, wherever it came from."""
+    REHEATING.run(task)
+    RECOVERY.run(task)

@@ -226,6 +226,7 @@ class _Experiments:
                     target="random",
                     confidence=CONFIDENCE,
                     temperature=calibration.temperature,
+                    fallback=False,  # the paper measures the path of this one attack
                     seed=self.seed,
                 )
                 found[name] = {

@@ -183,7 +183,14 @@ class _Study:
 
     def _attack(self, stage: str, method: Method, rows: Tensor) -> Adversarial:
         with self.workspace.stage(f"{self.name}-{stage}"):
-            return attack(self.model, self.data.x_test[rows], self.data.y_test[rows], method, seed=self.seed)
+            return attack(
+                self.model,
+                self.data.x_test[rows],
+                self.data.y_test[rows],
+                method,
+                fallback=False,
+                seed=self.seed,
+            )
 
     def _budget_sweep(self, rows: Tensor) -> dict[float, Adversarial]:
         hundredths = range(1, LARGEST_BUDGET[DATA[self.name]] + 1)

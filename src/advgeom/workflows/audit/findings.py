@@ -56,6 +56,26 @@ def single_pass_sentence(audit: Audit) -> str:
     return f"With the examples within the budget, a single pass is right on {accuracy}."
 
 
+def smaller_budgets_sentence(audit: Audit) -> str:
+    """State the robust accuracy at each budget but the largest. With a single budget it is empty."""
+    if audit.standard is None or len(audit.budgets) < 2:
+        return ""
+    norm = NAMES[audit.standard.norm]
+    values = [
+        f"{percent(share(audit.robust_within(one)))} within {quoted(audit, norm, one)}"
+        for one in audit.budgets[:-1]
+    ]
+    return f"It is {listing(values)}."
+
+
+def _credit_sentence(standard: Adversarial) -> str:
+    """Say which attacks fooled how many inputs. A result from version 0.1.0 does not know."""
+    counts = Counter(filter(None, standard.broken_by))
+    if standard.stage is None or not counts:
+        return ""
+    return f"Inputs were fooled by {listing([f'{name} ({n:,})' for name, n in counts.most_common()])}."
+
+
 def goal(audit: Audit) -> str:
     """Say what counts as fooling the model, as the end of "made to ..."."""
     target, confidence = audit.settings["target"], audit.settings["confidence"]
@@ -115,6 +135,10 @@ def _fooled(audit: Audit) -> Finding:
     )
     if medians.get("linf", 1) < 1 / 255 and _has_unit_pixels(audit):
         detail += " Saving as an 8-bit image would undo so faint a change; --levels 256 allows for that."
+    falls = [adv.possible_fall for adv in (audit.attacks | audit.evidence).values()]
+    if falls := [fall for fall in falls if math.isfinite(fall)]:
+        fall = percent(max(falls))
+        detail += f" Judging by independent starts, the distances may still fall by about {fall}."
     if not medians:
         claim = "No attack fooled the model on more than half of the inputs."
         return Finding(claim, f"{detail} That is no evidence of robustness.", "attacks")
@@ -144,14 +168,15 @@ def _within_budget(audit: Audit) -> Finding | None:
     norm = NAMES[audit.standard.norm]
     budget = f"{NORMS[norm]} budget of {quoted(audit, norm, audit.standard.budget)}"
     robust = share_interval(int(audit.robust.sum()), len(audit))
-    detail = (
-        f"Of {count(len(audit), 'audited input')}, {estimate(robust)} are right and resist APGD, targeted "
-        "APGD, the gradient-free Square attack, and every other attack on this page. "
-        f"{single_pass_sentence(audit)}"
+    sentences = (
+        f"Of {count(len(audit), 'audited input')}, {estimate(robust)} are right and resist the standard "
+        "attacks, with and without gradients, and every other attack on this page.",
+        smaller_budgets_sentence(audit),
+        _credit_sentence(audit.standard),
+        single_pass_sentence(audit),
     )
-    return Finding(
-        f"Robust accuracy within an {budget} is {percent(robust.value)}.", detail.strip(), "attacks"
-    )
+    detail = " ".join(filter(None, sentences))
+    return Finding(f"Robust accuracy within an {budget} is {percent(robust.value)}.", detail, "attacks")
 
 
 def _crossing(audit: Audit) -> Finding | None:

@@ -1,6 +1,7 @@
 """The result of an audit."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -166,18 +167,32 @@ class Audit(Result):
         return torch.stack(distances).amin(0)
 
     @property
-    def robust(self) -> Tensor | None:
-        """The mask of the audited inputs that are right, and that no attack fooled within the budget.
+    def budgets(self) -> tuple[float, ...]:
+        """The budgets at which robust accuracy was measured, from the smallest up."""
+        return () if self.standard is None else self.standard.settings.get("budgets", (self.standard.budget,))
 
-        It is None without a budget.
+    @property
+    def robust(self) -> Tensor | None:
+        """`robust_within` the largest budget, or None without a budget."""
+        return None if self.standard is None else self.robust_within(self.standard.budget)
+
+    def robust_within(self, budget: float) -> Tensor:
+        """Mark the audited inputs that are right, and that no attack fooled within one of `budgets`.
+
+        Raises
+        ------
+        AdvgeomError
+            If the audit did not measure that budget.
         """
-        if self.standard is None:
-            return None
-        fooled = self.standard.success
+        if self.standard is None or budget not in self.budgets:
+            raise AdvgeomError(f"This audit did not measure the budget {budget!r}. It has: {self.budgets}.")
+        fooled = self.standard.fooled_within(budget)
         for adv in (self.adversarial | self.evidence).values():
-            fooled = fooled | adv.fooled_within(self.standard.budget, self.standard.norm)
+            fooled = fooled | adv.fooled_within(budget, self.standard.norm)
         target_class = self.standard_target_class
-        return self._correct_except(fooled, None if target_class is None else target_class.success)
+        return self._correct_except(
+            fooled, None if target_class is None else target_class.fooled_within(budget)
+        )
 
     def shortfalls(self, **least: float) -> list[str]:
         """List the reasons why this audit should fail a build.
@@ -254,7 +269,10 @@ class Audit(Result):
                 path = self.traces[name]
                 layers = [path.layers[i] if i >= 0 else None for i in path.crossing.tolist()]
                 table[f"{name}_crossing"] = self._per_audited_input(layers)
-        return table if self.robust is None else {**table, "robust": self.robust}
+        if self.standard is not None:
+            table["robust"] = self.robust_within(self.standard.budget)
+            table["broken_by"] = self._per_audited_input(self.standard.broken_by)
+        return table
 
     def summary(self) -> dict[str, Any]:
         """Return the content of summary.json."""
@@ -305,6 +323,8 @@ class Audit(Result):
             "norm": NAMES[self.standard.norm],
             "size": self.standard.budget,
             "robust_accuracy": share(self.robust),
+            "all": [{"size": one, "robust_accuracy": share(self.robust_within(one))} for one in self.budgets],
+            "broken_by": dict(Counter(filter(None, self.standard.broken_by))),
             "single_pass_accuracy": single_pass._asdict() if single_pass else None,
         }
 

@@ -45,7 +45,7 @@ def audit(
     samples: int | None = None,
     attacks: Choice = "minimal",
     effort: float = 1,
-    budget: float | None = None,
+    budget: float | Sequence[float] | None = None,
     norm: float = math.inf,
     target: int | str | None = None,
     confidence: float | None = None,
@@ -95,7 +95,8 @@ def audit(
     effort
         Scales the steps of the minimal attacks.
     budget, norm
-        Also measure robust accuracy within this budget with `attacks.Standard`, which is untargeted.
+        Also measure robust accuracy within this budget with `attacks.Standard`, which is untargeted. With
+        several budgets, the headline and the gate use the largest.
     target
         The class that the attacks must reach, or "random". None accepts any wrong class.
     confidence, levels, channel_axis
@@ -147,7 +148,7 @@ def audit(
     model_options = ModelOptions(mean, std, output, eot_samples, dropout, device, batch_size)
     data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis)
     run_options = RunOptions(samples, effort, references, k, seed)
-    standard = None if budget is None else Standard(budget, norm=norm)
+    standard = None if budget is None else Standard(budget, norm=norm, effort=effort)
     options = AuditOptions(attacks, target, confidence, standard, rubbish, layers, png)
 
     stage = Stages()

@@ -27,6 +27,7 @@ from advgeom.workflows.evaluation.plan import announce_duration
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
 
+TRACE_CONTROLS = 50  # clean inputs per model, against which alone a crossing counts
 SIGN_STEP = 0.005  # of the data's range, as in the code of Paiton et al.
 Evaluators = Mapping[str, Evaluator]
 Attacks = dict[str, dict[str, Adversarial]]  # by model, and then by norm
@@ -65,7 +66,8 @@ def run_stages(
             )
     with stage("Tracing"):
         traced = {
-            name: one.run({name: confident[name]}, controls=0, images=0) for name, one in tracings.items()
+            name: one.run({name: confident[name]}, controls=TRACE_CONTROLS, images=0)
+            for name, one in tracings.items()
         }
 
     model_notes = {

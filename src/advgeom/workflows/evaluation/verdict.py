@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from advgeom.attacks import Check
+from advgeom.report.words import listing
 
 
 class Verdict(NamedTuple):
@@ -28,7 +29,13 @@ class Verdict(NamedTuple):
     @staticmethod
     def of(check: Check) -> "Verdict":
         """Put a check into words."""
-        if check.reliable:
+        if check.verdict == "adaptive":
+            meaning = (
+                f"The model masks its gradient, so it was attacked adaptively: {listing(check.adaptations)}. "
+                "Those attacks passed the tests."
+            )
+            return Verdict(True, "adaptive", meaning, [])
+        if check.verdict == "sound":
             tests = len(check.findings)
             meaning = (
                 f"None of {tests} tests found a failed attack or misleading gradients (gradient masking)."

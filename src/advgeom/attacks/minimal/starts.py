@@ -1,0 +1,91 @@
+"""The independent starts of a minimal attack, and whether they agree."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks.minimal.classes import shortlist
+from advgeom.attacks.minimal.rounds import Race, Round
+from advgeom.attacks.task import Task
+
+AGREEMENT = 0.01  # between the starts of the longer races
+# The opening's starts are short, so they differ more. These are the largest ratios of the plain start's
+# distance to the smoothed one's, and the reverse, that plain networks show. The first is the tighter, because
+# a plain start that falls behind is the sign of a robust network.
+OPENING_RATIOS = {0: (1.12, 1.2), 1: (1.12, 1.25), 2: (1.05, 1.12), math.inf: (1.04, 1.12)}
+AS_ESTIMATED = 1.05  # a start that ends further than this from its own linear estimate has not settled
+SURPASSED = 1.15  # starts that agree count for nothing if refinement has since got this much nearer
+
+
+class Starts:
+    """Runs rounds on a task, and remembers the distance that each independent start reached."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.classes = shortlist(task)
+        self.estimates = torch.full_like(self.classes, math.inf, dtype=task.clean.dtype)
+        self.distances: list[Tensor] = []  # for each race; infinite where it failed or did not run
+        self.as_estimated = torch.ones_like(task.found)
+        self.rounds = 0
+
+    def run(self, one: Round, chosen: Tensor) -> None:
+        """Run a round on the chosen rows, with random numbers of its own."""
+        self.rounds += 1
+        rows = chosen.nonzero()[:, 0]
+        task = self.task[rows].fork(self.rounds)
+        if not isinstance(one, Race):
+            one.run(task)
+        elif len(rows):
+            self._race(one, task, rows)
+
+    def opening_agrees(self) -> Tensor:
+        """Mark the inputs whose smoothed and plain starts both settled, at much the same distance."""
+        smoothed, plain = self.distances[:2]
+        behind, ahead = OPENING_RATIOS[self.task.threat.norm]
+        one_pixel = self.task.threat.norm == 0
+        close = (plain <= behind * smoothed + 0.9 * one_pixel) & (smoothed <= ahead * plain + one_pixel)
+        return close & self.as_estimated & self._unsurpassed(smoothed.minimum(plain))
+
+    def agree(self, count: int) -> Tensor:
+        """Mark the inputs whose `count` best starts reached the same distance."""
+        if len(self.distances) < count:
+            return torch.zeros_like(self.task.found)
+        ranked = self._ranked()
+        return (ranked[:, count - 1] <= (1 + AGREEMENT) * ranked[:, 0]) & self._unsurpassed(ranked[:, 0])
+
+    def spread(self) -> Tensor:
+        """Return how far each input's best start lies below its second best, as a share of the second.
+
+        The gap between the two least values of a sample estimates the gap from the least to the true minimum
+        (Robson and Whitlock 1964). It is 1 where fewer than two starts succeeded, and NaN if only one ran.
+        """
+        if len(self.distances) < 2:
+            return torch.full_like(self.task.tolerance, math.nan)
+        ranked = self._ranked()
+        return (1 - ranked[:, 0] / ranked[:, 1]).nan_to_num(1)
+
+    def _race(self, race: Race, task: Task, rows: Tensor) -> None:
+        """Race toward the classes that have come nearest so far, unaware of the candidates so far."""
+        nearest = self.estimates[rows].argsort(dim=1, stable=True)[:, : race.classes]
+        alone = task.afresh()
+        estimates = race.run(alone, self.classes[rows].gather(1, nearest))
+        task.best_so_far.absorb(task.rows, alone.best_so_far)
+        places = rows[:, None], nearest
+        self.estimates[places] = self.estimates[places].minimum(estimates)
+        distance = self._distance(alone)
+        if task.threat.norm and not task.threat.discrete:
+            self.as_estimated[rows] &= distance <= AS_ESTIMATED * estimates.amin(1)
+        self.distances.append(torch.full_like(self.task.tolerance, math.inf).index_put((rows,), distance))
+
+    def _ranked(self) -> Tensor:
+        return torch.stack(self.distances, 1).sort(1).values
+
+    def _unsurpassed(self, distance: Tensor) -> Tensor:
+        one_pixel = self.task.threat.norm == 0
+        return distance.isfinite() & (distance <= SURPASSED * self._distance(self.task) + one_pixel)
+
+    @staticmethod
+    def _distance(task: Task) -> Tensor:
+        """Return each candidate's distance. In L0 its score also has a fraction for how faint it is."""
+        return task.best_score.floor() if task.threat.norm == 0 else task.best_score

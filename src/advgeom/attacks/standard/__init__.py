@@ -1,0 +1,5 @@
+"""`Standard`, the evaluation at fixed budgets, and its parts."""
+
+from advgeom.attacks.standard.method import Standard
+
+__all__ = ["Standard"]
