@@ -29,6 +29,17 @@ def test_a_stored_network_still_runs():
     torch.testing.assert_close(network(atom), 0.9 * torch.eye(8)[:1], atol=1e-4, rtol=0)
 
 
+def test_whole_pickled_models_still_run():
+    """The file holds both LCA layers, networks from `build`, and a normalised one from `load_model`."""
+    stored = torch.load(STORED / "models-1.pt", weights_only=False)
+    assert len(stored["models"]) == 8
+    for name, model in stored["models"].items():
+        x = stored["x"].clone().requires_grad_()
+        output = model(x)
+        torch.testing.assert_close(output, stored["outputs"][name], atol=1e-4, rtol=1e-4)
+        assert torch.autograd.grad(output.square().sum(), x)[0].any()
+
+
 def test_stored_runs_still_answer_their_gates():
     audit = ag.load(STORED / "audit-1.safetensors")
     assert audit.summary()["test_accuracy"] == audit.accuracy

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
+from advgeom.core.prepared import Prepared
 from advgeom.loading.data_matching import match_data, match_twin, read_for, settle_bounds
 from advgeom.models.classifier import Classifier
-from advgeom.models.preprocessing import Prepared
 from advgeom.workflows.evaluation import plan
 
 QUICK = {"samples": 12, "attacks": "l2", "rubbish": 0, "effort": 0.5}

@@ -135,7 +135,7 @@ def test_a_convolution_is_its_matrix(rule, stride, padding, kernels, monkeypatch
 def test_the_kernels_watch_the_same_energy(rule, convolutional):
     lca = (ag.ConvLCA(2, 5, 3, padding=1, **rule) if convolutional else ag.LCA(50, 70, **rule)).double()
     x, schedule = torch.randn(3, 2, 5, 5).double(), dynamics.Schedule(lca.rule(), 15, 0.1, True)
-    arguments = lca.dictionaries.get(lca.weight), schedule, lca.rows(x)[0], False
+    arguments = lca.snapshots.get(lca.weight), schedule, lca.rows(x)[0], False
     assert torch.allclose(cpu_dispatch.run(*arguments).energies, dynamics.run(*arguments).energies)
 
 

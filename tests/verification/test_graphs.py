@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import advgeom as ag
+from advgeom.core.prepared import Prepared
 from advgeom.models.classifier import open_classifier
-from advgeom.models.preprocessing import Prepared
 from advgeom.verification import UnsupportedModelError
 from advgeom.verification.crown import Crown
 from advgeom.verification.reading import read_graph

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.prepared import Framing
 from advgeom.core.rows import Inputs, Rows
 from advgeom.data.arrays import SPLIT_NOTE, TEST_EVERY
 from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data
 from advgeom.data.images import SUFFIXES, ImageHeader, describe_image, read_image
 from advgeom.data.labels import from_text_labels, listing
-from advgeom.models.preprocessing import Framing
 
 HEADERS_FOR_SIZE = 100_000  # At most so many evenly spread images decide the default size.
 HEADERS_FOR_NOTES = 1_000  # With a given size, fewer will do to say what happens to the images.

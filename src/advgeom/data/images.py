@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.models.preprocessing import Framing
+from advgeom.core.prepared import Framing
 
 SUFFIXES = {
     *(".png", ".apng", ".gif", ".webp", ".avif", ".bmp", ".dib", ".tif", ".tiff"),

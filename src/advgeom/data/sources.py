@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
+from advgeom.core.prepared import Framing
 from advgeom.core.progress import progress
 from advgeom.core.rows import Inputs, Rows, blocks
 from advgeom.data import tables, torchvision_files
@@ -25,7 +26,6 @@ from advgeom.data.folders import read_folder
 from advgeom.data.natural import gray
 from advgeom.data.objects import read_objects
 from advgeom.data.published import PUBLISHED
-from advgeom.models.preprocessing import Framing
 
 Source = str | PathLike[str] | Data | Dataset | Iterable[Any]
 RESIDENT_VALUES = 1 << 26  # An image folder of up to 256 MB is decoded once, and not in every pass.

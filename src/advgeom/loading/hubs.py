@@ -15,10 +15,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.prepared import Prepared
 from advgeom.data.class_names import imagenet
 from advgeom.loading.checkpoints import read_checkpoint
 from advgeom.loading.state_dicts import ChosenWeights, StateDict, choose_weights, load_weights, misfit
-from advgeom.models.preprocessing import Prepared
 
 SAFE_LOADING = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"  # makes every torch.load use the restricted unpickler
 PROBE_SIDES = (256, 320)  # two sizes of image, to see whether a transform gives all images one size

@@ -17,13 +17,14 @@ from torch import nn
 
 from advgeom import networks
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.prepared import Prepared
 from advgeom.core.storage import PathLike
 from advgeom.loading.checkpoints import read_checkpoint
 from advgeom.loading.hubs import HUBS, from_hub
 from advgeom.loading.state_dicts import ChosenWeights, choose_weights, load_weights
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, unwrapped
-from advgeom.models.preprocessing import Prepared, root
+from advgeom.models.preprocessing import root
 
 Statistic = float | Sequence[float] | None
 

@@ -15,8 +15,8 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.models.precision import full_precision
 from advgeom.sparse import cpu_dispatch
 from advgeom.sparse.dictionaries import Dictionary, per_row, row_sum
-from advgeom.sparse.dictionary_cache import DictionaryCache
 from advgeom.sparse.dynamics import Rule
+from advgeom.sparse.snapshots import Snapshots
 
 SWEEPS = 14  # of coordinate descent before the exact method: affects only the time
 MAX_STEPS = 50_000  # after which an iterative solver gives up
@@ -127,20 +127,20 @@ class Equilibrium(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, dictionaries: DictionaryCache, rule: Rule) -> Tensor:
-        return solve(dictionaries.get(weight), rule, x)
+    def forward(x: Tensor, weight: Tensor, snapshots: Snapshots, rule: Rule) -> Tensor:
+        return solve(snapshots.get(weight), rule, x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, ctx.dictionaries, _ = inputs
+        x, weight, ctx.snapshots, _ = inputs
         ctx.save_for_backward(x, weight, output)
 
     @staticmethod
     def backward(ctx: Any, code_gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, code = ctx.saved_tensors
-        dictionary = ctx.dictionaries.build(weight)
+        dictionary = ctx.snapshots.build(weight)
         shape = x.shape[1:]
-        solved = _OnSupport.apply(code_gradient, weight, code.detach(), ctx.dictionaries, shape)
+        solved = _OnSupport.apply(code_gradient, weight, code.detach(), ctx.snapshots, shape)
         by_input = dictionary.synthesise(solved, shape)
         by_weight = None
         if ctx.needs_input_grad[1]:
@@ -158,23 +158,23 @@ class _OnSupport(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        right_side: Tensor, weight: Tensor, code: Tensor, dictionaries: DictionaryCache, shape: torch.Size
+        right_side: Tensor, weight: Tensor, code: Tensor, snapshots: Snapshots, shape: torch.Size
     ) -> Tensor:
-        dictionary = dictionaries.get(weight)
+        dictionary = snapshots.get(weight)
         if cpu_dispatch.has_dense_kernels(dictionary):
             return cpu_dispatch.solve_on_support(dictionary, code, right_side)
         return _conjugate_gradients(dictionary, code, right_side, shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, weight, code, ctx.dictionaries, ctx.shape = inputs
+        _, weight, code, ctx.snapshots, ctx.shape = inputs
         ctx.save_for_backward(weight, code, output)
 
     @staticmethod
     def backward(ctx: Any, code_gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, code, first = ctx.saved_tensors
-        dictionary = ctx.dictionaries.build(weight)
-        second = _OnSupport.apply(code_gradient, weight, code, ctx.dictionaries, ctx.shape)
+        dictionary = ctx.snapshots.build(weight)
+        second = _OnSupport.apply(code_gradient, weight, code, ctx.snapshots, ctx.shape)
         pairs = (first, second), (second, first)
         halves = [dictionary.correlate(a, dictionary.synthesise(b, ctx.shape)) for a, b in pairs]
         return second, -halves[0] - halves[1], None, None, None

@@ -13,9 +13,9 @@ from advgeom.core.private_api import under_func_transform
 from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import dynamics
 from advgeom.sparse.dictionaries import Convolution, Dictionary
-from advgeom.sparse.dictionary_cache import DictionaryCache
 from advgeom.sparse.dynamics import Rule, Schedule, all_true
 from advgeom.sparse.equilibrium import Equilibrium, optimality
+from advgeom.sparse.snapshots import Snapshots
 from advgeom.sparse.step_gradients import Steps
 
 Sides = int | tuple[int, int]
@@ -50,7 +50,7 @@ class SparseCoder(nn.Module):
     def __init__(
         self,
         shape: tuple[int, ...],
-        dictionaries: DictionaryCache,
+        snapshots: Snapshots,
         threshold: float,
         steps: int | None,
         step_size: float | None,
@@ -63,7 +63,7 @@ class SparseCoder(nn.Module):
         self.step_size = step_size
         self.signed = signed
         self.hard = hard
-        self.dictionaries = dictionaries
+        self.snapshots = snapshots
         self.rule()  # checks the settings
         self.weight = nn.Parameter(unit_atoms(torch.randn(shape)))
 
@@ -115,14 +115,14 @@ class SparseCoder(nn.Module):
         if self.steps is None and record:
             raise AdvgeomError("The equilibrium has no time course. Set steps, or pass record=False.")
         with torch.autocast(x.device.type, enabled=False):
-            dictionary = self.dictionaries.differentiable(weight)
+            dictionary = self.snapshots.differentiable(weight)
             if self.steps is None:
-                code = Equilibrium.apply(rows, weight, self.dictionaries, rule)
+                code = Equilibrium.apply(rows, weight, self.snapshots, rule)
                 energy, gap, u = optimality(dictionary, rule, rows, code)
                 courses: list[Tensor] = []
             else:
                 schedule = self._schedule(
-                    dictionary if under_func_transform() else self.dictionaries.get(weight), rule
+                    dictionary if under_func_transform() else self.snapshots.get(weight), rule
                 )
                 first = None if start is None else _start(start, dictionary.analyse(rows), batch)
                 u, courses = dynamics.run_under_autograd(dictionary, schedule, rows, first, record)
@@ -135,7 +135,7 @@ class SparseCoder(nn.Module):
     def stable_step(self) -> float:
         """Return a step size up to which the soft threshold's energy is sure to fall, for any input."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return self.dictionaries.get(self.weight.to(dtype)).stable_step
+        return self.snapshots.get(self.weight.to(dtype)).stable_step
 
     def _encode(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(self.weight.device.type):
@@ -144,11 +144,11 @@ class SparseCoder(nn.Module):
         rule = self.rule()
         rows, weight, batch = self._inputs(x)
         if self.steps is None:
-            code = Equilibrium.apply(rows, weight, self.dictionaries, rule)
+            code = Equilibrium.apply(rows, weight, self.snapshots, rule)
         elif under_func_transform():
             return self.infer(x).code
         else:
-            dictionary = self.dictionaries.get(weight)
+            dictionary = self.snapshots.get(weight)
             rows = rows if torch.is_grad_enabled() else rows.detach()
             # The view is a graph node, from which `Steps` can tell whether the weights' gradient is wanted.
             code = Steps.apply(rows, weight.view_as(weight), dictionary, self._schedule(dictionary, rule))
@@ -250,9 +250,7 @@ class LCA(SparseCoder):
     ) -> None:
         require_count("inputs", inputs)
         require_count("neurons", neurons)
-        super().__init__(
-            (neurons, inputs), DictionaryCache(Dictionary), threshold, steps, step_size, signed, hard
-        )
+        super().__init__((neurons, inputs), Snapshots(Dictionary), threshold, steps, step_size, signed, hard)
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:
@@ -326,8 +324,8 @@ class ConvLCA(SparseCoder):
         padding = _sides("padding", padding, 0)
         self._geometry = stride, padding
         shape = (neurons, channels, *_sides("kernel_size", kernel_size, 1))
-        dictionaries = DictionaryCache(partial(Convolution, stride=stride, padding=padding))
-        super().__init__(shape, dictionaries, threshold, steps, step_size, signed, hard)
+        snapshots = Snapshots(partial(Convolution, stride=stride, padding=padding))
+        super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard)
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:

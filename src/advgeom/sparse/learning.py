@@ -189,7 +189,7 @@ def _root_mean_square(x: Tensor) -> float:
 
 def _drives(layer: SparseCoder, x: Tensor) -> Tensor:
     """Return the products W x of the layer's atoms with some inputs."""
-    return layer.dictionaries.build(layer.weight.detach()).analyse(layer.rows(x)[0])
+    return layer.snapshots.build(layer.weight.detach()).analyse(layer.rows(x)[0])
 
 
 def _default_batch_size(layer: SparseCoder, x: Tensor, method: str) -> int:
@@ -258,7 +258,7 @@ class _Learner:
         if self.method == "fast":
             count = min(len(self.x), max(self.batch_size, neurons if weight.ndim == 2 else STARTING_IMAGES))
             inputs = self.x[random.choice(len(self.x), count, replace=False)]
-            patches = _patches(self.layer.dictionaries.build(weight), inputs)
+            patches = _patches(self.layer.snapshots.build(weight), inputs)
             rows = _draw(row_sum(patches.square()), neurons, random)
             weight[: len(rows)] = unit_atoms(unit_atoms(patches[rows]) + TRACE_SHARE * weight[: len(rows)])
         return _State(weight, torch.zeros_like(weight), *(weight.new_zeros(neurons) for _ in range(3)))
@@ -268,7 +268,7 @@ class _Learner:
         random = np.random.default_rng([self.seed, batch])
         done = (batch - 0.5) / self.batches
         x = self.x[random.integers(len(self.x), size=self.batch_size)]
-        dictionary = self.layer.dictionaries.build(state.weight)
+        dictionary = self.layer.snapshots.build(state.weight)
         code = self._code(dictionary, x, done)
         residual = x - dictionary.synthesise(code, x.shape[1:])
         gradient = dictionary.correlate(code, residual)

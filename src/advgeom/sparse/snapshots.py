@@ -11,8 +11,10 @@ from advgeom.sparse.dictionaries import Dictionary
 from advgeom.sparse.dynamics import all_true
 
 
-class DictionaryCache:
-    """Makes dictionaries from weights, and remembers the last one.
+class Snapshots:
+    """Makes dictionaries from weights, and caches the last one on a snapshot (a copy) of its weight.
+
+    Pickled layers name this class, its module and their attribute `snapshots`, so none may be renamed.
 
     Parameters
     ----------
@@ -26,7 +28,7 @@ class DictionaryCache:
 
     def __reduce__(self) -> tuple[type, tuple[Callable[[Tensor], Dictionary]]]:
         """Make copies and pickles start empty."""
-        return DictionaryCache, (self.build,)
+        return Snapshots, (self.build,)
 
     def differentiable(self, weight: Tensor) -> Dictionary:
         """Check the weight, and return a new dictionary on that very tensor, so that autograd sees it."""
