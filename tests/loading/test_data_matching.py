@@ -94,6 +94,8 @@ def test_a_surrogate_and_a_twin_get_colour_as_the_model_does():
     assert torch.equal(classifier.predict(x), y)
     for model in (classifier.surrogate, match_twin(net, data)):
         assert torch.equal(model(x).argmax(1), y)
+    twin = match_twin(Classifier(given.model, output=1, eot_samples=3), data)
+    assert torch.equal(twin.predict(x), y) and twin.eot_samples == 3
 
 
 def test_a_gray_folder_is_attacked_as_gray_whatever_shape_is_given(tmp_path):

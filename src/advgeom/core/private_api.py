@@ -3,8 +3,15 @@
 Those of Numba are in `private_numba`, so that importing this module does not load Numba.
 """
 
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
+
+COMPILER_PACKAGE = "torch._dynamo"
 
 
 def write_count(tensor: Tensor) -> int | None:
@@ -22,6 +29,29 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Say whether a hook sees the module's passes. If torch does not say, one might."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return any(getattr(module, kind, True) for kind in kinds)
+
+
+def compiler_is_loaded() -> bool:
+    """Say whether `torch.compile` may have been used, without the slow import of the compiler.
+
+    If torch renames the package, a compiled model is only compiled once more than it need be.
+    """
+    return COMPILER_PACKAGE in sys.modules
+
+
+def belongs_to_compiler(value: Any) -> bool:
+    """Say whether an object's class is part of `torch.compile`. If torch renames the package, none is."""
+    return str(type(value).__module__).startswith(COMPILER_PACKAGE)
+
+
+def module_versions(state: Mapping[Any, Any]) -> Mapping[str, Any]:
+    """Return the version that a state dict records for each module, or nothing if it records none."""
+    return getattr(state, "_metadata", None) or {}
+
+
+def set_module_versions(state: OrderedDict[str, Any], versions: Mapping[str, Any]) -> None:
+    """Record in a state dict the versions by which some modules read their weights."""
+    vars(state)["_metadata"] = versions
 
 
 def under_func_transform() -> bool:

@@ -125,12 +125,12 @@ def _best_order(data: Data, tables: dict[str, Tensor], classifier: OpenClassifie
     for first, second in combinations(tables, 2):
         right[first, second], right[second, first] = right_under(first, second)
     for order in tables:
-        rivals = [rival for rival in tables if rival != order]
-        if all(clearly_better(right[order, rival], right[rival, order]) for rival in rivals):
-            rival = rivals[0]
+        others = [other for other in tables if other != order]
+        if all(clearly_better(right[order, other], right[other, order]) for other in others):
+            other = others[0]
             return order, (
-                f" Where that differs from numbering them {rival}, the model is right on "
-                f"{accuracy(right[order, rival])} of a sample against {accuracy(right[rival, order])}."
+                f" Where that differs from numbering them {other}, the model is right on "
+                f"{accuracy(right[order, other])} of a sample against {accuracy(right[other, order])}."
             )
     raise ClassOrderError(
         f"The order of the classes {listing(data.classes[index] for index in used_classes(data))} is "

@@ -112,19 +112,21 @@ def match_twin(twin: Model, data: Data) -> Model:
     Parameters
     ----------
     twin
-        A module or function that takes the same inputs as the model that was matched.
+        A module, function or `Classifier` that takes the same inputs as the model that was matched.
     data
         The data from `match_data`.
 
     Returns
     -------
     Model
-        `twin`, or a wrapper around it if it takes colour and the images are gray.
+        `twin`, or a wrapper around it if it takes colour and the images are gray. A `Classifier` keeps its
+        options.
     """
     if len(data.shape) != 3 or data.shape[0] != 1:
         return twin
     with suppress(AdvgeomError):  # A twin that runs in neither way is refused by the stage that uses it.
-        return running_on(data.x_test[:2], as_classifier(twin), open_classifier).model
+        matched = running_on(data.x_test[:2], as_classifier(twin), open_classifier)
+        return matched if isinstance(twin, Classifier) else matched.model
     return twin
 
 

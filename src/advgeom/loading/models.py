@@ -11,6 +11,7 @@ from importlib import import_module, util
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from zipfile import is_zipfile
 
 from torch import nn
@@ -24,7 +25,8 @@ from advgeom.loading.hubs import HUBS, from_hub
 from advgeom.loading.state_dicts import ChosenWeights, choose_weights, load_weights
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, unwrapped
-from advgeom.models.preprocessing import root
+from advgeom.models.fingerprint import weights_hash
+from advgeom.models.preprocessing import preparation, root
 
 Statistic = float | Sequence[float] | None
 
@@ -53,6 +55,16 @@ class LoadedModel:
     weights: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+
+    def provenance(self) -> dict[str, Any]:
+        """Return the entries of a result's `settings` that say which weights ran, behind what scaling."""
+        model = unwrapped(self.model)
+        prepared = preparation(model)
+        network = prepared.network if prepared else model
+        return {
+            "weights": {"source": self.weights, "sha256": weights_hash(network)},
+            "normalisation": None if self.mean is None else {"mean": self.mean, "std": self.std},
+        }
 
 
 def load_model(

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.private_api import module_versions, set_module_versions
 from advgeom.loading.checkpoints import unbuilt_objects
 
 StateDict = dict[str, Tensor]
@@ -256,7 +257,7 @@ def _unshared_parts(key: str, prefix: str) -> list[str]:
 def _state_dict(saved: Mapping[Any, Any], renamed: Mapping[Any, str]) -> StateDict:
     """Rename the saved entries, and with them the version by which some modules read their weights."""
     state = OrderedDict((new, saved[old]) for old, new in renamed.items())
-    saved_versions = getattr(saved, "_metadata", None) or {}
+    saved_versions = module_versions(saved)
     versions: dict[str, Any] = {}
     for key, new in renamed.items():
         old = str(key)
@@ -264,7 +265,7 @@ def _state_dict(saved: Mapping[Any, Any], renamed: Mapping[Any, str]) -> StateDi
             old = old.rpartition(".")[0]
             new = new.rpartition(".")[0]
             versions.setdefault(new, dict(saved_versions.get(old, {})))
-    vars(state)["_metadata"] = versions
+    set_module_versions(state, versions)
     return state
 
 

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from advgeom.core import rows
+from advgeom.core.private_api import belongs_to_compiler
 from advgeom.core.storage import fingerprint
 from advgeom.runtime.sources import PACKAGE, is_users, source_hashes
 
@@ -157,7 +158,7 @@ class Inventory:
 
 def _is_machinery(value: Any) -> bool:
     """Tell whether an object is a logger or part of torch's compilers, whose state differs between runs."""
-    of_compiler = str(type(value).__module__).startswith("torch._dynamo") and not isinstance(value, nn.Module)
+    of_compiler = belongs_to_compiler(value) and not isinstance(value, nn.Module)
     return of_compiler or isinstance(value, logging.Logger | fx.Graph)
 
 

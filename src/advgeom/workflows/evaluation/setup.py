@@ -15,10 +15,8 @@ from advgeom.data import Data, Source
 from advgeom.loading.data_matching import match_data, settle_bounds
 from advgeom.loading.models import LoadedModel, load_with_notes
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier, unwrapped
+from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.devices import placed
-from advgeom.models.fingerprint import weights_hash
-from advgeom.models.preprocessing import preparation
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, is_large
 
@@ -49,11 +47,8 @@ def load_classifier(
 def describe_model(loaded: LoadedModel) -> dict[str, Any]:
     """Return the settings that say which weights a report describes, and how they were run."""
     classifier = as_classifier(loaded.model)
-    prepared = preparation(unwrapped(classifier))
-    network = prepared.network if prepared else classifier.model
     return {
-        "weights": {"source": loaded.weights, "sha256": weights_hash(network)},
-        "normalisation": None if loaded.mean is None else {"mean": loaded.mean, "std": loaded.std},
+        **loaded.provenance(),
         "surrogate": classifier.surrogate is not None,
         "eot_samples": classifier.eot_samples,
         "dropout": classifier.dropout,

@@ -10,9 +10,6 @@ from advgeom.core.validation import require_count
 from advgeom.loading.models import LoadedModel, Statistic, load_with_notes
 from advgeom.models import devices
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import unwrapped
-from advgeom.models.fingerprint import weights_hash
-from advgeom.models.preprocessing import preparation
 from advgeom.response import Curvature, Selectivity, population_curvature, selectivity
 from advgeom.response.gratings import image_shape
 from advgeom.response.open_response import OpenResponse, open_response
@@ -244,16 +241,10 @@ def _settings(
         centre = "a blank input of the data's mean colour"
     else:
         centre = "the origin"
-    model = unwrapped(loaded.model)
-    prepared = preparation(model)
     return {
         "preferred": "optimised" if subject.input_weights is None else "weights",
         "centre": centre,
         "position": neurons.position,
         "seed": seed,
-        "weights": {
-            "source": loaded.weights,
-            "sha256": weights_hash(prepared.network if prepared else model),
-        },
-        "normalisation": None if loaded.mean is None else {"mean": loaded.mean, "std": loaded.std},
+        **loaded.provenance(),
     }
