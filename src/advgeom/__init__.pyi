@@ -5,6 +5,8 @@ from . import networks as networks
 from . import report as report
 from . import response as response
 from . import sparse as sparse
+from . import threat as threat
+from . import verification as verification
 from . import workflows as workflows
 from .attacks import Adversarial as Adversarial
 from .attacks import Calibration as Calibration

@@ -1,1 +1,1 @@
-"""What every package needs: errors, validation, progress and serialisation."""
+"""What every package needs: errors, validation, progress, serialisation, and helpers for torch and Numba."""

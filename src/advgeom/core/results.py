@@ -26,6 +26,7 @@ _kinds: dict[str, type["Result"]] = {}
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of the libraries that decide a result's numbers."""
     return {"advgeom": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
 
 
@@ -33,7 +34,15 @@ def versions() -> dict[str, str]:
 class Result:
     """A frozen record whose fields are tensors, JSON values, other results, or containers of those.
 
-    Subclasses are declared with the same `dataclass` options, and define `columns` and `summary`.
+    Subclasses are declared with the same `dataclass` options, and define `columns` and `summary`. A file
+    holds the class's name and its fields, so a field that is added later needs a default.
+
+    Attributes
+    ----------
+    settings
+        The options and the seed with which the result was made.
+    versions
+        The versions of advgeom, torch and NumPy that made it.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -43,24 +52,25 @@ class Result:
         _kinds[cls.__name__] = cls
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """The table behind `rows`: one-dimensional columns of equal length."""
+        """Return the table behind `rows`, as one-dimensional columns of equal length."""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
-        """A few headline values."""
+        """Return a few headline values, which summary.json and `repr` show."""
         raise NotImplementedError
 
     def rows(self) -> list[dict[str, Any]]:
-        """Plain records, ready for `pandas.DataFrame`."""
+        """Return one plain record per row, ready for `pandas.DataFrame`."""
         table = {name: c.tolist() if isinstance(c, Tensor) else c for name, c in self.columns().items()}
         return [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
 
     def save(self, path: PathLike) -> Path:
-        """Write one pickle-free file that `advgeom.load` reads."""
+        """Write the result to `path` as one pickle-free file that `advgeom.load` reads."""
         return write_value(path, self, "result")
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the result's main figure. Subclasses import their figures here, as matplotlib loads slowly."""
+        """Draw the result's main figure. Each kind of result names the `options` that it takes, if any."""
+        # Subclasses import their figures inside this method, because matplotlib loads slowly.
         raise NotImplementedError
 
     def page(self) -> str:
@@ -92,17 +102,44 @@ class RowResult(Result):
 
 
 def load(path: PathLike) -> Any:
-    """Read a result that its `save` method wrote."""
+    """Read a result from its file. Nothing in the file is run or unpickled.
+
+    Parameters
+    ----------
+    path
+        A file that `Result.save` wrote, such as the results.safetensors of a run, in this or an earlier
+        release.
+
+    Returns
+    -------
+    Result
+        The result, of the class that was saved, with its tensors on the CPU.
+
+    Raises
+    ------
+    AdvgeomError
+        If the file cannot be read, holds no result, or holds a kind that this version does not know.
+
+    Examples
+    --------
+    >>> import tempfile, torch
+    >>> import advgeom as ag
+    >>> adv = ag.attack(lambda x: x, torch.tensor([[0.8, 0.2]]), [0], ag.attacks.PGD(0.4, steps=10))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     load(adv.save(Path(folder, "attack.safetensors"))).success
+    tensor([True])
+    """
     return read_value(path, "result")
 
 
 def write_value(path: PathLike, value: Any, kind: str) -> Path:
-    """Store anything that a result's field can hold."""
+    """Store anything that a result's field can hold. `kind` tells results from chunks and networks."""
     tensors: dict[str, Tensor] = {}
     return write_tensors(path, tensors, {"kind": kind, "value": _pack(value, tensors)})
 
 
 def read_value(path: PathLike, kind: str) -> Any:
+    """Read what `write_value` stored, and refuse a file of another kind."""
     tensors, header = read_tensors(path)
     if header["kind"] != kind:
         raise AdvgeomError(f"{path} holds a {header['kind']}, not a {kind}. For a network use networks.load.")
@@ -110,13 +147,14 @@ def read_value(path: PathLike, kind: str) -> Any:
 
 
 def to_bytes(value: Any) -> bytes:
-    """The same kinds of value as a message to another process."""
+    """Encode anything that a result's field can hold as a message to another process."""
     tensors: dict[str, Tensor] = {}
     text = bytearray(json.dumps(_pack(value, tensors)).encode())
     return safetensors.torch.save(copied(tensors) | {"value": torch.frombuffer(text, dtype=torch.uint8)})
 
 
 def from_bytes(message: bytes) -> Any:
+    """Decode a message that `to_bytes` made."""
     tensors = safetensors.torch.load(message)
     return _unpack(json.loads(tensors["value"].numpy().tobytes()), tensors)
 
@@ -139,7 +177,7 @@ def _brief(value: Any) -> str:
 
 
 def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """JSON for `value`. Its tensors move into `tensors`, each stored once however often it is used."""
+    """Convert a value to JSON. Its tensors move into `tensors`, each once however often it is used."""
     match value:
         case Tensor():
             name = next((name for name, known in tensors.items() if known is value), str(len(tensors)))
@@ -160,6 +198,7 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Rebuild a value from the JSON and the tensors of `_pack`."""
     match value:
         case {"tensor": name}:
             return tensors[name]

@@ -46,9 +46,8 @@ class Neighbourhood:
 
     def share(self, neighbours: Tensor, label: Tensor) -> Tensor:
         """Return the share of each query's `neighbours` that have its `label`."""
-        return (self.reference_labels[neighbours] == label).sum(1).to(self.weights.dtype) / neighbours.shape[
-            1
-        ]
+        count = (self.reference_labels[neighbours] == label).sum(1)
+        return count.to(self.weights.dtype) / neighbours.shape[1]
 
 
 class Measure(NamedTuple):

@@ -115,7 +115,7 @@ class Trace(Result):
         return first_lasting(across if counts is None else across & counts)
 
     def crossed(self, pair: Pair | None = None) -> Tensor:
-        """Return the share of traced examples, or of those of one class pair, crossed by each layer."""
+        """Return the share of traced examples, or of those of one `pair`, crossed by each layer."""
         crossing = self.crossing[self.select(pair), None]
         return ((crossing >= 0) & (crossing <= torch.arange(len(self.layers)))).double().mean(0)
 
@@ -127,7 +127,7 @@ class Trace(Result):
         return dict(Counter(sorted(moves)).most_common())
 
     def select(self, pair: Pair | None = None) -> Tensor:
-        """Return the mask of traced rows: all of them, or those of one (original, predicted) pair."""
+        """Return the mask of traced rows: all of them, or those of one `pair` (original, predicted)."""
         if pair is None:
             return self.traced
         if self.labels is None:
@@ -170,7 +170,7 @@ class Trace(Result):
         return Curve(mean, (mean - half).clamp(lowest, highest), (mean + half).clamp(lowest, highest), n)
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the main figure of this result."""
+        """Draw the curves of the measures, layer by layer."""
         from advgeom.manifold.figures import plot
 
         return plot(self, **options)

@@ -83,8 +83,8 @@ class Sketch:
             role = "codes" if references else "own codes"
             values, squares, errors = _round(points, centre, scale, self.coarse, references, buffers, role)
             # The margin of 64 roundings covers the bound's own arithmetic, and 1e-28 covers underflow.
-            slack = math.expm1(((self.width // SEGMENT if self.coarse else self.width) + 64) * ROUNDOFF)
-            floors = np.where(squares < 1e30, squares * (1 - slack) - 1e-28, -math.inf)
+            rounding = math.expm1(((self.width // SEGMENT if self.coarse else self.width) + 64) * ROUNDOFF)
+            floors = np.where(squares < 1e30, squares * (1 - rounding) - 1e-28, -math.inf)
             return values, np.stack([floors, errors + moved]).astype(np.float32)
 
     def bounds(

@@ -139,7 +139,7 @@ class Curvature(RowResult):
         return {kind: mask for kind, mask in masks.items() if mask.any()}
 
     def select(self, planes: Tensor) -> Self:
-        """Return only the planes of this mask or these indices."""
+        """Return only some `planes`, given by a mask or by indices."""
         return self[planes]
 
     def plot(self, **options: Any) -> "Figure":

@@ -45,7 +45,17 @@ class Inference(NamedTuple):
 
 
 class SparseCoder(nn.Module):
-    """What `LCA` and `ConvLCA` share. The settings are plain attributes and may be changed at any time."""
+    """What `LCA` and `ConvLCA` share. The settings are plain attributes and may be changed at any time.
+
+    Parameters
+    ----------
+    shape
+        The shape of the weight, with one atom per entry of the first axis.
+    snapshots
+        Turns the weight into a dense or a convolutional dictionary.
+    threshold, steps, step_size, signed, hard
+        As for `LCA`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,11 @@
-"""Whole jobs, each one call: what the commands of the same names do."""
+"""Whole jobs, each one call: what the commands of the same names do.
+
+In each folder, `run.py` has the public function, `result.py` what it returns and `page.py` its report.
+`audit` and `compare` list their stages in `stages.py`, and take the shared ones from `evaluation`.
+
+Here `audit`, `compare` and `neurons` name the functions, which hide the subpackages of those names. To reach
+a module, write `from advgeom.workflows.audit.run import ...`.
+"""
 
 from advgeom.loading.models import load_model
 from advgeom.training.recipes import train

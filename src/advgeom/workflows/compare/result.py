@@ -93,7 +93,7 @@ class Comparison(Result):
         return list(self.predicted)
 
     def test_answers(self, name: str) -> Accuracy:
-        """Return a model's entry in `tested`, or for a 0.1.0 file its answers on the compared inputs."""
+        """Return `tested[name]`, or for a 0.1.0 file that model's answers on the compared inputs."""
         return self.tested.get(name) or Accuracy(labels=self.labels, predicted=self.predicted[name])
 
     def distance(self, name: str, norm: str) -> Tensor:
@@ -139,14 +139,14 @@ class Comparison(Result):
         return table
 
     def norms(self, name: str) -> tuple[list[str], list[str]]:
-        """List the norms in which a model's distances are measurably above the baseline's, and below."""
+        """List the norms in which the model `name` lies measurably above the baseline, and below."""
         ratios = {norm: self.differences[name][norm] for norm in NORMS}
         above = [norm for norm, ratio in ratios.items() if ratio.low > 1 and ratio.value > NEGLIGIBLE]
         below = [norm for norm, ratio in ratios.items() if ratio.high < 1 and ratio.value < 1 / NEGLIGIBLE]
         return above, below
 
     def lost_accuracy(self, name: str) -> dict[str, Interval]:
-        """Select from a model's `differences` the gains in accuracy that are measurably below 0."""
+        """Select from `differences[name]` the gains in accuracy that are measurably below 0."""
         return {
             key: gain for key, gain in self.differences[name].items() if key in ACCURACIES and gain.high < 0
         }

@@ -30,7 +30,7 @@ class Accuracy(Result):
 
     @staticmethod
     def measure(classifier: OpenClassifier, x: Inputs, labels: Tensor) -> "Accuracy":
-        """Run a classifier on labelled inputs."""
+        """Run an open `classifier` on the inputs `x`, whose true classes are `labels`."""
         passes = classifier.answers(x).cpu() if classifier.stochastic else None
         return Accuracy(labels=labels.cpu(), predicted=classifier.predict(x).cpu(), passes=passes)
 
