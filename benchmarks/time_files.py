@@ -120,7 +120,10 @@ def storing(name):
 @case("networks.load", {"tiny": [], "scenes-2560": []})
 def network(name):
     path = subjects.file(name)
-    plain = lambda: [tensor.clone() for tensor in load_file(path).values()]  # noqa: E731
+
+    def plain():
+        return [tensor.clone() for tensor in load_file(path).values()]
+
     yield beside(f"{path.stat().st_size / 1e6:.1f} MB", partial(ag.networks.load, path), "safetensors", plain)
 
 

@@ -69,8 +69,10 @@ class _Named(str):
 
 
 def _printable(default):
-    """Give a function by its name, since its `repr` holds an address that differs from run to run."""
-    return _Named(default.__qualname__) if inspect.isfunction(default) else default
+    """Name a default whose `repr` holds its address, which differs from run to run."""
+    if inspect.isfunction(default):
+        return _Named(default.__qualname__)
+    return _Named(f"{type(default).__name__}()") if type(default).__repr__ is object.__repr__ else default
 
 
 def markdown(docstring):

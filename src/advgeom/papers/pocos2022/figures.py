@@ -40,17 +40,7 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
         for paths in runs
     ]
     return {
-        "Networks and examples": [
-            Block("Test accuracy", table="accuracy"),
-            Block(
-                "Figure 1: examples",
-                "The first successes, with the class that each is given.",
-                rows=_gallery(studies),
-            ),
-            Block("Table 1: mean distances", "The paper's own values are not at hand.", table="distances"),
-            Block("Targeted rubbish", "Distances are from the noise that each began as.", table="rubbish"),
-            figure("Figure 4: confusion matrices", _confusions(studies), 4),
-        ],
+        "Networks and examples": _networks_and_examples(studies),
         "Neighbours": [
             figure("All examples", headline(found), text="Bands are 95% intervals of the mean."),
             figure(
@@ -84,6 +74,20 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
             Block("", claim="equal"),
         ],
     }
+
+
+def _networks_and_examples(studies: dict[str, Any]) -> list[Block]:
+    return [
+        Block("Test accuracy", table="accuracy"),
+        Block(
+            "Figure 1: examples",
+            "The first successes, with the class that each is given.",
+            rows=_gallery(studies),
+        ),
+        Block("Table 1: mean distances", "The paper's own values are not at hand.", table="distances"),
+        Block("Targeted rubbish", "Distances are from the noise that each began as.", table="rubbish"),
+        figure("Figure 4: confusion matrices", _confusions(studies), 4),
+    ]
 
 
 def _neighbours(title: str, traces: dict[Any, Any]) -> Drawing:

@@ -11,6 +11,7 @@ from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import near_chance
 from advgeom.loading.models import LoadedModel
+from advgeom.models.classifier import OpenClassifier
 from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
 from advgeom.workflows.compare.result import Comparison
@@ -43,12 +44,7 @@ def run_stages(
         traced_models = {} if setup.options.references == 0 else classifiers
         tracings = {name: Tracing.of(classifier, setup) for name, classifier in traced_models.items()}
     with stage("Calibrating"):
-        evaluators = {}
-        for name, classifier in classifiers.items():
-            accuracy = measure_accuracy(classifier, setup)
-            calibration = calibrate_on_held_out(classifier, setup)
-            correct = accuracy.correct[: len(setup.labels)]
-            evaluators[name] = Evaluator(classifier, setup, accuracy, calibration, correct)
+        evaluators = {name: _calibrated(classifier, setup) for name, classifier in classifiers.items()}
     paired = _paired_inputs(evaluators)
     _announce_duration(evaluators, len(methods) + 1, tracings)
     with stage("Attacking"):
@@ -105,6 +101,13 @@ def run_stages(
             "models": {name: describe_model(loaded) for name, loaded in models.items()},
         },
     )
+
+
+def _calibrated(classifier: OpenClassifier, setup: Setup) -> Evaluator:
+    """Classify and calibrate. A model is attacked on every sampled input that it gets right."""
+    accuracy = measure_accuracy(classifier, setup)
+    calibration = calibrate_on_held_out(classifier, setup)
+    return Evaluator(classifier, setup, accuracy, calibration, accuracy.correct[: len(setup.labels)])
 
 
 def _paired_inputs(evaluators: Evaluators) -> Tensor:
