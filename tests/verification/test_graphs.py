@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import advgeom as ag
 from advgeom.core.prepared import Prepared
 from advgeom.models.classifier import open_classifier
-from advgeom.verification import UnsupportedModelError
+from advgeom.verification import UnsupportedModelError, crown
 from advgeom.verification.crown import Crown
 from advgeom.verification.reading import read_graph
 from advgeom.verification.region import Region
@@ -115,6 +115,25 @@ def test_the_graph_equals_the_model_and_its_bounds_hold(name):
             points = clean + region.minimiser(torch.autograd.grad(margins[:, 0].sum(), leaf)[0].double())
         if radius == 1e-4:
             assert margins[:, 0].min() - bounds[0] < 1e-4
+
+
+@pytest.mark.parametrize("norm", [math.inf, 2, 1])
+def test_bounds_from_receptive_fields_equal_those_from_whole_layers(norm, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 4, (3, 2), (2, 1), 1), batch_norm(nn.BatchNorm2d(4)), nn.ReLU()),
+        *(nn.Conv2d(4, 4, 2, padding=(2, 1), dilation=2, groups=2), nn.ReLU()),
+        *(nn.Conv2d(4, 3, (2, 3), 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)),
+    )
+    x = torch.rand(2, *SHAPE)
+    graph = graph_of(Prepared(model, [0.1, 0.4], [0.3, 2]), x)
+    clean = x[0].flatten().double()
+    arguments = graph, clean, 0, Region.of(norm, 0.3, -clean, 1 - clean)
+    assert crown.receptive_fields(graph, len(graph.nodes) - 4) is not None
+    windowed = Crown(*arguments)
+    monkeypatch.setattr(crown, "receptive_fields", lambda graph, index: None)
+    for one, other in zip(windowed.ranges, Crown(*arguments).ranges, strict=True):
+        torch.testing.assert_close((one.lower, one.upper), (other.lower, other.upper), rtol=0, atol=1e-10)
 
 
 def test_a_hook_is_part_of_the_graph():

@@ -6,7 +6,7 @@ hold for every choice of those errors, and so for the model as floating-point ha
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from advgeom.verification.graph import Affine, Graph, Relu
 from advgeom.verification.linear_maps import Scale
+from advgeom.verification.patches import Window, receptive_fields
 from advgeom.verification.region import Region, proven_radius
 
 # The roundings that a product may go through before it is summed. Batch norm has the most: the cast of
@@ -22,7 +23,11 @@ ROUNDINGS_PER_PRODUCT = 8
 LARGEST_VALUE = 1e18  # nothing is proven where a value could be larger, so overflow is out of the question
 OWN_ROUNDOFF = 16 * 2.0**-53  # of the verifier's float64, for each value of the graph; see `_own_error`
 BLOCK_VALUES = 1 << 19  # coefficients in one block of rows: few enough to stay in the cache
+WORK_PER_NODE = 8e6  # the cost of calling torch for a node, in multiplications
+WORK_PER_VALUE = 20  # and of passing one coefficient through it
 LEAST_ROWS = 16  # in a block, however wide the graph is
+
+AtRelu = Callable[[int, Tensor], tuple[Tensor, Tensor | float]]
 
 
 class OutOfRangeError(ArithmeticError):
@@ -61,6 +66,7 @@ class Crown:
     """Bounds on every node of a graph around one input, and on the margins of its label.
 
     Intervals come first. Only the ReLUs that they leave unstable get bounds by back-substitution.
+    `outer` holds the bounds for a larger region around the same input, which leave fewer ReLUs unstable.
 
     Attributes
     ----------
@@ -76,7 +82,9 @@ class Crown:
         The multiplications that this took.
     """
 
-    def __init__(self, graph: Graph, x: Tensor, label: int, region: Region) -> None:
+    def __init__(
+        self, graph: Graph, x: Tensor, label: int, region: Region, outer: "Crown | None" = None
+    ) -> None:
         self.graph = graph
         self.x = x
         self.label = label
@@ -86,6 +94,9 @@ class Crown:
         self._lines: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         for index, node in enumerate(graph.nodes):
             self.ranges.append(self._relu(index, node) if isinstance(node, Relu) else self._affine(node))
+            if outer is not None:
+                self.ranges[index].lower.clamp_min_(outer.ranges[index].lower)
+                self.ranges[index].upper.clamp_max_(outer.ranges[index].upper)
         matrix, offsets = graph.margins(label)
         parts = []
         for block in matrix.split(self.block_rows):
@@ -110,17 +121,7 @@ class Crown:
         values = self.ranges[index]
         return ((values.lower < 0) & (values.upper > 0)).nonzero()[:, 0]
 
-    def selecting(self, index: int, values: Tensor) -> Tensor:
-        """Return the coefficients that pick some values of a node, one in each row."""
-        rows = self.x.new_zeros(len(values), self.graph.nodes[index].size)
-        return rows.scatter_(1, values[:, None], 1)
-
-    def substitute(
-        self,
-        start: int,
-        coefficients: Tensor,
-        at_relu: Callable[[int, Tensor], tuple[Tensor, Tensor | float]],
-    ) -> LinearForm:
+    def substitute(self, start: int, coefficients: Tensor, at_relu: AtRelu) -> LinearForm:
         """Rewrite linear functions of a node as functions of the perturbation, one node at a time.
 
         `at_relu` takes a ReLU's index and the coefficients of its outputs. It returns those of its inputs,
@@ -128,8 +129,28 @@ class Crown:
         """
         self.work += len(coefficients) * self.graph.products(start)
         offset = coefficients.new_zeros(len(coefficients))
-        noise = torch.zeros_like(offset)
-        pending = {start: coefficients}
+        return self._substitute({start: coefficients}, offset, torch.zeros_like(offset), at_relu)
+
+    def substitute_values(
+        self, index: int, values: Tensor, at_relu: AtRelu, negated: bool = False
+    ) -> LinearForm:
+        """Do the same for single values of a node, and with `negated` then for their negatives too."""
+        node = self.graph.nodes[index]
+        signs = self.x.new_tensor([[1], [-1]] if negated else [[1]])
+        if isinstance(node, Relu) or not node.terms:
+            picks = self.x.new_zeros(len(values), node.size).scatter_(1, values[:, None], 1)
+            return self.substitute(index, (signs[:, None] * picks).flatten(0, 1), at_relu)
+        self.work += len(signs) * len(values) * self.graph.products(index)
+        pending: dict[int, Tensor] = {}
+        for source, linear in node.terms:
+            _add_to(pending, source, (signs[:, None] * linear.rows(values, node.size)).flatten(0, 1))
+        noise = self.ranges[index].noise[values].repeat(len(signs))
+        return self._substitute(pending, (signs * node.bias[values]).flatten(), noise, at_relu)
+
+    def _substitute(
+        self, pending: dict[int, Tensor], offset: Tensor, noise: Tensor, at_relu: AtRelu
+    ) -> LinearForm:
+        """Substitute the latest node that still has coefficients, until only the input has."""
         while index := max(pending):
             node, current = self.graph.nodes[index], pending.pop(index)
             if isinstance(node, Relu):
@@ -141,7 +162,7 @@ class Crown:
                 noise.addmv_(current.abs(), self.ranges[index].noise)
                 steps = [(source, linear.transposed(current)) for source, linear in node.terms]
             for source, earlier in steps:
-                pending[source] = pending[source] + earlier if source in pending else earlier
+                _add_to(pending, source, earlier)
         slopes = pending[0]
         return LinearForm(
             slopes, offset.addmv_(slopes, self.x), noise.addmv_(slopes.abs(), self.ranges[0].noise)
@@ -177,12 +198,46 @@ class Crown:
         """Bound the unstable values of a node from both sides by back-substitution."""
         known = self.ranges[index]
         unstable = self.unstable(index)
-        for values in unstable.split(self.block_rows // 2) if len(unstable) else ():
-            rows = self.selecting(index, values)
-            form = self.substitute(index, torch.cat([rows, -rows]), self._relax)
-            lower, negated_upper = (self.region.lower_bound(form.slopes) + form.offset - form.noise).chunk(2)
+        if not len(unstable):
+            return
+        windows = receptive_fields(self.graph, index)
+        widest = self.graph.widest if windows is None else max(each.columns.shape[1] for each in windows)
+        for values in unstable.split(max(LEAST_ROWS, BLOCK_VALUES // widest) // 2):
+            if windows is None:
+                form = self.substitute_values(index, values, self._relax, negated=True)
+                bounds = self.region.lower_bound(form.slopes) + form.offset - form.noise
+            else:
+                bounds = self._bound_in_windows(windows, values)
+            lower, negated_upper = bounds.chunk(2)
             known.lower[values] = torch.fmax(known.lower[values], lower)
             known.upper[values] = torch.fmin(known.upper[values], -negated_upper)
+
+    def _bound_in_windows(self, windows: list[Window], values: Tensor) -> Tensor:
+        """Bound values and then their negatives from below, by substitution in their receptive fields."""
+        count, channels = windows[0].columns.shape
+        positions = values % count
+        picks = self.x.new_zeros(len(values), channels).scatter_(1, values[:, None] // count, 1)
+        current = torch.stack([picks, -picks])
+        bounds = self.x.new_zeros(2, len(values))
+        for window, below_it in zip(windows, [*windows[1:], None], strict=True):
+            node = self.graph.nodes[window.node]
+            if isinstance(node, Relu):
+                below, above, intercept = (window.read(line, positions) for line in self._lines[window.node])
+                negative = current.clamp_max(0)
+                bounds += (negative * intercept).sum(2)
+                current = (current * below).addcmul_(negative, above - below)
+                continue
+            terms = current * window.read(node.bias if node.terms else self.x, positions)
+            noise = window.read(self.ranges[window.node].noise, positions)
+            bounds += terms.addcmul_(current.abs(), noise, value=-1).sum(2)
+            if window.matrix is not None and below_it is not None:
+                self.work += 2 * len(values) * window.matrix.numel()
+                current = (current @ window.matrix).mul_(below_it.inside.index_select(0, positions))
+            elif node.terms:
+                current = current * window.read(node.terms[0][1].weight, positions)
+        region = self.region
+        lower, upper = (windows[-1].read(side, positions.repeat(2)) for side in (region.lower, region.upper))
+        return bounds.flatten() + replace(region, lower=lower, upper=upper).lower_bound(current.flatten(0, 1))
 
     def _affine(self, node: Affine) -> Range:
         """Propagate intervals through a node, and bound its rounding error.
@@ -227,3 +282,16 @@ class Crown:
         its source. The sizes of all their terms add up to no more than the gross value.
         """
         return OWN_ROUNDOFF * (self.graph.values + len(self.graph.nodes) ** 2)
+
+
+def estimated_work(graph: Graph) -> float:
+    """Estimate the cost of one `Crown`, in multiplications, if a quarter of the ReLUs are unstable."""
+    layers = [node for node in graph.nodes if isinstance(node, Relu)][1:]
+    rows = sum(
+        node.size / 2 * (graph.products(node.source) + WORK_PER_VALUE * graph.values) for node in layers
+    )
+    return WORK_PER_NODE * len(graph.nodes) + rows
+
+
+def _add_to(pending: dict[int, Tensor], node: int, coefficients: Tensor) -> None:
+    pending[node] = pending[node] + coefficients if node in pending else coefficients

@@ -24,6 +24,10 @@ class LinearMap(ABC):
     def transposed(self, coefficients: Tensor) -> Tensor:
         """Return c W for each row c, which turns a linear function of the output into one of the input."""
 
+    def rows(self, outputs: Tensor, size: int) -> Tensor:
+        """Return some rows of W, which has `size` of them."""
+        return self.transposed(self.weight.new_zeros(len(outputs), size).scatter_(1, outputs[:, None], 1))
+
     @property
     @abstractmethod
     def fan_in(self) -> int:
@@ -75,12 +79,17 @@ class Dense(LinearMap):
     """A fully connected layer, applied to each run of `fan_in` consecutive values."""
 
     def apply(self, x: Tensor) -> Tensor:
-        return (x.reshape(-1, self.fan_in) @ self.weight.T).view(len(x), -1)
+        return (x.reshape(-1, self.fan_in) @ self.weight.T).reshape(len(x), -1)
 
     def transposed(self, coefficients: Tensor) -> Tensor:
         runs = coefficients.reshape(-1, len(self.weight))
         used = runs.abs().sum(0).nonzero()[:, 0]  # inactive neurons, often the majority, have no coefficient
         return (runs.index_select(1, used) @ self.weight.index_select(0, used)).view(len(coefficients), -1)
+
+    def rows(self, outputs: Tensor, size: int) -> Tensor:
+        return (
+            self.weight.index_select(0, outputs) if size == len(self.weight) else super().rows(outputs, size)
+        )
 
     @property
     def fan_in(self) -> int:

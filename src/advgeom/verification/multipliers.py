@@ -20,7 +20,7 @@ from torch import Tensor
 from advgeom.verification.reduced import Reduced
 
 SLOPE_STEP = 0.4  # Adam's first step for alpha
-SPLIT_STEP = 0.5  # and for beta, in units of the usual size of a multiplier
+SPLIT_STEP = 1.0  # and for beta, in units of the usual size of a multiplier
 LAST_STEP = 0.1  # as a share of the first
 MOMENTUM = 0.5
 SQUARES_MOMENTUM = 0.9
@@ -45,12 +45,6 @@ class Ascent(NamedTuple):
     coefficients: Tensor
     values: Tensor
     perturbations: Tensor
-
-    def problem(self, index: int) -> "Ascent":
-        """Select one problem of the batch."""
-        multipliers, parameters, coefficients, values = (part[:, index, None] for part in self[:4])
-        perturbations = self.perturbations.unflatten(0, (2, -1))[:, index]
-        return Ascent(multipliers, parameters, coefficients, values, perturbations)
 
 
 class Relaxation:

@@ -53,7 +53,7 @@ class Reduced:
     inputs, hidden, bias, noise
         W, M, b and the allowance for rounding. The last two are columns.
     lower, upper
-        Bounds on z, as columns. They need to hold only where one of the margins is not positive.
+        Bounds on z, as columns.
     sizes
         The number of rows in each layer. The margins are the last layer.
     """
@@ -98,19 +98,15 @@ class Reduced:
         }
         return replace(self, region=self.region.in_float32(), **tensors)
 
-    def subset(self, keep: Tensor) -> "Reduced":
-        """Drop the rows outside a mask, which must be margins or ReLUs that are never active."""
+    def without_inactive(self) -> "Reduced":
+        """Drop the ReLUs that are never active."""
+        keep = self.upper[:, 0] > 0
+        keep[self.margins] = True
         sizes = tuple(int(part.sum()) for part in keep.split(self.sizes))
         rows = keep.nonzero()[:, 0]
         bias, noise, lower, upper = (part[rows] for part in (self.bias, self.noise, self.lower, self.upper))
         hidden = self.hidden[rows[:, None], rows]
         return Reduced(self.region, self.inputs[rows], hidden, bias, noise, lower, upper, sizes)
-
-    def with_margins(self, margins: Tensor) -> "Reduced":
-        """Return the system with only the margins that are listed."""
-        keep = torch.arange(len(self), device=self.bias.device) < self.margins.start
-        keep[self.margins.start + margins] = True
-        return self.subset(keep)
 
     def least_margin(self, perturbations: Tensor) -> Tensor:
         """Run the network on perturbations of shape (batch, features)."""
@@ -174,8 +170,10 @@ def reduce(crown: Crown, margins: Tensor) -> Reduced | None:
     for position, (node, values) in enumerate([*layers, (graph.output, margins)]):
         for block in values.split(crown.block_rows):
             rows = slice(rows.stop, rows.stop + len(block))
-            coefficients = crown.selecting(node, block) if position < len(layers) else matrix[block]
-            forms.append(crown.substitute(node, coefficients, at_relu))
+            if position < len(layers):
+                forms.append(crown.substitute_values(node, block, at_relu))
+            else:
+                forms.append(crown.substitute(node, matrix[block], at_relu))
     inputs, bias, noise = (torch.cat(parts) for parts in zip(*forms, strict=True))
     bias[-len(margins) :] += offsets[margins]
     lower = torch.cat(

@@ -21,6 +21,7 @@ class Region:
         The ball.
     lower, upper
         The least and greatest perturbation of each feature. They are finite, since the ball limits them too.
+        If each function reads features of its own, they have a row for each function.
     """
 
     norm: float
@@ -78,6 +79,8 @@ class Region:
         return self._l2_step(slopes)[1] if self.norm == 2 else self._l1_threshold(slopes)[1]
 
     def _box_minimum(self, slopes: Tensor) -> Tensor:
+        if self.lower.ndim == 2:
+            return (slopes * self.centre - slopes.abs() * self.half_width).sum(1)
         return slopes @ self.centre - slopes.abs() @ self.half_width
 
     def _corner(self, slopes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The result of `certify`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from advgeom.attacks.result import median, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import RowResult
 from advgeom.threat.norms import NAMES
+from advgeom.verification.errors import UnsoundProofError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,6 +47,14 @@ class Certificate(RowResult):
     norm: float
     budget: float | None
 
+    def __post_init__(self) -> None:
+        for row in (self.radius > self.distance).nonzero()[:1, 0].tolist():
+            raise UnsoundProofError(
+                f"Internal error: input {row} was proven up to {float(self.radius[row]):.7g}, but the model "
+                f"misclassifies an example at {float(self.distance[row]):.7g}. Trust none of these proofs, "
+                "and please report this."
+            )
+
     def __len__(self) -> int:
         return len(self.radius)
 
@@ -72,6 +81,14 @@ class Certificate(RowResult):
         """Return the median of radius over distance, for the correct inputs with an example. 1 is exact."""
         bracketed = (self.distance > 0) & (self.distance < math.inf)
         return median((self.radius / self.distance)[bracketed])
+
+    def tightened(self, rows: Tensor, other: "Certificate") -> "Certificate":
+        """Take in a second certificate for some rows, whose search began from this one's examples."""
+        radius = self.radius.index_copy(0, rows, self.radius[rows].maximum(other.radius))
+        distance = self.distance.index_copy(0, rows, other.distance)
+        return replace(
+            self, radius=radius, distance=distance, examples=self.examples.index_copy(0, rows, other.examples)
+        )
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the band in which the robust accuracy lies, against the budget."""

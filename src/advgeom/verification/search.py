@@ -17,18 +17,23 @@ Method = Literal["crown", "alpha-crown", "branch-and-bound"]
 # Shows a perturbation to the judge, and returns the distance of the nearest example that is now known.
 Judge = Callable[[Tensor], float]
 
-PROBE = 1e-7  # the radius, relative to the input's size, at which the model is taken to be linear
-CROWN_TRIALS = 8  # radii at most; four usually do
+FIRST_SHARE = 0.75  # of an example's distance, for CROWN's first trial
+FIRST_SIZE = 0.05  # of the largest feature, for that trial if there is no example
+CROWN_TRIALS = 12  # radii at most; four usually do
 CROWN_TOLERANCE = 0.005  # the search ends once the radius is proven to within this share of its estimate
-LONGEST_STEP = 16  # the factor by which one trial's radius may differ from the last
+LONGEST_STEP = 4  # the factor by which one trial's radius may differ from the last
+USUAL_STEEPNESS = 2.0  # of a bound against the radius, as a multiple of its rate
+MOST_STEEPNESS = 10
+NEARBY = 0.5  # trials whose radii differ by less than this share show the steepness
 # CROWN may try this far past an example. A proof there would be unsound, so this lets that be noticed.
 PAST_EXAMPLE = 1.02
-GROWTH = {"alpha-crown": 1.2, "branch-and-bound": 1.35}  # of the first radius over CROWN's
-NEAR_EXAMPLE = 0.985  # of an example's distance: the most that is tried, since the last bit costs the most
-WORTHWHILE = 1.01  # no attempt is made for less than this gain in the radius
-ATTEMPTS = {"alpha-crown": 2, "branch-and-bound": 12}
+GROWTH = {"alpha-crown": 1.12, "branch-and-bound": 1.35}  # from the proven radius to the next attempt
+ATTEMPTS = {"alpha-crown": 5, "branch-and-bound": 12}
 ATTEMPT_SHARE = 0.6  # of the remaining work, for one radius
-TIGHTENING_ROUNDS = 6
+NEAR_EXAMPLE = 0.997  # of an example's distance: the most that is tried, since rounding blurs the rest
+WORTHWHILE = 1.003  # no attempt is made for less than this gain in the radius
+STALE = 0.9  # an attempt starts afresh if an example turns up within this share of its radius
+REDUCTION_WORK = 4  # CROWN and the reduction, in float64, cost this many times the products that CROWN counts
 
 
 class InputSearch:
@@ -69,6 +74,7 @@ class InputSearch:
         self.nearest = nearest
         self.judge = judge
         self.radius = 0.0
+        self.outer: Crown | None = None  # the latest bounds that proved too little
         furthest = torch.linalg.vector_norm(torch.maximum(-self.box[0], self.box[1]), norm)
         self.reach = 1.001 * float(furthest)  # a ball of this radius holds every valid input
 
@@ -77,39 +83,37 @@ class InputSearch:
         if self.nearest <= budget:
             self._crown(self.nearest * PAST_EXAMPLE)
         elif (crown := self._crown(budget)) is not None and method != "crown":
-            self._attempt(crown, method, work)
+            self._attempt(crown, method, work, least_goal=budget)
 
-    def maximise(self, method: Method, work: Work) -> None:
+    def maximise(self, method: Method, work: Work, crown_trials: int) -> None:
         """Prove as large a radius as the method and the work allow."""
-        self._maximise_by_crown()
+        self._maximise_by_crown(crown_trials)
         if method == "crown":
             return
-        growth = GROWTH[method]
         failed = math.inf
         for _ in range(ATTEMPTS[method]):
             top = min(self.nearest * NEAR_EXAMPLE, self.reach)
-            radius = min(growth * self.radius, top, (self.radius + failed) / 2)
-            if (
-                work.left <= 0
-                or not radius > WORTHWHILE * self.radius
-                or (crown := self._crown(radius)) is None
-            ):
+            radius = min(GROWTH[method] * self.radius, top, (self.radius + failed) / 2)
+            if work.left <= 0 or not radius > WORTHWHILE * self.radius:
+                return
+            if (crown := self._crown(radius)) is None:
                 return
             allowed = ATTEMPT_SHARE * work.left
-            share = Work(allowed - crown.work)
-            self._attempt(crown, method, share)
+            share = Work(allowed - REDUCTION_WORK * crown.work)
+            self._attempt(crown, method, share, least_goal=STALE * radius)
             work.left -= allowed - share.left
-            if self.radius < radius:
+            if self.radius < radius and (share.left <= 0 or self.nearest > radius):
                 failed = radius
-            else:  # the cost grows steeply with the radius, so a costly proof is followed by a short step
-                growth = 1 + (GROWTH[method] - 1) * max(0.1, share.left / allowed) ** 4
 
     def _crown(self, radius: float) -> Crown | None:
         """Bound the margins within a radius, and note what that proves."""
+        outer = self.outer if self.outer is not None and self.outer.region.radius >= radius else None
         try:
-            crown = Crown(self.graph, self.x, self.label, Region.of(self.norm, radius, *self.box))
+            crown = Crown(self.graph, self.x, self.label, Region.of(self.norm, radius, *self.box), outer)
         except OutOfRangeError:
             return None
+        if not (crown.margins > 0).all():
+            self.outer = crown
         self._note(float(crown.radii.min()))
         return crown
 
@@ -117,61 +121,62 @@ class InputSearch:
         if radius > self.radius:
             self.radius = math.inf if radius >= self.reach else radius
 
-    def _maximise_by_crown(self) -> None:
-        """Find where CROWN's bound on the margin reaches zero.
+    def _maximise_by_crown(self, trials: int) -> None:
+        """Find where CROWN's bound on the margin reaches zero, by Newton's method within a bracket.
 
-        The share of the clean margin that the bound loses is nearly a power of the radius, so secants between
-        logarithms need far fewer trials than bisection.
+        A bound falls faster than its `rate`, because the relaxation loosens too as the radius grows. The
+        last two trials show by what factor.
         """
-        probe = self._crown(PROBE * (float(self.x.abs().max()) or 1))
-        if probe is None or not (probe.margins > 0).all():
-            return
-        failed = math.inf
         top = min(self.nearest * PAST_EXAMPLE, self.reach)
-        radius = min(0.7 * float((probe.margins / probe.rates).min()), top, probe.region.radius / PROBE**2)
+        guess = FIRST_SIZE * (float(self.x.abs().max()) or 1) * len(self.x) ** (0.5 / self.norm)
+        radius = min(top, guess if self.nearest == math.inf else FIRST_SHARE * self.nearest)
+        failed = math.inf
         last = None
-        for _ in range(CROWN_TRIALS):
+        for _ in range(trials):
             crown = self._crown(radius)
-            lost = math.inf if crown is None else float((1 - crown.margins / probe.margins).max())
-            lost = min(max(lost, 1e-6), 1e6)
-            failed = failed if lost < 1 else radius
-            power = 1.5 if last is None else math.log(lost / last[1]) / math.log(radius / last[0])
-            last = radius, lost
-            estimate = radius * min(max(lost ** (-1 / max(power, 0.5)), 1 / LONGEST_STEP), LONGEST_STEP)
+            estimate = 0.0 if crown is None else _root(crown, last)
+            last = crown
+            if self.radius < radius:
+                failed = radius
             if self.radius >= (1 - CROWN_TOLERANCE) * min(failed, top):
                 return
-            if abs(self.radius / estimate - 1) < CROWN_TOLERANCE:
+            if abs(estimate - self.radius) < CROWN_TOLERANCE * self.radius:
                 return
-            radius = min(estimate, top) if self.radius < estimate < failed else (self.radius + failed) / 2
-            if radius in (last[0], math.inf):
-                return
+            aim = (
+                1 - CROWN_TOLERANCE / 3
+            ) * estimate  # a trial that succeeds is worth more than one that fails
+            radius = min(max(aim, radius / LONGEST_STEP), radius * LONGEST_STEP, top)
+            if not self.radius < radius < failed:
+                radius = (self.radius + min(failed, top, LONGEST_STEP * self.radius)) / 2
 
-    def _attempt(self, crown: Crown, method: Method, work: Work) -> None:
-        """Prove the margins that CROWN has left open: together by optimised slopes, and then one by one."""
+    def _attempt(self, crown: Crown, method: Method, work: Work, least_goal: float) -> None:
+        """Prove the margins that CROWN has left open. Give up if an example lies within `least_goal`."""
         radius = crown.region.radius
         margins = (crown.radii < radius).nonzero()[:, 0]
         network = reduce(crown, margins) if len(margins) else None
         if network is None:
             return
 
-        def falsifies(perturbation: Tensor) -> bool:
+        def offer(perturbation: Tensor) -> float:
             self.nearest = min(self.nearest, self.judge(perturbation))
-            return self.nearest <= radius
+            if self.nearest > radius:
+                return radius
+            return NEAR_EXAMPLE * self.nearest if self.nearest > least_goal else 0
 
-        together = Proof(network, work, falsifies, crown.radii[margins])
-        if method == "alpha-crown" or int((together.radii < radius).sum()) > 1:
-            together.tighten(1)
-        radii = together.radii.clone()
-        margins = radii.argsort(descending=True, stable=True)
-        margins = margins[radii[margins] < radius]  # the easiest comes first, and leaves its work to the rest
-        for count, margin in enumerate(margins, 1):
-            if method == "alpha-crown" or self.nearest <= radius or work.left <= 0:
-                break
-            allowed = work.left if count == len(margins) else work.left / 2
-            share = Work(allowed)
-            alone = Proof(together.network.with_margins(margin[None]), share, falsifies, radii[margin, None])
-            alone.tighten(TIGHTENING_ROUNDS)
-            alone.branch()
-            radii[margin] = alone.radius
-            work.left -= allowed - share.left
-        self._note(float(radii.min()))
+        proof = Proof(network, crown.radii[margins], work, offer)
+        proof.tighten()
+        if method == "branch-and-bound":
+            proof.branch()
+        self._note(proof.radius)
+
+
+def _root(crown: Crown, last: Crown | None) -> float:
+    """Estimate the radius at which the first of the bounds on the margins is zero."""
+    radius = crown.region.radius
+    step, margin = (crown.margins / crown.rates).nan_to_num(-math.inf).min(0)
+    steepness = USUAL_STEEPNESS
+    if last is not None and 0 < abs(last.region.radius - radius) < NEARBY * radius:
+        slope = (last.margins[margin] - crown.margins[margin]) / (radius - last.region.radius)
+        measured = 2 * slope / (last.rates[margin] + crown.rates[margin])
+        steepness = float(measured.nan_to_num(steepness).clamp(1, MOST_STEEPNESS))
+    return radius + float(step) / steepness
