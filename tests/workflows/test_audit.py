@@ -239,7 +239,7 @@ def test_a_failure_counts_as_no_distance_and_no_robustness(finished):
     rows = list(range(int(result.attacked.sum())))
     failed = {name: without_examples(adv, rows) for name, adv in result.attacks.items()}
     standard = without_examples(result.standard, rows, ag.Status.NO_GRADIENT)
-    nothing = replace(result, attacks=failed, confident=None, standard=standard)
+    nothing = replace(result, attacks=failed, confident=None, standard=standard, certificate=None)
     assert nothing.shortfalls(l2=1e-6, robust_accuracy=0.01) == [
         f"{name} is 0, below {limit}. The attacks failed on {len(rows)} inputs, which count as 0."
         for name, limit in (("l2", "1e-06"), ("robust_accuracy", "0.01"))

@@ -12,6 +12,8 @@ from advgeom.cli.evaluation import EvaluationOptions, with_evaluation_options
 if TYPE_CHECKING:
     from advgeom.workflows import Audit
 
+GATED_EFFORT = 0.02  # of the proofs if a gate needs them, so that any model that can be read gets some
+
 
 @with_evaluation_options
 def audit(
@@ -41,6 +43,14 @@ def audit(
     confidence: Annotated[
         float | None, Option(help="The calibrated probability to reach, such as 0.9.")
     ] = None,
+    certify: Annotated[
+        float | None,
+        Option(
+            metavar="EFFORT",
+            help="Work on proofs: 0 for none, 1 for up to seconds per input.  "
+            "[default: a fifth of the audit's time, for a small model]",
+        ),
+    ] = None,
     png: Annotated[
         bool, Option("--png", help="Attack on 256 levels, and write the examples as PNG files.")
     ] = False,
@@ -63,9 +73,9 @@ def audit(
         list[str] | None,
         Option(
             metavar="NAME=LEAST",
-            help="Exit with 3 if the check is unreliable, or if accuracy, robust_accuracy or the median "
-            "distance in an attack's norm is lower, as in l2=0.5. A bare number is robust_accuracy. "
-            "Repeatable.",
+            help="Exit with 3 if the check is unreliable, or if accuracy, robust_accuracy, "
+            "certified_accuracy or the median distance in an attack's norm is lower, as in l2=0.5. "
+            "A bare number is robust_accuracy. Repeatable.",
         ),
     ] = None,
 ) -> None:
@@ -85,6 +95,7 @@ def audit(
         norm=norm.norm,
         target=options.index_or_name(target),
         confidence=confidence,
+        certify=GATED_EFFORT if certify is None and "certified_accuracy" in least else certify,
         png=png,
         rubbish=rubbish,
         twin=twin,
@@ -99,14 +110,14 @@ def _thresholds(entries: list[str], attacks: str, budget: str | None) -> dict[st
     """Parse the values of --fail-under. They are checked before the run, which may be long."""
     from advgeom.workflows.evaluation.methods import method_names
 
-    shares = ["accuracy"] if budget is None else ["accuracy", "robust_accuracy"]
+    shares = ["accuracy"] if budget is None else ["accuracy", "robust_accuracy", "certified_accuracy"]
     known = shares + method_names(attacks)
     least = {}
     for entry in ",".join(entries).split(",") if entries else ():
         name, _, limit = entry.strip().rpartition("=")
         name = name.strip().replace("-", "_") or "robust_accuracy"
         if name not in known:
-            cure = "Give --budget" if name == "robust_accuracy" else "Leave it out"
+            cure = "Give --budget" if name in ("robust_accuracy", "certified_accuracy") else "Leave it out"
             raise BadParameter(
                 f"This audit does not measure {name}. {cure}, or choose from: {', '.join(known)}.",
                 param_hint="--fail-under",
@@ -134,6 +145,11 @@ def show(result: "Audit") -> None:
             f"Robust accuracy within {title(budget['norm'])} {size(budget['size'])}: "
             f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
             f"{smaller_budgets_sentence(result)} {single_pass_sentence(result)}"
+        )
+    if proofs := result.summary()["certified"]:
+        within = f" Certified accuracy: {percent(budget['certified_accuracy'])}." if budget else ""
+        terminal.say(
+            f"Median proven {title(proofs['norm'])} radius: {size(proofs['median_radius'])}.{within}"
         )
     verdict = Verdict.of(result.check)
     line = " ".join([f"Check: {verdict.label}.", verdict.meaning, *verdict.reasons])

@@ -17,13 +17,14 @@ from advgeom.workflows.evaluation.verdict import Verdict
 FEWEST_PER_CLASS = 10  # attacked inputs from which a class's median is quoted
 GOOD_ROBUST_ACCURACY = 0.9  # from which the banner is green
 BAD_ROBUST_ACCURACY = 0.5  # below which it is red
+USEFUL_TIGHTNESS = 0.25  # of the attacks' distances, below which proven radii say little about them
 SMALL_CALIBRATION_ERROR = 0.01
 NEUTRAL_TEMPERATURES = 0.9, 1.1  # between which a model is neither overconfident nor underconfident
 
 
 def findings(audit: Audit) -> list[Finding]:
     """List what an audit found. The first is its headline: robust accuracy, or else the typical distances."""
-    topics = _within_budget, _fooled, _crossing, _classes, _rubbish, _calibration
+    topics = _within_budget, _fooled, _proven, _crossing, _classes, _rubbish, _calibration
     return list(filter(None, (topic(audit) for topic in topics)))
 
 
@@ -177,6 +178,29 @@ def _within_budget(audit: Audit) -> Finding | None:
     )
     detail = " ".join(filter(None, sentences))
     return Finding(f"Robust accuracy within an {budget} is {percent(robust.value)}.", detail, "attacks")
+
+
+def _proven(audit: Audit) -> Finding | None:
+    if audit.certificate is None:
+        return None
+    proofs = audit.summary()["certified"]
+    norm, tightness = proofs["norm"], proofs["tightness"]
+    radius = quoted(audit, norm, proofs["median_radius"])
+    claim = f"The typical input is proven safe within an {NORMS[norm]} distance of {radius}."
+    if proofs["median_radius"] == math.inf:
+        claim = "The typical input is proven safe from every change within the bounds."
+    details = []
+    if audit.standard is not None:
+        proven = percent(audit.certified_accuracy(audit.standard.budget))
+        budget = quoted(audit, norm, audit.standard.budget)
+        details.append(f"Within the budget of {budget}, {proven} of the audited inputs are proven.")
+    if not math.isnan(tightness):
+        details.append(f"A proof typically reaches {percent(tightness)} of the way to the nearest example.")
+    if tightness < USEFUL_TIGHTNESS:
+        claim = "The proven lower bounds are too loose to help."
+        details.append("That is a limit of the proofs, and no evidence that the model is weaker.")
+    details.append("With --certify the proofs get more work.")
+    return Finding(claim, " ".join(details), "attacks")
 
 
 def _crossing(audit: Audit) -> Finding | None:

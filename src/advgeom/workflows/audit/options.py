@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from advgeom.attacks import Standard
 from advgeom.core.storage import PathLike
-from advgeom.core.validation import require_count, require_given_counts
+from advgeom.core.validation import require_count, require_given_counts, require_positive
 from advgeom.loading.models import LoadedModel, load_with_notes
 from advgeom.models.borrowing import Model
 from advgeom.workflows.evaluation.methods import Choice
@@ -24,9 +24,12 @@ class AuditOptions:
     rubbish: int | None
     layers: str | Sequence[str] | None
     png: bool
+    certify: float | None
 
     def __post_init__(self) -> None:
         require_given_counts(0, rubbish=self.rubbish)
+        if self.certify is not None:
+            require_positive("certify", self.certify, or_zero=True)
         if self.target_class is not None:
             require_count('target, if not "random",', self.target_class, 0)
 

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from advgeom.report.intervals import share_interval
 from advgeom.report.pages import render
 from advgeom.response import figures as response_figures
 from advgeom.threat.norms import NAMES
+from advgeom.verification.figures import band
 from advgeom.workflows.audit import gallery
 from advgeom.workflows.audit.findings import (
     attack_traces,
@@ -162,10 +164,22 @@ def _accuracy(audit: Audit) -> list[Drawing]:
         mark = (budget["size"], budget["robust_accuracy"]) if budget and budget["norm"] == norm else None
         if curves:
             label = words.meaning(norm, main_attack(audit).inputs.ndim == 4)
-            drawings.append(
-                (f"{title} budget", attack_figures.accuracy, curves, _colours(audit), label, mark)
-            )
+            drawings.append((f"{title} budget", _curves, audit, norm, curves, label, mark))
     return drawings
+
+
+def _curves(
+    axes: Axes,
+    audit: Audit,
+    norm: str,
+    curves: dict[str, Tensor],
+    label: str,
+    mark: tuple[float, float] | None,
+) -> None:
+    """Draw accuracy under attack, and in the certificate's norm the band down to the proven accuracy."""
+    attack_figures.accuracy(axes, curves, _colours(audit), label, mark)
+    if audit.certificate is not None and NAMES[audit.certificate.norm] == norm:
+        band(axes, audit.certificate)
 
 
 def _neighbours(audit: Audit) -> list[Drawing]:

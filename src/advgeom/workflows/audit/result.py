@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from advgeom.core.results import Result
 from advgeom.manifold import Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
+from advgeom.verification import Certificate
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.verdict import Verdict
 
@@ -56,6 +57,10 @@ class Audit(Result):
     within_budget
         For a stochastic model with a budget, its answers on the examples within the budget. An audited input
         that has no such example stands for itself.
+    certificate
+        The proven radius of each audited input, for any wrong class. It is None if there are no proofs.
+    why_uncertified
+        The reason for that.
     confident
         For the trace, L2 examples that are pushed past the boundary to high confidence.
     rubbish
@@ -88,6 +93,8 @@ class Audit(Result):
     standard: Adversarial | None
     standard_target_class: Adversarial | None = None
     within_budget: Accuracy | None = None
+    certificate: Certificate | None = None
+    why_uncertified: str | None = None
     confident: Adversarial | None
     rubbish: dict[str, Adversarial]
     traces: dict[str, Trace]
@@ -164,6 +171,9 @@ class Audit(Result):
         for adv in (self.confident, self.standard):
             if adv is not None:
                 distances.append(adv.distances[norm].where(self._meets_goal(adv), math.inf))
+        any_wrong_class = self.settings.get("target") is None and self.settings["confidence"] is None
+        if self.certificate is not None and NAMES[self.certificate.norm] == norm and any_wrong_class:
+            distances.append(self.certificate.distance[self.attacked])
         return torch.stack(distances).amin(0)
 
     @property
@@ -190,9 +200,18 @@ class Audit(Result):
         for adv in (self.adversarial | self.evidence).values():
             fooled = fooled | adv.fooled_within(budget, self.standard.norm)
         target_class = self.standard_target_class
-        return self._correct_except(
+        robust = self._correct_except(
             fooled, None if target_class is None else target_class.fooled_within(budget)
         )
+        return robust if self.certificate is None else robust & (self.certificate.distance > budget)
+
+    def certified_accuracy(self, budget: float) -> float:
+        """Return the share of audited inputs that are proven within a budget in the certificate's norm."""
+        if self.certificate is None:
+            return 0.0
+        proven = self.certificate.verified_within(budget)
+        # On levels, an example counts as within the budget even if rounding puts it just outside.
+        return share(proven & self.robust_within(budget) if budget in self.budgets else proven)
 
     def shortfalls(self, **least: float) -> list[str]:
         """List the reasons why this audit should fail a build.
@@ -202,8 +221,9 @@ class Audit(Result):
         Parameters
         ----------
         **least
-            The least acceptable `accuracy`, `robust_accuracy`, and median distance under an attack's name.
-            That median is over `nearest` in the attack's norm, and an input with no example counts as 0.
+            The least acceptable `accuracy`, `robust_accuracy`, `certified_accuracy`, and median distance
+            under an attack's name. That median is over `nearest` in the attack's norm, and an input with no
+            example counts as 0.
 
         Returns
         -------
@@ -215,7 +235,8 @@ class Audit(Result):
         AdvgeomError
             If a name is not among this audit's measures.
         """
-        known = ["accuracy", *self.attacks] + ([] if self.standard is None else ["robust_accuracy"])
+        within_budget = [] if self.standard is None else ["robust_accuracy", "certified_accuracy"]
+        known = ["accuracy", *self.attacks, *within_budget]
         reasons = Verdict.of(self.check).shortfalls()
         for name, limit in least.items():
             if name not in known:
@@ -223,6 +244,8 @@ class Audit(Result):
             value, unknown = self.gated(name)
             if not value >= limit * (1 - GATE_ROUNDING):
                 counted = f" The attacks failed on {unknown:,} inputs, which count as 0." if unknown else ""
+                if name == "certified_accuracy" and self.why_uncertified:
+                    counted = f" There are no proofs, because {self.why_uncertified}."
                 reasons.append(f"{name} is {value:.6g}, below {limit:.6g}.{counted}")
         return reasons
 
@@ -234,6 +257,8 @@ class Audit(Result):
             distances = self.nearest(NAMES[self.attacks[name].norm])
             return median(distances.nan_to_num(posinf=0)), int(distances.isinf().sum())
         assert self.standard is not None and self.robust is not None
+        if name == "certified_accuracy":
+            return self.certified_accuracy(self.standard.budget), 0
         target_class = self.standard_target_class
         tried = self._correct_except(
             self.standard.failed, None if target_class is None else target_class.failed
@@ -269,6 +294,8 @@ class Audit(Result):
                 path = self.traces[name]
                 layers = [path.layers[i] if i >= 0 else None for i in path.crossing.tolist()]
                 table[f"{name}_crossing"] = self._per_audited_input(layers)
+        if self.certificate is not None:
+            table["certified_radius"] = self.certificate.radius
         if self.standard is not None:
             table["robust"] = self.robust_within(self.standard.budget)
             table["broken_by"] = self._per_audited_input(self.standard.broken_by)
@@ -289,6 +316,7 @@ class Audit(Result):
             "attacks": self._entries(self.attacks),
             "evidence": self._entries(self.evidence),
             "budget": self._budget_entry(),
+            "certified": self._certified_entry(),
             "confident": self._entries(self.adversarial).get("confident"),
             "rubbish": self._entries(self.rubbish),
             "boundaries": {name: boundary.summary() for name, boundary in self.boundaries.items()},
@@ -323,10 +351,16 @@ class Audit(Result):
             "norm": NAMES[self.standard.norm],
             "size": self.standard.budget,
             "robust_accuracy": share(self.robust),
+            "certified_accuracy": self.certificate and self.certified_accuracy(self.standard.budget),
             "all": [{"size": one, "robust_accuracy": share(self.robust_within(one))} for one in self.budgets],
             "broken_by": dict(Counter(filter(None, self.standard.broken_by))),
             "single_pass_accuracy": single_pass._asdict() if single_pass else None,
         }
+
+    def _certified_entry(self) -> dict[str, Any] | None:
+        if self.certificate is None:
+            return None
+        return replace(self.certificate, budget=None).summary()
 
     def _entries(self, attacks: dict[str, Adversarial]) -> dict[str, dict[str, Any]]:
         return {

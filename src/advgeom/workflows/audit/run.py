@@ -52,6 +52,7 @@ def audit(
     bounds: AutoBounds = "auto",
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
+    certify: float | None = None,
     png: bool = False,
     rubbish: int | None = None,
     twin: Model | PathLike | None = None,
@@ -103,6 +104,9 @@ def audit(
         As in `attack`.
     bounds
         As in `attack`. "auto" is (0, 1), or none for features that leave that range and are no images.
+    certify
+        The `effort` of `advgeom.certify` for each audited input, or 0 for no proofs. By default a small
+        model that the verifier can read gets proofs that take about a fifth of the audit's time.
     png
         Attack on 256 levels, and write the examples to `out` as PNG files.
     rubbish
@@ -149,7 +153,7 @@ def audit(
     data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis)
     run_options = RunOptions(samples, effort, references, k, seed)
     standard = None if budget is None else Standard(budget, norm=norm, effort=effort)
-    options = AuditOptions(attacks, target, confidence, standard, rubbish, layers, png)
+    options = AuditOptions(attacks, target, confidence, standard, rubbish, layers, png, certify)
 
     stage = Stages()
     with ExitStack() as stack:

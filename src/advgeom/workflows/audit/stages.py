@@ -19,6 +19,7 @@ from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
 from advgeom.workflows.audit.png import png_levels
+from advgeom.workflows.audit.proofs import prove
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -76,6 +77,8 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         boundaries = auditor.measure_boundaries(found)
     with stage("Tracing"):
         traced = auditor.trace(found, grown)
+    with stage("Certifying"):
+        proofs = prove(evaluator, found.on_attacked_inputs, options.standard, options.certify)
 
     run_notes = evaluator.notes([*found.on_attacked_inputs, *grown.values()])
     notes = [*chance_notes, *models.notes, *setup.notes, *run_notes, *traced.notes, *Runner.current().notes]
@@ -95,6 +98,8 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         standard_target_class=found.standard_target_class,
         within_budget=within_budget,
         confident=found.confident,
+        certificate=proofs.certificate,
+        why_uncertified=proofs.reason,
         rubbish=grown,
         traces=traced.traces,
         boundaries=boundaries,
