@@ -19,6 +19,7 @@ LEAST_RATE = 0.001
 SMOOTHED_SHARE = 0.8  # of a run; the rest follows the true gradient
 LAST_SMOOTHING = 0.015  # where the annealing ends, since less makes no difference
 LEAST_FALL = 0.04  # a run that starts with little smoothing still lowers it to this share
+L0_STAGE_STEPS = 6  # the most for one stage of a race in L0
 GROWTHS = 8  # of a line search after a round, which starts near the boundary
 RACE_TOLERANCE = 0.003  # of the line search after a race, whose winner is refined later
 TARGETED_LENGTH = 8  # a targeted optimum often lies where several classes meet, which takes longer to settle
@@ -76,7 +77,7 @@ class Race(Annealing):
         racing = task.repeat(width).aim(lanes.flatten()).fork(places % width)
         stages, annealing = self.stages, self
         if task.threat.norm == 0:  # `Swap` does most of the work there, and noise would blur the pixels
-            stages = tuple((stay, math.ceil(steps / 2)) for stay, steps in stages)
+            stages = tuple((stay, min(steps, L0_STAGE_STEPS)) for stay, steps in stages)
             annealing = replace(self, noise=0)
         phases = annealing.phases(sum(steps for _, steps in stages))
         state = Linearised(task.threat.norm, phases).start(racing)
