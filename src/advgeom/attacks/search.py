@@ -17,7 +17,7 @@ from advgeom.attacks.smoothing import SmoothedBackward
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import differentiate
 
-FOOLED_SHARE = 0.7  # of a stochastic model's passes: far enough above a half to hold in a fresh test
+FOOLED_SHARE = 0.66  # of a stochastic model's passes: far enough above a half to hold in a fresh test
 
 
 @dataclass(frozen=True)

@@ -46,4 +46,8 @@ def forward_of(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
             pixels = F.conv2d(gradient, blocks.to(gradient.dtype), stride=BLOCK, padding=padding)
             return F.pixel_shuffle(pixels, BLOCK)
 
-    return lambda x: plain(x) if x.shape[-1] % BLOCK or x.shape[-2] % BLOCK else Convolution.apply(x)
+    def forward(x: Tensor) -> Tensor:
+        fits = not (x.shape[-1] % BLOCK or x.shape[-2] % BLOCK)
+        return Convolution.apply(x) if fits and x.requires_grad else plain(x)
+
+    return forward

@@ -8,9 +8,9 @@ from torch import Tensor
 from advgeom.attacks.goal import strongest_wrong_classes
 from advgeom.attacks.task import Task
 
-SHORTLIST = 9  # classes that are linearised, however many the model has; each costs a backward pass
+SHORTLIST = 16  # classes that are linearised, however many the model has; each costs a backward pass
 BY_LOGIT = 4  # of those, the ones that are taken for their high logits
-PROBES = 24  # random directions, which measure the length of every class's gradient to about 15%
+PROBES = 32  # random directions, which measure the length of every class's gradient to about 12%
 PROBE_SIZE = 0.01  # of each feature's range: above rounding, and within one linear piece or a few
 
 

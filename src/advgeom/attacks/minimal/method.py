@@ -14,6 +14,7 @@ from torch import Tensor
 
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, require_norm
+from advgeom.attacks.minimal.classes import SHORTLIST
 from advgeom.attacks.minimal.rounds import Race, Recovery, Refinement, Round
 from advgeom.attacks.minimal.starts import Starts
 from advgeom.attacks.task import Task
@@ -21,9 +22,9 @@ from advgeom.core.validation import require_positive
 
 # Every input gets the opening, about 75 passes. The smoothed start comes first, since it picks the better
 # class on robust networks. If the true gradient then leads to the same distance, the input is an easy one.
-SMOOTHED_START = Race(classes=9, stages=((4, 2), (2, 3), (1, 10)), smoothing=0.7, swaps=8)
-PLAIN_START = Race(classes=2, stages=((2, 2), (1, 10)), noise=0.03, swaps=8)
-POLISH = Refinement(steps=15, rate=0.4, swaps=160, swap_smoothing=0.15)
+SMOOTHED_START = Race(classes=SHORTLIST, stages=((4, 2), (2, 3), (1, 10)), smoothing=0.7, swaps=8)
+PLAIN_START = Race(classes=3, stages=((3, 1), (2, 2), (1, 8)), noise=0.03, swaps=8)
+POLISH = Refinement(steps=15, rate=0.4, swaps=100, swap_smoothing=0.15)
 PLAIN_START_EFFORT = 0.2
 POLISH_EFFORT = 0.3
 
@@ -86,6 +87,7 @@ class Minimal(Method):
             starts.run(PLAIN_START, everyone)
         if self.effort >= POLISH_EFFORT:
             starts.run(POLISH, everyone)
+            starts.climb_staircase(everyone)
             self._run_cycle(starts, 0, ~starts.opening_agrees())
         for cycle in range(1, math.ceil(self.effort)):
             self._run_cycle(starts, cycle, ~starts.agree(2 + cycle))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from advgeom.attacks.crossing import shrink
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import iterate
@@ -142,6 +143,9 @@ def finish(
     task: Task, perturbation: Tensor, swaps: int = 0, smoothing: float = 0, tolerance: float = 1e-4
 ) -> None:
     """Turn the end of a run into a candidate: by a line search, and in L0 by removing pixels."""
+    if task.threat.norm == math.inf:  # rounding a large feature must not set the size of a small perturbation
+        rounding = torch.finfo(task.clean.dtype).eps * task.clean.abs()
+        perturbation = shrink(perturbation, rounding.where(rounding > tolerance * perturbation.abs(), 0))
     if task.threat.norm != 0:
         search_line(task, perturbation, growths=GROWTHS, tolerance=tolerance)
         return

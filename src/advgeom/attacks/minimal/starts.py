@@ -7,6 +7,7 @@ from torch import Tensor
 
 from advgeom.attacks.minimal.classes import shortlist
 from advgeom.attacks.minimal.rounds import Race, Round
+from advgeom.attacks.minimal.staircase import Staircase
 from advgeom.attacks.task import Task
 
 AGREEMENT = 0.01  # between the starts of the longer races
@@ -15,6 +16,7 @@ AGREEMENT = 0.01  # between the starts of the longer races
 # a plain start that falls behind is the sign of a robust network.
 OPENING_RATIOS = {0: (1.12, 1.2), 1: (1.12, 1.25), 2: (1.05, 1.12), math.inf: (1.04, 1.12)}
 AS_ESTIMATED = 1.05  # a start that ends further than this from its own linear estimate has not settled
+STAIRCASE_CLASSES = 3  # the nearest so far; the continuous search ranks them only roughly
 SURPASSED = 1.15  # starts that agree count for nothing if refinement has since got this much nearer
 
 
@@ -39,13 +41,28 @@ class Starts:
         elif len(rows):
             self._race(one, task, rows)
 
+    def climb_staircase(self, chosen: Tensor) -> None:
+        """Give two further starts to the chosen inputs that the model quantises coarsely before its first layer."""
+        if not self.task.search.bpda or self.task.threat.norm == 0:
+            return
+        if (staircase := Staircase.measure(self.task)) is None:
+            return
+        rows = (chosen & staircase.coarse(self.task)).nonzero()[:, 0]
+        nearest = self.classes[rows].gather(1, self.estimates[rows].argsort(dim=1, stable=True)[:, :STAIRCASE_CLASSES])
+        for start in range(2 if len(rows) else 0):
+            alone = self.task[rows].fork(-2 - start).afresh()
+            lanes = alone.repeat(nearest.shape[1]).aim(nearest.flatten())
+            staircase.search(lanes, rows.repeat_interleave(nearest.shape[1]))
+            self._record(rows, alone)
+
     def opening_agrees(self) -> Tensor:
         """Mark the inputs whose smoothed and plain starts both settled, at much the same distance."""
         smoothed, plain = self.distances[:2]
         behind, ahead = OPENING_RATIOS[self.task.threat.norm]
         one_pixel = self.task.threat.norm == 0
         close = (plain <= behind * smoothed + 0.9 * one_pixel) & (smoothed <= ahead * plain + one_pixel)
-        return close & self.as_estimated & self._unsurpassed(smoothed.minimum(plain))
+        agreed = close & self.as_estimated & self._unsurpassed(smoothed.minimum(plain))
+        return agreed | self.agree(2) if len(self.distances) > 2 else agreed  # a staircase has added starts
 
     def agree(self, count: int) -> Tensor:
         """Mark the inputs whose `count` best starts reached the same distance."""
@@ -70,13 +87,17 @@ class Starts:
         nearest = self.estimates[rows].argsort(dim=1, stable=True)[:, : race.classes]
         alone = task.afresh()
         estimates = race.run(alone, self.classes[rows].gather(1, nearest))
-        task.best_so_far.absorb(task.rows, alone.best_so_far)
         places = rows[:, None], nearest
         self.estimates[places] = self.estimates[places].minimum(estimates)
-        distance = self._distance(alone)
         if task.threat.norm and not task.threat.discrete:
-            self.as_estimated[rows] &= distance <= AS_ESTIMATED * estimates.amin(1)
-        self.distances.append(torch.full_like(self.task.tolerance, math.inf).index_put((rows,), distance))
+            self.as_estimated[rows] &= alone.best_score <= AS_ESTIMATED * estimates.amin(1)
+        self._record(rows, alone)
+
+    def _record(self, rows: Tensor, alone: Task) -> None:
+        """Take over what an independent start has found for some rows."""
+        self.task.best_so_far.absorb(self.task.rows[rows], alone.best_so_far)
+        unreached = torch.full_like(self.task.tolerance, math.inf)
+        self.distances.append(unreached.index_put((rows,), self._distance(alone)))
 
     def _ranked(self) -> Tensor:
         return torch.stack(self.distances, 1).sort(1).values

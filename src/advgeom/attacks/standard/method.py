@@ -172,6 +172,8 @@ class _Evaluation:
             for one in rounds:
                 fits = self.unbounded.found & task.threat.within(task.threat.distance(self.unbounded.best))
                 self.starts.run(one, wanted & ~fits)
+                if one is minimal.POLISH:
+                    self.starts.climb_staircase(wanted & ~fits)
             nearest = self.unbounded.best[task.rows]
             fits = task.threat.within(task.threat.distance(nearest))
             task.evaluate(nearest.where(fits[:, None], task.project(nearest)))
