@@ -20,6 +20,7 @@ MOST_REFERENCES = 2048  # that are read, evenly spread; more rarely hold a class
 REFERENCE_VALUES = 1 << 26  # the most values that they may hold together
 TRIES = 16  # points per input and round
 NOISE_ROUNDS = 16
+ROUGH_CROSSING = 0.03  # the precision that is enough to choose among an input's lines
 CLIMBS = 4  # gradient ascents from noise, for goals that noise rarely meets, such as one class of 1,000
 CLIMB_STEPS = 100
 UNBOUNDED_DECADES = 6  # without bounds, the noise ranges over this many powers of ten around an input's size
@@ -51,7 +52,9 @@ def fall_back(task: Task, references: References | None) -> None:
             break
         tries = lost.repeat(TRIES)
         tries = tries.fork(torch.arange(len(tries), device=tries.key.device) % TRIES + number * TRIES)
-        tries.evaluate(_random_points(tries, number))
+        tried = tries.evaluate(_random_points(tries, number))
+        # The nearest of these points need not lie on the line with the nearest crossing.
+        search_line(tries[tried.met], tried.perturbation[tried.met], tolerance=ROUGH_CROSSING)
     for number in range(CLIMBS):
         _climb(task[~task.found].fork(number))
     task = task[task.found]

@@ -5,6 +5,7 @@ against the real model.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -23,19 +24,17 @@ from advgeom.models.classifier import RANDOM_SPREAD, OpenClassifier
 from advgeom.models.optimised_copy import optimised_copy
 from advgeom.models.outputs import decide, magnitude
 
-FRESH_PASSES = (
-    128  # that judge an example for a stochastic model; the share that it fools is then known to 4%
-)
+FRESH_PASSES = 128  # that judge an example for a stochastic model, which gives the fooled share to 4%
 BOUNDED_FOOLED_SHARE = 0.9  # within a budget, a stochastic search goes on this far, since distance is free
-REMEASURED_TO = (
-    0.02  # the precision of a stochastic model's distances; finer steps would only pick lucky draws
-)
+REMEASURED_TO = 0.02  # the precision of a stochastic model's distances; finer steps only pick lucky draws
 RETRIES = 3
 OTHER_BATCH = 7  # an odd batch size, for which libraries choose other kernels that round differently
 MOST_TOLERANCE = 0.05  # of the clean margin: a retry asks for no more, or caution would count as robustness
 CLEARLY_NEARER = 0.99  # than the best candidate: a near miss that is this close is not down to rounding
 JUMP = 1000  # times the tolerance: a minimal example with such a margin sits on a discontinuity
-STEP_PAST_JUMP = 1.0002  # how far it is stretched, so that rounding cannot put it back on the other side
+PROBABILITY_JUMP = 0.02  # so does one with this margin in log-probabilities, whose scale is known
+STEP_PAST_JUMP = 2e-4  # the share by which it is stretched, so that rounding cannot put it back ...
+UNITS_PAST_JUMP = 32  # ... and the least that it moves, in units in the last place of the input
 
 
 class Judgement(NamedTuple):
@@ -85,6 +84,12 @@ class JudgedSearch:
         As in `Adversarial`.
     stochastic, batch_dependent
         What the model turned out to be at that point.
+    disagrees
+        The judge and the searched model, run in other batches, differ by more than rounding.
+    fragile
+        The example's margin is so small that rounding could undo it.
+    doubtful, next_tolerance
+        Whether another attempt could do better, and the margin tolerance that it should use.
     """
 
     classifier: OpenClassifier
@@ -94,18 +99,12 @@ class JudgedSearch:
     def run(self, task: Task) -> State:
         """Search with the optimised copy, judge, and retry the doubtful rows on the model itself."""
         states = generator_states()
-        outcome = self._attempt(replace(task.afresh(), search=self._search_model(task, optimised=True)))
+        outcome = self._first_attempt(task)
         suspects = outcome.disagrees | (generator_states() != states)
         if not self.classifier.stochastic and suspects.any():
-            if self.classifier.varies(
-                task.threat.unflatten(outcome.points[suspects][: self.classifier.batch_size])
-            ):
+            points = outcome.points[suspects][: self.classifier.batch_size]
+            if self.classifier.varies(task.threat.unflatten(points)):
                 return replace(self, classifier=self.classifier.as_stochastic()).run(task)
-            if outcome.disagrees.any() and optimised_copy(self.classifier) is not self.classifier:
-                again = self._attempt(replace(task.afresh(), search=self._search_model(task)))
-                again.queries += outcome.queries
-                again.rejected |= outcome.rejected
-                outcome = again
         outcome.batch_dependent = outcome.disagrees.clone()
         for _ in range(RETRIES):
             if not outcome.doubtful.any():
@@ -114,9 +113,30 @@ class JudgedSearch:
         outcome.stochastic = torch.full_like(outcome.success, self.classifier.stochastic)
         return outcome
 
-    def _search_model(self, task: Task, *, optimised: bool = False) -> SearchModel:
+    def _first_attempt(self, task: Task) -> State:
+        """Search the optimised copy, and then the model itself if the copy fails or the judge disagrees."""
+        on_model = replace(task.afresh(), search=self._search_model(task))
+        fast = self.classifier if self.classifier.stochastic else optimised_copy(self.classifier)
+        if fast is self.classifier:
+            return self._attempt(on_model)
+        on_copy = replace(task.afresh(), search=SearchModel(fast))
+        rejected = torch.zeros_like(task.found)
+        # A branch that only adversarial inputs take may raise anything in the copy. If the error is the
+        # model's own, the search of the model raises it again.
+        with suppress(Exception):
+            outcome = self._attempt(on_copy)
+            if not outcome.disagrees.any():
+                return outcome
+            rejected = outcome.rejected
+        outcome = self._attempt(on_model)
+        outcome.queries += on_copy.best_so_far.queries
+        outcome.rejected |= rejected
+        return outcome
+
+    def _search_model(self, task: Task) -> SearchModel:
+        """Return the model itself as a source of gradients, with EOT if it is stochastic."""
         if not self.classifier.stochastic:
-            return SearchModel(optimised_copy(self.classifier) if optimised else self.classifier)
+            return SearchModel(self.classifier)
         search = SearchModel(self.classifier, self.classifier.draws)
         return (
             search if task.threat.budget == math.inf else replace(search, fooled_share=BOUNDED_FOOLED_SHARE)
@@ -146,38 +166,51 @@ class JudgedSearch:
 
     def _confirm(self, task: Task) -> State:
         """Judge each row's best point, and say where another attempt could do better."""
-        best = task.best_so_far
-        points = best.final_points
-        verdict = self._judge(task, points)
-        points, verdict = self._step_past_jumps(task, points, verdict)
-        outcome = State(points=points, success=verdict.met, predicted=verdict.predicted)
-        outcome.confidence = verdict.confidence
-        outcome.queries = best.queries + (FRESH_PASSES if self.classifier.stochastic else 2)
+        points = task.best_so_far.final_points
+        points, verdict = self._step_past_jumps(task, points, self._judge(task, points))
         if self.classifier.stochastic:
-            outcome.disagrees = torch.zeros_like(verdict.met)
-            outcome.rejected = torch.zeros_like(verdict.met)
-            outcome.doubtful = task.found & ~verdict.met
-            outcome.fragile = torch.zeros_like(verdict.met)
-            outcome.next_tolerance = task.tolerance - MOST_TOLERANCE * task.clean_margin
-            return outcome
-
-        # A second opinion, from the searched model in other batches, measures each row's own rounding noise.
-        searched = task.search.classifier
-        second = searched.with_batch_size(min(OTHER_BATCH, searched.batch_size))
-        other = self._judge(task, points, second, reverse=True)
-        margin, other_margin = (task.goal.margin(v.logits, task.label, task.target) for v in (verdict, other))
-        noise = (margin - other_margin).abs().nan_to_num(0).to(points)
-        outcome.disagrees = noise > RANDOM_SPREAD * magnitude(task.logits) + 2 * task.tolerance.abs()
-        outcome.success = verdict.met & (other.met | (searched is not self.classifier and outcome.disagrees))
-        outcome.rejected = task.found & ~outcome.success
-        outcome.fragile = task.found & ~outcome.disagrees & (margin < 2 * noise)
-        too_strict = self._tolerance_hides_an_example(task)
-        outcome.doubtful = outcome.rejected | outcome.fragile | too_strict
-        wider = (4 * task.tolerance.maximum(noise)).minimum(-MOST_TOLERANCE * task.clean_margin)
-        outcome.next_tolerance = wider.maximum(task.tolerance).where(
-            ~too_strict, -torch.finfo(noise.dtype).tiny
-        )
+            outcome = _outcome_of_fresh_passes(task, verdict)
+        else:
+            other_batch = min(OTHER_BATCH, self.classifier.batch_size, math.ceil(len(task) / 2))
+            outcome = self._cross_check(task, points, verdict, other_batch)
+            if outcome.disagrees.any() and task.search.classifier is self.classifier and other_batch > 1:
+                # The batch matters, so an example must also hold with no other row beside it.
+                alone = self._cross_check(task, points, verdict, 1)
+                alone.disagrees |= outcome.disagrees
+                outcome = alone
+        outcome.points = points
+        outcome.predicted = verdict.predicted
+        outcome.confidence = verdict.confidence
+        outcome.queries = task.best_so_far.queries + (FRESH_PASSES if self.classifier.stochastic else 2)
         return outcome
+
+    def _cross_check(self, task: Task, points: Tensor, verdict: Judgement, batch_size: int) -> State:
+        """Compare the verdict with that of the searched model in batches of another size.
+
+        A small difference is each row's own rounding noise, which an example must withstand. A large one
+        shows an unfaithful copy, randomness, or a dependence on the batch.
+        """
+        searched = task.search.classifier
+        other = self._judge(task, points, searched.with_batch_size(batch_size), reverse=True)
+        margin = task.goal.margin(verdict.logits, task.label, task.target)
+        other_margin = task.goal.margin(other.logits, task.label, task.target)
+        noise = (margin - other_margin).abs().nan_to_num(0).to(points)
+        disagrees = noise > RANDOM_SPREAD * _logit_scale(task) + 2 * task.tolerance.abs()
+        copy_is_wrong = disagrees & (searched is not self.classifier)
+        success = verdict.met & (other.met | copy_is_wrong)
+        rejected = task.found & ~success
+        fragile = task.found & ~disagrees & (margin < 2 * noise)
+        too_strict = self._tolerance_hides_an_example(task)
+        return State(
+            success=success,
+            disagrees=disagrees,
+            rejected=rejected,
+            fragile=fragile,
+            doubtful=rejected | fragile | too_strict,
+            next_tolerance=_wider_tolerance(task, noise).masked_fill(
+                too_strict, -torch.finfo(noise.dtype).tiny
+            ),
+        )
 
     def _judge(
         self, task: Task, points: Tensor, classifier: OpenClassifier | None = None, *, reverse: bool = False
@@ -195,15 +228,18 @@ class JudgedSearch:
         if threat.budget < math.inf or threat.norm == 0 or threat.discrete or self.classifier.stochastic:
             return points, verdict
         margin = task.goal.margin(verdict.logits, task.label, task.target)
-        rows = (verdict.met & ((margin > JUMP * task.tolerance) | (margin == 0))).nonzero()[:, 0]
+        jump = (JUMP * task.tolerance).clamp_max(
+            PROBABILITY_JUMP if self.classifier.read.probabilities else math.inf
+        )
+        rows = (verdict.met & ((margin > jump) | (margin == 0))).nonzero()[:, 0]
         if not len(rows):
             return points, verdict
-        stretched = threat.apply(task.clean[rows], STEP_PAST_JUMP * (points - task.clean)[rows])
+        stretched = threat.apply(task.clean[rows], _stretched(task.clean[rows], (points - task.clean)[rows]))
         further = self._judge(task[rows], stretched)
         task.best_so_far.queries[rows] += 1
-        kept = (rows[further.met],)
-        columns = (old.index_put(kept, new[further.met]) for old, new in zip(verdict, further, strict=True))
-        return points.index_put(kept, stretched[further.met]), Judgement(*columns)
+        moved = (rows[further.met],)
+        columns = (old.index_put(moved, new[further.met]) for old, new in zip(verdict, further, strict=True))
+        return points.index_put(moved, stretched[further.met]), Judgement(*columns)
 
     def _tolerance_hides_an_example(self, task: Task) -> Tensor:
         """Mark the rows with a point that fools the model by less than the tolerance, and is clearly nearer.
@@ -226,7 +262,7 @@ class JudgedSearch:
         rows = outcome.doubtful.nonzero()[:, 0]
         old, task = outcome[rows], task[rows].afresh()
         judged = self
-        if old.disagrees.any():  # the other rows of the batch matter, so each is searched and judged alone
+        if outcome.batch_dependent.any():  # each row is then searched and judged alone
             judged = replace(self, classifier=self.classifier.with_batch_size(1))
         earlier = (old.points - task.clean) * (old.next_tolerance > 0)[:, None]
         task = replace(
@@ -244,6 +280,40 @@ class JudgedSearch:
             getattr(outcome, name)[rows] = getattr(new, name)
         outcome.doubtful[rows] = new.doubtful & (better | ~old.success)
         outcome.queries[rows] += new.queries
+
+
+def _outcome_of_fresh_passes(task: Task, verdict: Judgement) -> State:
+    """Take a stochastic model's verdict as it is, and ask for a wider margin where a candidate failed it."""
+    return State(
+        success=verdict.met,
+        disagrees=torch.zeros_like(verdict.met),
+        rejected=torch.zeros_like(verdict.met),
+        fragile=torch.zeros_like(verdict.met),
+        doubtful=task.found & ~verdict.met,
+        next_tolerance=task.tolerance - MOST_TOLERANCE * task.clean_margin,
+    )
+
+
+def _logit_scale(task: Task) -> Tensor:
+    """Return the size of each row's clean logits. Where they all vanish, that of the other rows stands in."""
+    size = magnitude(task.logits)
+    return size.where(size > 0, size.max())
+
+
+def _wider_tolerance(task: Task, noise: Tensor) -> Tensor:
+    """Return a margin tolerance that is well above the noise, but only a small share of the clean margin."""
+    wider = (4 * task.tolerance.maximum(noise)).minimum(-MOST_TOLERANCE * task.clean_margin)
+    return wider.maximum(task.tolerance)
+
+
+def _stretched(clean: Tensor, perturbation: Tensor) -> Tensor:
+    """Lengthen each perturbation by more than the rounding of the features that it changes."""
+    rounding = (
+        torch.finfo(clean.dtype).eps * (clean * perturbation).abs().sum(1) / perturbation.square().sum(1)
+    )
+    return (
+        perturbation * (1 + (UNITS_PAST_JUMP * rounding).nan_to_num(0, 0).clamp(STEP_PAST_JUMP, 1))[:, None]
+    )
 
 
 def _remeasured(task: Task) -> Task:

@@ -281,44 +281,51 @@ class PlannedAttack:
         )
 
     def result(self, outcomes: Iterable[Outcome]) -> Adversarial:
-        """Gather the chunks' outcomes."""
-        status = torch.where(self.clean.met, Status.ALREADY_MET, Status.NOT_FOUND).to(torch.int8)
-        examples = self.x.clone()
-        predicted, confidence = self.clean.predicted.clone(), self.clean.confidence.clone()
-        queries = torch.ones_like(self.labels)
-        details: dict[str, Any] = {
-            name: torch.full((len(self.x),), value, device=self.x.device) for name, value in DETAILS.items()
-        }
+        """Gather the chunks' outcomes. An input without an example keeps its clean values."""
+        columns = self._clean_columns()
         notes = self.classifier.notes
         adaptations: list[str] = []
         for rows, outcome in zip(self.parts, outcomes, strict=True):
-            found = {name: outcome[name].to(self.x.device) for name in SAVED}
-            won = found["success"]
-            status[rows[found["no_gradient"]]] = Status.NO_GRADIENT
-            status[rows[won]] = Status.FOUND
-            examples[rows[won]] = found["points"][won]
-            predicted[rows[won]] = found["predicted"][won]
-            confidence[rows[won]] = found["confidence"][won].to(confidence)
-            queries[rows] += found["queries"]
-            for name, column in details.items():
-                column[rows] = found[name].to(column)
+            for name, values in self._chunk_columns(rows, outcome).items():
+                columns[name][rows] = values.to(columns[name])
             notes += outcome["notes"]
             adaptations += outcome["adaptations"]
         return Adversarial(
             inputs=self.x,
-            examples=examples,
             labels=self.labels if self.labelled else None,
             targets=self.targets,
-            predicted=predicted,
-            confidence=confidence,
-            status=status,
-            queries=queries,
             norm=self.method.measure,
-            **details,
+            **columns,
             adaptations=list(dict.fromkeys(adaptations)),
             notes=list(dict.fromkeys(notes)),
             settings=self.method.describe() | self.options.settings(),
         )
+
+    def _clean_columns(self) -> dict[str, Any]:
+        """Return the result's columns as they stand for inputs that need no attack."""
+        details = {
+            name: torch.full((len(self.x),), value, device=self.x.device) for name, value in DETAILS.items()
+        }
+        return details | {
+            "examples": self.x.clone(),
+            "predicted": self.clean.predicted.clone(),
+            "confidence": self.clean.confidence.clone(),
+            "status": torch.full_like(self.labels, Status.ALREADY_MET, dtype=torch.int8),
+            "queries": torch.ones_like(self.labels),
+        }
+
+    def _chunk_columns(self, rows: Tensor, outcome: Outcome) -> dict[str, Tensor]:
+        """Return the same columns for the attacked inputs `rows`."""
+        found = {name: outcome[name].to(self.x.device) for name in SAVED}
+        success = found["success"]
+        failure = torch.where(found["no_gradient"], Status.NO_GRADIENT, Status.NOT_FOUND)
+        return {name: found[name] for name in DETAILS} | {
+            "examples": found["points"].where(success.view(-1, *[1] * (self.x.ndim - 1)), self.x[rows]),
+            "predicted": found["predicted"].where(success, self.clean.predicted[rows]),
+            "confidence": found["confidence"].where(success, self.clean.confidence[rows]),
+            "status": failure.masked_fill(success, Status.FOUND),
+            "queries": 1 + found["queries"],
+        }
 
     def _search(self, rows: Tensor, earlier: Tensor | None = None) -> Outcome:
         """Compute one chunk. `earlier` holds another run's points, which only warm-start the search."""

@@ -25,7 +25,7 @@ from advgeom.models import gray_convolution
 from advgeom.models.borrowing import Model, owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import Layer, capture
-from advgeom.models.open_model import is_compiled
+from advgeom.models.open_model import differentiate, is_compiled
 
 WIDE_LAYER = 1 << 13  # weights from which a linear layer can repay the costlier call in `matmul`
 ROUNDING = 1e-5  # the most by which the copy's values may differ on the sample, as a share of the largest
@@ -60,6 +60,12 @@ def _build(classifier: OpenClassifier, layers: Sequence[Layer]) -> Model:
             return capture(model, classifier.sample, layers)
         return [classifier.read(model, classifier.sample.clone()).logits]
 
+    def has_gradient(model: Model) -> bool:
+        """A custom backward pass may fail on the other layout, which would look like a flat model."""
+        return (
+            differentiate(lambda x: classifier.read(model, x.clone()).logits, classifier.sample) is not None
+        )
+
     model = classifier.model
     channels_last = prefers_channels_last(classifier)
     if not isinstance(model, nn.Module) or classifier.dtype != torch.float32 or _is_observed(model):
@@ -73,7 +79,8 @@ def _build(classifier: OpenClassifier, layers: Sequence[Layer]) -> Model:
             if channels_last:  # a weak reference, or the copied weights would wait for a full collection
                 fast.forward = partial(_run_channels_last, WeakMethod(fast.forward), replace_views)
             pairs = zip(expected, values(fast), strict=True)
-            if all((got - want).abs().max() <= ROUNDING * want.abs().max() for want, got in pairs):
+            agrees = all((got - want).abs().max() <= ROUNDING * want.abs().max() for want, got in pairs)
+            if agrees and (layers or has_gradient(fast) or not has_gradient(model)):
                 return fast
     return model
 

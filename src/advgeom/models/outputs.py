@@ -20,6 +20,8 @@ WILD_FACTORS = (-100, 100)  # inputs scaled by these drive a logit out of [0, 1]
 # Where a rule has replaced the probabilities by constants, this share of the gradient from before the
 # softmax still shows the search a direction. It is too small to bend a gradient that the rule lets through.
 LEAKED_GRADIENT = 1e-3
+ZERO_GAP = 17  # a class whose probability a rule has set to zero lies this far down, where float32 loses it
+ZERO_SLOPE = 100  # times its log-probability from before the rule: so steep that the gap hardly counts
 
 
 class Scores(NamedTuple):
@@ -122,7 +124,20 @@ class OutputReader:
             untouched = untouched & (before.argmax(1) == scores.argmax(1))[:, None]
         if all_set(untouched):
             return before
-        return before.where(untouched, logits + LEAKED_GRADIENT * slope)
+        logits = logits + LEAKED_GRADIENT * slope
+        if self.probabilities and not squash.sigmoid:
+            logits = _rank_zeros(scores, logits, before)
+        return before.where(untouched, logits)
+
+
+def _rank_zeros(scores: Tensor, logits: Tensor, before: Tensor) -> Tensor:
+    """Order the classes that a rule has set to zero by their probability before it.
+
+    In a rejected row all of them look equally far away, and a search would aim at the wrong one.
+    """
+    zeroed = (scores == 0) & (scores.amax(1, keepdim=True) > 0) & before.isfinite()
+    ranked = logits.amax(1, keepdim=True).detach() - ZERO_GAP + ZERO_SLOPE * before.log_softmax(1)
+    return ranked.where(zeroed, logits)
 
 
 def select(output: Any, n: int, selector: Selector) -> Tensor:
