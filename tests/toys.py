@@ -11,6 +11,7 @@ import advgeom as ag
 A = ag.attacks
 NORMS = [0, 1, 2, math.inf]
 MINIMAL = [A.Minimal(norm) for norm in NORMS]
+OPENINGS = [A.Minimal(norm, effort=0.3) for norm in NORMS]  # for tests that the later rounds add nothing to
 BOUNDED = [
     A.PGD(0.3, steps=10),
     A.PGD(1.0, steps=10, norm=2, restarts=2, keep="strongest"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import BOUNDED, METHODS, MINIMAL, UNBOUNDED, A, Then, name, problem, with_gradient
+from toys import BOUNDED, METHODS, MINIMAL, OPENINGS, UNBOUNDED, A, Then, name, problem, with_gradient
 
 import advgeom as ag
 
@@ -101,7 +101,7 @@ def test_a_target_equal_to_the_label_is_already_met():
     assert not adv.distance.any()
 
 
-@pytest.mark.parametrize("method", [*MINIMAL, A.GreedyPixel(), A.Square(0.4, steps=60)], ids=name)
+@pytest.mark.parametrize("method", [*OPENINGS, A.GreedyPixel(), A.Square(0.4, steps=60)], ids=name)
 @pytest.mark.parametrize("shape", [(2, 9), (2, 2, 3, 2)])
 def test_inputs_need_not_be_images(method, shape):
     model, x, y = problem(shape, n=4)
@@ -145,7 +145,7 @@ def test_a_nan_gradient_or_logit_spoils_only_its_own_row(method):
     torch.testing.assert_close(adv.distance[2:], sound.distance[2:])
 
 
-@pytest.mark.parametrize("method", [*MINIMAL, *BOUNDED[:2]], ids=name)
+@pytest.mark.parametrize("method", [*OPENINGS, *BOUNDED[:2]], ids=name)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions(method, dtype):
     model, x, _ = problem(n=4)

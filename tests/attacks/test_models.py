@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from toys import MINIMAL, A, Then, name, problem
+from toys import OPENINGS, A, Then, name, problem
 
 import advgeom as ag
 
@@ -15,7 +15,7 @@ ENTRIES = {
     "attack": lambda model, x, y, **k: ag.attack(model, x, y, A.Minimal(2, effort=0.3), **k).distance,
     "rubbish": lambda model, x, y, **k: ag.rubbish(model, like=x, n=3, steps=20, **k).examples,
     "check": lambda model, x, y, **k: torch.tensor(
-        [f["value"] for f in ag.check(model, x, y, samples=2, **k).findings]
+        [f["value"] for f in ag.check(model, x, y, samples=2, effort=0.3, **k).findings]
     ),
     "calibrate": lambda model, x, y, **k: torch.tensor(ag.calibrate(model, x, y, **k).temperature),
 }
@@ -137,7 +137,7 @@ def test_bad_options_are_refused(call):
         call()
 
 
-@pytest.mark.parametrize("method", [*MINIMAL, A.CarliniWagner(), A.ElasticNet()], ids=name)
+@pytest.mark.parametrize("method", [*OPENINGS, A.CarliniWagner(), A.ElasticNet()], ids=name)
 def test_saturation_does_not_change_the_distances(method):
     model, x, y = problem()
     expected = ag.attack(model, x, y, method).distance

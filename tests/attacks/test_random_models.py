@@ -11,7 +11,7 @@ from itertools import cycle
 import pytest
 import torch
 from torch import nn
-from toys import METHODS, NORMS, A, name
+from toys import METHODS, NORMS, OPENINGS, A, name
 
 import advgeom as ag
 from advgeom.attacks.standard import method as standard
@@ -247,7 +247,7 @@ def short_square_searches(monkeypatch):
 
 
 EVERY_METHOD = [
-    *(A.Minimal(norm, effort=0.3) for norm in NORMS),
+    *OPENINGS,
     *(method for method in METHODS if not isinstance(method, A.Minimal)),
     *(A.Standard(budget, norm=norm) for norm, budget in zip(NORMS, (2, 1.5, 0.8, 0.4), strict=True)),
 ]
@@ -293,9 +293,7 @@ def test_minimal_finds_what_brute_force_finds(seed, rule, norm):
     assert (result.distance <= 1.02 * brute_force(model, x, norm)).all()
 
 
-@pytest.mark.parametrize(
-    ("seed", "rule", "norm"), [(7, "reject", math.inf), (8, "sigmoid with a veto", math.inf)]
-)
+@pytest.mark.parametrize(("seed", "rule", "norm"), [(7, "reject", math.inf), (8, "two exits", math.inf)])
 def test_standard_fools_the_inputs_that_brute_force_fools(seed, rule, norm):
     model, x = Composed(seed, (2,), rule), torch.rand(2 * ROWS, 2)
     nearest = brute_force(model, x, norm)
