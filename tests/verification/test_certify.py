@@ -166,6 +166,17 @@ def test_no_radius_reaches_a_tie_even_if_only_rounding_causes_it(name):
     assert ag.certify(TIES[name], x, [1], attack=False).radius < steps[wrong][0]
 
 
+def test_the_allowance_covers_a_sum_in_which_every_addition_rounds_the_same_way():
+    terms = np.r_[np.float32(1), np.full(500, 0.999 * 2.0**-24, np.float32)]
+    assert terms.cumsum()[-1] == 1  # in this order all the small terms are lost, though they add up to 3e-5
+    layer = nn.Linear(len(terms), 1)
+    layer.weight.data = torch.from_numpy(terms)[None]
+    x = torch.ones(1, len(terms))
+    for bias, is_proven in ((-1.0, False), (-1 + 4e-5, True)):
+        layer.bias.data.fill_(bias)
+        assert ag.certify(layer, x, [1], budget=0, attack=False).verified.item() == is_proven
+
+
 def test_misclassified_inputs_are_falsified_even_at_a_budget_of_zero():
     proof = ag.certify(nn.Identity(), torch.tensor([[0.8, 0.2]] * 2), [0, 1], budget=0)
     assert proof.verified.tolist() == [True, False]

@@ -136,6 +136,18 @@ def test_bounds_from_receptive_fields_equal_those_from_whole_layers(norm, monkey
         torch.testing.assert_close((one.lower, one.upper), (other.lower, other.upper), rtol=0, atol=1e-10)
 
 
+def test_bounds_without_work_are_those_of_intervals_and_the_fingerprint_stays():
+    torch.manual_seed(0)
+    model, x = Around(nn.ReLU()), torch.rand(2, *SHAPE)
+    graph = graph_of(model, x)
+    clean = x[0].flatten().double()
+    arguments = graph, clean, 0, Region.of(math.inf, 0.1, -clean, 1 - clean)
+    full, limited = Crown(*arguments), Crown(*arguments, most_work=0)
+    assert limited.work < full.work
+    assert limited.margins.sum() < full.margins.sum()
+    assert graph.fingerprint == graph_of(model, x).fingerprint
+
+
 def test_a_hook_is_part_of_the_graph():
     model = nn.Sequential(nn.Identity(), nn.ReLU())
     model[0].register_forward_hook(lambda module, inputs, output: output.sub_(torch.tensor([0.4, 0])))

@@ -124,6 +124,8 @@ class Proof:
             return
         lower, upper = network.lower.clone(), network.upper.clone()
         for rows in chosen.split(self._batch // 2):
+            if self.work.left <= 0:
+                break
             picks = lower.new_zeros(len(network), len(rows)).scatter_(0, rows[None], 1)
             objective = torch.cat([picks, -picks], 1)
             start = _crown_slopes(lower, upper).repeat(1, 2 * len(rows))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from advgeom.verification.graph import Affine, Graph, Relu
-from advgeom.verification.linear_maps import Scale
+from advgeom.verification.linear_maps import Convolution, Dense, Scale
 from advgeom.verification.patches import Window, receptive_fields
 from advgeom.verification.region import Region, proven_radius
 
@@ -24,7 +24,6 @@ LARGEST_VALUE = 1e18  # nothing is proven where a value could be larger, so over
 OWN_ROUNDOFF = 16 * 2.0**-53  # of the verifier's float64, for each value of the graph; see `_own_error`
 BLOCK_VALUES = 1 << 19  # coefficients in one block of rows: few enough to stay in the cache
 WORK_PER_NODE = 8e6  # the cost of calling torch for a node, in multiplications
-WORK_PER_VALUE = 20  # and of passing one coefficient through it
 LEAST_ROWS = 16  # in a block, however wide the graph is
 
 AtRelu = Callable[[int, Tensor], tuple[Tensor, Tensor | float]]
@@ -67,6 +66,7 @@ class Crown:
 
     Intervals come first. Only the ReLUs that they leave unstable get bounds by back-substitution.
     `outer` holds the bounds for a larger region around the same input, which leave fewer ReLUs unstable.
+    Once `most_work` is spent, the remaining ReLUs keep their intervals.
 
     Attributes
     ----------
@@ -83,13 +83,20 @@ class Crown:
     """
 
     def __init__(
-        self, graph: Graph, x: Tensor, label: int, region: Region, outer: "Crown | None" = None
+        self,
+        graph: Graph,
+        x: Tensor,
+        label: int,
+        region: Region,
+        outer: "Crown | None" = None,
+        most_work: float = math.inf,
     ) -> None:
         self.graph = graph
         self.x = x
         self.label = label
         self.region = region
         self.work = 0
+        self.most_work = most_work
         self.ranges: list[Range] = []
         self._lines: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         for index, node in enumerate(graph.nodes):
@@ -127,7 +134,7 @@ class Crown:
         `at_relu` takes a ReLU's index and the coefficients of its outputs. It returns those of its inputs,
         and what to add to the offset.
         """
-        self.work += len(coefficients) * self.graph.products(start)
+        self.work += len(coefficients) * self.graph.row_work(start)
         offset = coefficients.new_zeros(len(coefficients))
         return self._substitute({start: coefficients}, offset, torch.zeros_like(offset), at_relu)
 
@@ -140,7 +147,7 @@ class Crown:
         if isinstance(node, Relu) or not node.terms:
             picks = self.x.new_zeros(len(values), node.size).scatter_(1, values[:, None], 1)
             return self.substitute(index, (signs[:, None] * picks).flatten(0, 1), at_relu)
-        self.work += len(signs) * len(values) * self.graph.products(index)
+        self.work += len(signs) * len(values) * self.graph.row_work(index)
         pending: dict[int, Tensor] = {}
         for source, linear in node.terms:
             _add_to(pending, source, (signs[:, None] * linear.rows(values, node.size)).flatten(0, 1))
@@ -203,6 +210,8 @@ class Crown:
         windows = receptive_fields(self.graph, index)
         widest = self.graph.widest if windows is None else max(each.columns.shape[1] for each in windows)
         for values in unstable.split(max(LEAST_ROWS, BLOCK_VALUES // widest) // 2):
+            if self.work >= self.most_work:
+                return
             if windows is None:
                 form = self.substitute_values(index, values, self._relax, negated=True)
                 bounds = self.region.lower_bound(form.slopes) + form.offset - form.noise
@@ -240,38 +249,51 @@ class Crown:
         return bounds.flatten() + replace(region, lower=lower, upper=upper).lower_bound(current.flatten(0, 1))
 
     def _affine(self, node: Affine) -> Range:
-        """Propagate intervals through a node, and bound its rounding error.
-
-        A sum of n terms is off by at most n u / (1 - n u) times its largest partial sum, in any order
-        of summation (Higham 2002, chapter 4). No partial sum exceeds the total of the terms of one sign,
-        which is half of (the sum of the terms' sizes + the size of the result). Terms that are exactly zero
-        are free.
-        """
-        if node.terms:
-            centre = node.bias
-            sizes = torch.stack([torch.zeros_like(centre), centre.abs(), centre.abs()])
-        else:
+        """Propagate intervals through a node, with the sizes from which its rounding error follows."""
+        if not node.terms:
             centre = self.x + self.region.centre
             extent = self.x.abs() + self.region.centre.abs() + self.region.half_width
-            sizes = torch.stack([self.region.half_width, extent, extent])
-        terms, largest_source = 1, 0.0
+            return self._with_noise(node, centre, self.region.half_width, extent, extent, extent)
+        signed = node.bias.repeat(2, 1)
+        sizes = node.bias.abs() * node.bias.new_tensor([[0], [1], [1]])
         for source, linear in node.terms:
             known = self.ranges[source]
-            extent = torch.maximum(-known.lower, known.upper)
-            centre = centre + linear.apply((known.upper + known.lower)[None] / 2)[0]
-            sizes += linear.absolute.apply(
-                torch.stack([(known.upper - known.lower) / 2, extent, known.gross])
-            )
-            terms += min(linear.fan_in, int(extent.count_nonzero()))
-            largest_source = max(largest_source, float(extent.max()))
+            top, bottom = known.upper.clamp_min(0), known.lower.clamp_max(0)
+            signed += linear.apply(torch.stack([(known.upper + known.lower) / 2, top + bottom]))
+            width = (known.upper - known.lower) / 2
+            sizes += linear.absolute.apply(torch.stack([width, top - bottom, known.gross]))
+        centre, imbalance = signed
         spread, total, gross = sizes
+        # `total` is P + N and `imbalance` is P - N, where P and N bound the sums of the terms of each sign.
+        return self._with_noise(node, centre, spread, total, (total + imbalance.abs()) / 2, gross)
+
+    def _with_noise(
+        self, node: Affine, centre: Tensor, spread: Tensor, total: Tensor, partial: Tensor, gross: Tensor
+    ) -> Range:
+        """Widen a node's interval by its rounding error.
+
+        `total` bounds the sum of the terms' sizes, and `partial` every partial sum in any order. With the
+        unit roundoff u, each product is off by a few u of its size. Each addition is off by at most half a
+        unit in the last place of `partial`, which is at most u times that. Adding an exact zero is free.
+        """
         if not float(total.max()) < LARGEST_VALUE or not float(gross.max()) < math.inf:
             raise OutOfRangeError
-        roundings = terms + ROUNDINGS_PER_PRODUCT
-        unit = self.graph.roundoff / (1 - 2 * roundings * self.graph.roundoff)
+        additions = 1
+        largest_source = 0.0
+        for source, linear in node.terms:
+            extent = torch.maximum(-self.ranges[source].lower, self.ranges[source].upper)
+            additions += min(linear.fan_in, int(extent.count_nonzero()))
+            largest_source = max(largest_source, float(extent.max()))
+        roundings = additions + ROUNDINGS_PER_PRODUCT
+        roundoff = self.graph.roundoff
+        growth = 1 / (1 - 2 * roundings * roundoff)  # of the sums, by the errors that they have gathered
+        own_error = self._own_error * gross
+        partial = (partial + own_error) * growth
+        if node.terms and isinstance(node.terms[0][1], Dense | Convolution):  # an average rescales its sums
+            partial = partial.log2().add_(1e-9).floor_().exp2_()
         underflow = 2 * roundings * torch.finfo(self.graph.precision).tiny * (1 + largest_source)
-        noise = (total + centre.abs() + spread).mul_(unit * terms / 2).add_(underflow)
-        noise.add_(total, alpha=unit * ROUNDINGS_PER_PRODUCT).add_(gross, alpha=self._own_error)
+        noise = own_error.add_(underflow).add_(partial, alpha=additions * roundoff)
+        noise.add_(total, alpha=ROUNDINGS_PER_PRODUCT * roundoff * growth)
         return Range(centre - spread - noise, centre + spread + noise, gross + noise, noise)
 
     @property
@@ -287,9 +309,7 @@ class Crown:
 def estimated_work(graph: Graph) -> float:
     """Estimate the cost of one `Crown`, in multiplications, if a quarter of the ReLUs are unstable."""
     layers = [node for node in graph.nodes if isinstance(node, Relu)][1:]
-    rows = sum(
-        node.size / 2 * (graph.products(node.source) + WORK_PER_VALUE * graph.values) for node in layers
-    )
+    rows = sum(node.size / 2 * graph.row_work(node.source) for node in layers)
     return WORK_PER_NODE * len(graph.nodes) + rows
 
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from advgeom.runtime.hashing import digest
 from advgeom.verification.linear_maps import LinearMap
 
 # What may follow the logits. None of these changes their order, but rounding in them can cause a tie.
@@ -21,6 +22,7 @@ SQUASH_GAP = 256  # unit roundoffs: logits this far apart stay apart in a softma
 # Sigmoids of large logits round to the same number. Within this range, logits `SIGMOID_GAP` apart do not.
 SIGMOID_RANGE = 8.0
 SIGMOID_GAP = 0.01
+WORK_PER_VALUE = 200  # passing a coefficient through a node costs as much as this many multiplications
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +79,14 @@ class Graph:
         return self.nodes[0].bias.device
 
     @cached_property
+    def fingerprint(self) -> str:
+        """A hash of every number in the graph. `read_graph` takes it before any map has cached a value."""
+        return digest(self.nodes, self.output, self.squashes, self.threshold, self.precision)
+
+    @cached_property
     def roundoff(self) -> float:
         """The largest relative error of one rounding in the model."""
         return torch.finfo(self.precision).eps / 2
-
-    @cached_property
-    def neurons(self) -> int:
-        """The number of ReLUs."""
-        return sum(node.size for node in self.nodes if isinstance(node, Relu))
 
     @cached_property
     def values(self) -> int:
@@ -100,6 +102,10 @@ class Graph:
         """Count the multiplications of one pass from the input to a node."""
         affine = [node for node in self.nodes[: last + 1] if isinstance(node, Affine)]
         return sum(node.size * linear.fan_in for node in affine for _, linear in node.terms)
+
+    def row_work(self, last: int) -> int:
+        """Estimate the cost of substituting one linear function from a node back to the input."""
+        return self.products(last) + WORK_PER_VALUE * sum(node.size for node in self.nodes[: last + 1])
 
     def scores(self, x: Tensor) -> Tensor:
         """Compute in float64 what the model returns for flat inputs."""

@@ -15,7 +15,6 @@ from advgeom.models.borrowing import owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import is_compiled
 from advgeom.models.outputs import select
-from advgeom.runtime.hashing import digest
 from advgeom.verification import rules
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.graph import SQUASHES, Graph
@@ -61,7 +60,7 @@ def read_graph(classifier: OpenClassifier) -> Graph:
     alone, _ = _record(classifier, classifier.sample[:1])
     if generator_states() != states or classifier.stochastic:
         raise UnsupportedModelError("it draws random numbers")
-    if first.was_reused or digest(graph) != digest(alone):
+    if first.was_reused or graph.fingerprint != alone.fingerprint:
         raise UnsupportedModelError("what it computes changes from pass to pass, or with the batch size")
     return graph
 

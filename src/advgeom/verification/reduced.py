@@ -149,12 +149,13 @@ def neuron_minima(on_input: Tensor, on_output: Tensor, lower: Tensor, upper: Ten
 
 
 def reduce(crown: Crown, margins: Tensor) -> Reduced | None:
-    """Multiply out the stable ReLUs, for the margins listed. Return None if the result would be too large."""
+    """Multiply out the stable ReLUs, for the margins listed. Return None if that is too much."""
     graph = crown.graph
     relus = {index: node.source for index, node in enumerate(graph.nodes) if isinstance(node, Relu)}
     unstable = {index: crown.unstable(source) for index, source in relus.items()}
     sizes = (*map(len, unstable.values()), len(margins))
-    if sum(sizes) * (sum(sizes) + len(crown.x)) > MOST_ENTRIES:
+    work = sum(len(unstable[index]) * graph.row_work(source) for index, source in relus.items())
+    if sum(sizes) * (sum(sizes) + len(crown.x)) > MOST_ENTRIES or work > crown.most_work:
         return None
     starts = dict(zip(relus, accumulate(sizes, initial=0), strict=False))
     hidden = crown.x.new_zeros(sum(sizes), sum(sizes))

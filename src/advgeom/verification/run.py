@@ -17,7 +17,6 @@ from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.outputs import Scores, Selector
 from advgeom.runtime.runner import Job, Runner
 from advgeom.threat.model import ThreatModel
-from advgeom.verification.branching import Work
 from advgeom.verification.crown import Crown, OutOfRangeError
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.examples import NearestExample
@@ -30,6 +29,7 @@ from advgeom.verification.search import CROWN_TRIALS, InputSearch, Method
 RADIUS_WORK = 8e10  # multiplications for one input at an effort of 1: about two seconds on one core
 BUDGET_WORK = 2e11  # with a budget, where most inputs are settled at once and need none of it
 CHUNK_INPUTS = 16
+COMPARED_VALUES = 1 << 22  # of the graph that are computed at once, to compare it with the model
 AGREEMENT = 1e-4  # of the scores' size: the graph and the model differ by less, unless rounding is severe
 
 
@@ -175,7 +175,7 @@ class Verifier:
             compute=compute,
             key=lambda: (
                 self.classifier.fingerprint,
-                self.graph,
+                self.graph.fingerprint,
                 self.options,
                 bounds,
                 levels,
@@ -214,7 +214,7 @@ class Verifier:
     def _require_agreement(self, x: Tensor) -> Scores:
         """Return the model's scores, after checking that the graph gives the same up to rounding."""
         scores = self.classifier.scores(x)
-        size = self.classifier.batch_size
+        size = max(1, COMPARED_VALUES // self.graph.values)
         for start in range(0, len(x), size):
             rows = x[start : start + size].flatten(1).to(self.graph.device).double()
             expected = self.graph.scores(rows)
@@ -246,11 +246,13 @@ class Verifier:
         summed = 1 if options.norm == math.inf else len(clean)
         measured = 1 + (summed + 4) * torch.finfo(clean.dtype).eps
         x, lower, upper = (row.to(device).double() for row in (clean, threat.lower, threat.upper))
-        search = InputSearch(self.graph, x, int(label), options.norm, (lower, upper), distance, nearest.offer)
+        work = options.effort * (RADIUS_WORK if options.budget is None else BUDGET_WORK)
+        search = InputSearch(
+            self.graph, x, int(label), options.norm, (lower, upper), distance, nearest.offer, work
+        )
         if distance > 0 and options.budget is None:
-            search.maximise(options.method, Work(options.effort * RADIUS_WORK), options.crown_trials)
+            search.maximise(options.method, options.crown_trials)
         elif distance > 0 and options.budget is not None:
-            budget = max(options.budget * measured**2, torch.finfo(torch.float32).tiny)
-            search.decide(budget, options.method, Work(options.effort * BUDGET_WORK))
+            search.decide(max(options.budget * measured**2, torch.finfo(torch.float32).tiny), options.method)
         radius, distance_found = torch.tensor([search.radius / measured, nearest.distance], dtype=clean.dtype)
         return radius, distance_found, nearest.point.cpu()

@@ -20,6 +20,7 @@ Judge = Callable[[Tensor], float]
 FIRST_SHARE = 0.75  # of an example's distance, for CROWN's first trial
 FIRST_SIZE = 0.05  # of the largest feature, for that trial if there is no example
 CROWN_TRIALS = 12  # radii at most; four usually do
+LEAST_CROWN_WORK = 4e9  # for one trial at any effort, which is all that a small network needs
 CROWN_TOLERANCE = 0.005  # the search ends once the radius is proven to within this share of its estimate
 LONGEST_STEP = 4  # the factor by which one trial's radius may differ from the last
 USUAL_STEEPNESS = 2.0  # of a bound against the radius, as a multiple of its rate
@@ -33,7 +34,7 @@ ATTEMPT_SHARE = 0.6  # of the remaining work, for one radius
 NEAR_EXAMPLE = 0.997  # of an example's distance: the most that is tried, since rounding blurs the rest
 WORTHWHILE = 1.003  # no attempt is made for less than this gain in the radius
 STALE = 0.9  # an attempt starts afresh if an example turns up within this share of its radius
-REDUCTION_WORK = 4  # CROWN and the reduction, in float64, cost this many times the products that CROWN counts
+REDUCTION_WORK = 2  # CROWN and the reduction together cost this many times the work of CROWN
 
 
 class InputSearch:
@@ -49,6 +50,8 @@ class InputSearch:
         The distance of the nearest known adversarial example.
     judge
         Gets the verifier's candidates for examples.
+    work
+        The multiplications that optimising and branching may spend. CROWN's trials get as many again.
 
     Attributes
     ----------
@@ -65,7 +68,10 @@ class InputSearch:
         bounds: tuple[Tensor, Tensor],
         nearest: float,
         judge: Judge,
+        work: float,
     ) -> None:
+        self.work = Work(work)
+        self.crown_work = max(LEAST_CROWN_WORK, work / CROWN_TRIALS)
         self.graph = graph
         self.x = x
         self.label = label
@@ -76,20 +82,21 @@ class InputSearch:
         self.radius = 0.0
         self.outer: Crown | None = None  # the latest bounds that proved too little
         furthest = torch.linalg.vector_norm(torch.maximum(-self.box[0], self.box[1]), norm)
-        self.reach = 1.001 * float(furthest)  # a ball of this radius holds every valid input
+        self.reach = 1.001 * float(furthest) + 1e-30  # a ball of this radius holds every valid input
 
-    def decide(self, budget: float, method: Method, work: Work) -> None:
+    def decide(self, budget: float, method: Method) -> None:
         """Try to prove the budget, or to find an example within it."""
         if self.nearest <= budget:
             self._crown(self.nearest * PAST_EXAMPLE)
         elif (crown := self._crown(budget)) is not None and method != "crown":
-            self._attempt(crown, method, work, least_goal=budget)
+            self._attempt(crown, method, self.work, least_goal=budget)
 
-    def maximise(self, method: Method, work: Work, crown_trials: int) -> None:
+    def maximise(self, method: Method, crown_trials: int) -> None:
         """Prove as large a radius as the method and the work allow."""
         self._maximise_by_crown(crown_trials)
         if method == "crown":
             return
+        work = self.work
         failed = math.inf
         for _ in range(ATTEMPTS[method]):
             top = min(self.nearest * NEAR_EXAMPLE, self.reach)
@@ -109,7 +116,14 @@ class InputSearch:
         """Bound the margins within a radius, and note what that proves."""
         outer = self.outer if self.outer is not None and self.outer.region.radius >= radius else None
         try:
-            crown = Crown(self.graph, self.x, self.label, Region.of(self.norm, radius, *self.box), outer)
+            crown = Crown(
+                self.graph,
+                self.x,
+                self.label,
+                Region.of(self.norm, radius, *self.box),
+                outer,
+                self.crown_work,
+            )
         except OutOfRangeError:
             return None
         if not (crown.margins > 0).all():

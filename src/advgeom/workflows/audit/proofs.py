@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Adversarial, Standard
+from advgeom.attacks import Adversarial
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate, UnsupportedModelError
 from advgeom.verification.crown import estimated_work
@@ -35,13 +35,16 @@ class Proofs(NamedTuple):
 
 
 def prove(
-    evaluator: Evaluator, found: Sequence[Adversarial], standard: Standard | None, effort: float | None
+    evaluator: Evaluator,
+    found: Sequence[Adversarial],
+    norm: float,
+    budget: float | None,
+    effort: float | None,
 ) -> Proofs:
-    """Certify the audited inputs in the norm of the budget, or else in the first of Linf, L2 and L1 attacked.
+    """Certify the audited inputs, if the model and the norm allow it.
 
-    `found` holds the attacks on the attacked inputs. `effort` is that of `certify`, or None for the default.
+    `found` holds the attacks on the attacked inputs. `effort` is as in `certify`, or None by default.
     """
-    norm = max(adv.norm for adv in found) if standard is None else standard.norm
     if effort == 0:
         return Proofs(None, "proofs were switched off")
     if norm == 0:
@@ -53,7 +56,6 @@ def prove(
         graph = read_graph(evaluator.classifier)
         verifier = Verifier(evaluator.classifier, graph, ProofOptions(norm=norm), setup.attack_options)
         examples = _nearest_examples(evaluator, found, norm)
-        budget = None if standard is None else standard.limit
         return _certify(verifier, setup.inputs, setup.labels, examples, budget, effort)
     except UnsupportedModelError as error:
         return Proofs(None, f"the model is beyond the verifier: {error.reason}")

@@ -19,7 +19,7 @@ from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
 from advgeom.workflows.audit.png import png_levels
-from advgeom.workflows.audit.proofs import prove
+from advgeom.workflows.audit.proofs import Proofs, prove
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -78,7 +78,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
     with stage("Tracing"):
         traced = auditor.trace(found, grown)
     with stage("Certifying"):
-        proofs = prove(evaluator, found.on_attacked_inputs, options.standard, options.certify)
+        proofs = auditor.certify(found)
 
     run_notes = evaluator.notes([*found.on_attacked_inputs, *grown.values()])
     notes = [*chance_notes, *models.notes, *setup.notes, *run_notes, *traced.notes, *Runner.current().notes]
@@ -268,6 +268,13 @@ class Auditor:
         return Traced(
             traced.traces, [SUBSET_NOTE.format(int(sizes.count_nonzero()), len(sizes)), *traced.notes]
         )
+
+    def certify(self, found: Found) -> Proofs:
+        """Prove radii in the norm of the budget, or else in the first of Linf, L2 and L1 that is attacked."""
+        standard = found.standard
+        norm = max(adv.norm for adv in found.attacks.values()) if standard is None else standard.norm
+        budget = None if standard is None else standard.budget
+        return prove(self.evaluator, found.on_attacked_inputs, norm, budget, self.options.certify)
 
     def settings(self) -> dict[str, Any]:
         """Return what the result records of the options."""
