@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import peer_attacks as peers
+import published
 import subjects
 import torch
 from harness import Row, beside_passes, case, fastest, timed
@@ -13,7 +14,7 @@ from torch import nn
 import advgeom as ag
 from advgeom.threat.norms import NORMS
 
-EFFORTS = 0.03, 0.1, 0.2, 0.4, 1, 3
+EFFORTS = 0.1, 0.2, 0.3, 0.6, 1, 3
 TUNED = {"mnist-fc": [128], "mnist": [128], "robust": [128], "resnet": [32]}
 
 
@@ -49,11 +50,11 @@ def verdict(mine, theirs):
 def minimal(norm, name, n):
     """The default effort against 1,000 steps, and the least effort that gets as near as they do."""
     subject, method = subjects.classified(name, n), partial(ag.attacks.Minimal, NORMS[norm])
-    ag.attack(*subject, method(effort=0.03))
+    ag.attack(*subject, method(effort=0.1))
     seconds, mine = ours(method(), *subject)
     for peer, attack in list(peers.MINIMAL[norm].items())[: 2 if name in TUNED else 1]:
         spent, theirs = run(partial(attack, *subject, 1000), *subject, NORMS[norm])
-        runs = ((e, *(ours(method(effort=e), *subject) if e != 1 else (seconds, mine))) for e in EFFORTS[1:])
+        runs = ((e, *(ours(method(effort=e), *subject) if e != 1 else (seconds, mine))) for e in EFFORTS)
         equal = (
             f"; as near {spent / t:.0f}x sooner at effort {e}" for e, t, d in runs if relative(d, theirs) <= 1
         )
@@ -109,7 +110,7 @@ def optimum(_, n):
 
 
 def to_plane(normal, gap, x, norm):
-    """The least norm of a change in [0, 1] that gains `gap` along `normal`, for each row's plane."""
+    """The least norm of a perturbation in [0, 1] that gains `gap` along `normal`, for each row's plane."""
     room, slope = torch.where(normal > 0, 1 - x, x), normal.abs()
     if norm == 0:
         return ((slope * room).sort(descending=True).values.cumsum(1) < gap[:, None]).sum(1) + 1.0
@@ -119,10 +120,10 @@ def to_plane(normal, gap, x, norm):
         return ((gap[:, None] - gains.cumsum(1) + gains).clamp(min=0).minimum(gains) / slope).nansum(1)
     direction, low, high = slope if norm == 2 else slope.sign(), 0 * gap, 0 * gap + 1e6
     for _ in range(80):
-        change = ((middle := (low + high) / 2)[:, None] * direction).minimum(room)
-        enough = (slope * change).sum(1) >= gap
+        perturbation = ((middle := (low + high) / 2)[:, None] * direction).minimum(room)
+        enough = (slope * perturbation).sum(1) >= gap
         low, high = low.where(enough, middle), middle.where(enough, high)
-    return change.norm(p=norm, dim=1)
+    return perturbation.norm(p=norm, dim=1)
 
 
 def penalty(kind, name, n, settings=1):
@@ -161,10 +162,17 @@ def pgd(name, n, budget):
         "robust": [200, 0.22, math.inf],
         "robust:l2": [200, 2, 2],
         "resnet": [32, 1 / 255, math.inf],
+        "trades": [32, 0.3, math.inf],
+        "cnn-a-adv": [100, 0.3, math.inf],
+        "lpd-0.3": [300, 0.3, math.inf],
     },
 )
 def standard(name, n, budget, norm):
-    subject = subjects.classified(name.partition(":")[0], n)
+    if name in published.NAMES:
+        subject = published.on_test_images(name, slice(n))
+    else:
+        subject = subjects.classified(name.partition(":")[0], n)
+    ag.attack(subject[0], subject[1][:2], subject[2][:2], ag.attacks.Minimal(effort=0.1))
     runs = (
         ours(ag.attacks.Standard(budget, norm=norm), *subject),
         run(peers.auto_attack(*subject, budget, norm), *subject, norm),
@@ -199,7 +207,7 @@ JOBS = {  # those without a peer: the job, and the large input with its size
 
 def alone(job, name, n):
     model, x, y = subjects.classified(name, n)
-    adv = ag.attack(model, x[:1000], y[:1000], ag.attacks.Minimal(effort=0.03))
+    adv = ag.attack(model, x[:1000], y[:1000], ag.attacks.Minimal(effort=0.1))
     yield beside_passes(f"{n:,} inputs", partial(job, model, x, y, adv))
 
 

@@ -7,9 +7,8 @@ from torch import Tensor
 from advgeom.attacks.method import Method
 from advgeom.attacks.task import Task
 
-PROBED_ROWS = (
-    8  # clean inputs that are searched for cuts; the points that the attack reaches are all searched
-)
+# Clean inputs that are searched for cuts; the points that the attack reaches are all searched.
+PROBED_ROWS = 8
 
 
 def search_adaptively(method: Method, task: Task) -> set[str]:

@@ -61,7 +61,7 @@ class APGD(Method):
             raise AdvgeomError(f'loss is {self.loss!r}, but must be "ce" or "dlr".')
 
     @cached_property
-    def _checkpoints(self) -> dict[int, int]:
+    def checkpoints(self) -> dict[int, int]:
         """The steps at which progress is judged, each with the number of steps since the one before."""
         periods = {}
         step, share = 0, FIRST_PERIOD
@@ -109,8 +109,8 @@ class APGD(Method):
         state.rises = state.rises + (now.value > state.value) * (index > 0)
         state.value = now.value
         state.highest = now.value.maximum(state.highest)
-        if index in self._checkpoints:
-            self._halve_where_stalled(state, self._checkpoints[index])
+        if index in self.checkpoints:
+            self._halve_where_stalled(state, self.checkpoints[index])
             here = state.best.where(state.halved[:, None], here)
             gradient = state.best_gradient.where(state.halved[:, None], gradient)
         ahead = task.project(here.addcmul(state.step_size[:, None], steepest_ascent(gradient, self.norm)))

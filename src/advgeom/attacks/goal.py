@@ -9,9 +9,8 @@ from torch import Tensor
 
 from advgeom.models.outputs import Scores, decide
 
-DLR_CLASSES = (
-    4  # the targeted DLR loss is scaled by the gap between the first and the third and fourth logits
-)
+# The targeted DLR loss is scaled by the gap between the first and the third and fourth logits.
+DLR_CLASSES = 4
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ SHARED_CHUNKS = 8  # a job is divided into about this many chunks, for workers t
 SHARED_PLANES = 128  # ... but none of fewer planes than this, which would not fill the model's batches
 CHUNK_MULTIPLE = 16  # planes; torch draws normal numbers 16 at a time, so such chunks all get the same noise
 ROUNDING_UNITS = 8  # a response that varies by no more machine epsilons than this is constant
-NEAR_CENTRE = (
-    1.5  # grid cells, just over a diagonal: a contour that comes this near passes through the centre
-)
+# Grid cells, just over a diagonal: a contour that comes this near passes through the centre.
+NEAR_CENTRE = 1.5
 LEAST_SPAN = 2  # grid cells along y that a contour must cover to show a bend
 
 

@@ -46,10 +46,9 @@ AIM = 2  # times the margin tolerance: where the plane is put, so that a converg
 GRADIENT_MEMORY = 0.5  # the weight of earlier gradients; averaging finds the direction along a kink
 REACH = 2  # the furthest move along the gradient, in lengths of the perturbation, where the plane is far
 FIRST_REACH = 1e3  # the same for the first step, in distances to the plane, which the box may lengthen
-COLLAPSE = (
-    0.25  # steps scale with the perturbation, so one that would fall below this share of its length ...
-)
-COLLAPSE_STEP = 0.7  # ... keeps this share instead
+# Steps scale with the perturbation, so it must not vanish.
+COLLAPSE = 0.25  # a step that would leave less than this share of its length ...
+COLLAPSE_STEP = 0.7  # ... leaves this share instead
 SETTLED = 0.01  # times the rate: a relative move below this ends the row's run
 LINEAR = 1e-5  # a relative change of the gradient below which the margin counts as linear
 VERTEX_RATE = 0.5  # above this rate, a linear margin in L1 or L0 goes straight for its vertex ...
@@ -57,9 +56,8 @@ VERTEX_BOLDNESS = 1000  # ... with a threshold this much larger
 THRESHOLD = 1.5  # the soft threshold at a rate of 1, in sizes of a typical entry
 L0_FIRST_THRESHOLD = 10  # times that of L1, since the first step in L0 should saturate few pixels
 L0_FAVOUR = 10  # how much cheaper a pixel in full use has become by the end of the run
-L0_OVERSHOOT = (
-    0.02  # of the clean margin; no line search can stretch a saturated pixel, so aim past the plane
-)
+# No line search can stretch a saturated pixel, so L0 aims past the plane by this share of the clean margin.
+L0_OVERSHOOT = 0.02
 LINF_LEAST = 0.5  # the share of its size below which one lucky margin cannot shrink an Linf perturbation
 LINF_SIGN_RATE = 0.6  # below this rate, a targeted attack weighs features, as signs settle off the optimum
 CAUTIOUS_STEP = 0.1  # times the rate: how far a cautious step moves the plane, as a share of its distance ...

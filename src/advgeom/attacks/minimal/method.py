@@ -52,7 +52,8 @@ class Minimal(Method):
 
     It solves min |d| subject to margin(x + d) > 0 inside the bounds, by proximal steps on the linearised
     margin. The backward pass through ReLUs is smoothed at first, so that inactive units show. Each input gets
-    two independent starts, and more of them for as long as they disagree.
+    two independent starts, and more of them for as long as they disagree. The step is a relative of DeepFool
+    (Moosavi-Dezfooli et al. 2016) and FAB (Croce and Hein 2020), and `minimal/linearised.py` derives it.
 
     Parameters
     ----------

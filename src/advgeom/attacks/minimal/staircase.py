@@ -49,7 +49,7 @@ class Staircase:
 
     @staticmethod
     def measure(task: Task) -> "Staircase | None":
-        """Find the edges, or return None if the first layer does not see a coarse staircase of each feature."""
+        """Find the edges, or return None if the first layer sees no staircase of each feature."""
         here = _first_layer_input(task, torch.zeros_like(task.clean))
         if here is None or not _is_staircase(task, here):
             return None
@@ -91,7 +91,8 @@ class _Knapsack(Method):
 
         luck = (phase.noise * phase.rate * task.normal(task.clean.shape[1], index)).exp()
         worth = self._worth(gain.view_as(state.reach), state.reach) * luck[:, None, None]
-        worth = (worth.flatten(1) * (1 + LOYALTY * (1 - phase.rate) * used * (self.norm < math.inf))).nan_to_num(0)
+        loyalty = LOYALTY * (1 - phase.rate) if self.norm < math.inf else 0
+        worth = (worth.flatten(1) * (1 + loyalty * used)).nan_to_num(0)
         order = worth.argsort(dim=1, descending=True)
         gains = gain.gather(1, order)
         taken = (gains.cumsum(1) - gains < needed[:, None]) & (worth.gather(1, order) > 0)

@@ -42,13 +42,15 @@ class Starts:
             self._race(one, task, rows)
 
     def climb_staircase(self, chosen: Tensor) -> None:
-        """Give two further starts to the chosen inputs that the model quantises coarsely before its first layer."""
+        """Give two further starts to the chosen inputs, if the model first quantises them coarsely."""
         if not self.task.search.bpda or self.task.threat.norm == 0:
             return
         if (staircase := Staircase.measure(self.task)) is None:
             return
         rows = (chosen & staircase.coarse(self.task)).nonzero()[:, 0]
-        nearest = self.classes[rows].gather(1, self.estimates[rows].argsort(dim=1, stable=True)[:, :STAIRCASE_CLASSES])
+        nearest = self.classes[rows].gather(
+            1, self.estimates[rows].argsort(dim=1, stable=True)[:, :STAIRCASE_CLASSES]
+        )
         for start in range(2 if len(rows) else 0):
             alone = self.task[rows].fork(-2 - start).afresh()
             lanes = alone.repeat(nearest.shape[1]).aim(nearest.flatten())

@@ -29,10 +29,9 @@ RACE = (
 SHORT_SQUARE = 200  # queries that show whether a search without gradients keeps up
 LONG_SQUARE = 5000  # for the inputs where it does, as in AutoAttack
 KEEPS_UP = 1.01  # times the gradient attacks' gain in margin; on a nearly linear model both reach the optimum
-CONTENDER_GAIN = (
-    0.75  # the share of the clean margin that must be gone for an input to get the heavy attacks ...
-)
-# ... or else its minimal distance must be within this many budgets. Those of a network that was trained
+# An input is a contender, which gets the heavy attacks, if this share of its clean margin is gone ...
+CONTENDER_GAIN = 0.75
+# ... or if its minimal distance is within this many budgets. Those of a network that was trained
 # against Linf all lie just past its budget, while the opening is loosest in the sparse norms.
 CONTENDER_DISTANCE = {0: 2.0, 1: 2.0, 2: 1.25, math.inf: 1.03}
 RESTARTS = (  # for the contenders, in each unit of effort
@@ -40,9 +39,8 @@ RESTARTS = (  # for the contenders, in each unit of effort
     Ascent(classes=2, steps=40, smoothing=2, noise=0.3),
     Ascent(steps=80, rate=0.3, smoothing=0.1, jitter=3, from_best=True),
 )
-CLOSE_GAIN = (
-    0.97  # an input with this share of its margin gone also gets a local search among activation patterns
-)
+# An input with this share of its margin gone also gets a local search among activation patterns.
+CLOSE_GAIN = 0.97
 LOCAL_SEARCH = (Ascent(copies=3, steps=80, rate=0.3, smoothing=0.1, jitter=3, from_best=True),) * 2
 CONTENDER_TARGETS = 2  # of the targeted APGD, which follows the true gradient
 CONTENDER_SQUARE = 500  # queries, from the best point so far

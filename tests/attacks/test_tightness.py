@@ -1,0 +1,112 @@
+"""How near `Minimal` and `Standard` come to the true distances."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from exact_distances import exact_distance, stored
+from torch import nn
+from toys import NORMS, A, problem
+
+import advgeom as ag
+from advgeom.attacks.smoothing import SmoothedBackward, Smoothing
+
+
+def test_the_stored_distances_are_the_solvers():
+    model, x, y, exact = stored()
+    row = exact[math.inf].argmin()
+    known = float(exact[math.inf][row])
+    assert exact_distance(model, x[row], int(y[row]), math.inf, 1.5 * known) == pytest.approx(known, rel=1e-3)
+
+
+@pytest.mark.parametrize("norm", [1, math.inf])
+def test_minimal_reaches_the_exact_distances_of_a_robust_network(norm):
+    model, x, y, exact = stored()
+    ratio = ag.attack(model, x, y, A.Minimal(norm)).distance / exact[norm]
+    assert ratio.min() > 1 - 1e-3
+    assert ratio.mean() < 1.005
+    assert ratio.max() < 1.05
+
+
+@pytest.mark.parametrize("norm", [1, math.inf])
+def test_standard_gives_the_exact_robust_accuracy_at_several_budgets(norm):
+    model, x, y, exact = stored()
+    ranked = exact[norm].sort().values
+    widest_gaps = (ranked[1:] / ranked[:-1])[2:-2].topk(2).indices + 2
+    budgets = ((ranked[widest_gaps] + ranked[widest_gaps + 1]) / 2).tolist()
+    adv = ag.attack(model, x, y, A.Standard(budgets, norm=norm))
+    assert torch.equal(adv.fooled_within(budgets), exact[norm] < torch.tensor(budgets)[:, None])
+    assert [name is not None for name in adv.broken_by] == adv.success.tolist()
+    assert set(adv.broken_by) - {None} <= set(adv.settings["attacks"])
+
+
+def test_standard_in_l0_agrees_with_brute_force():
+    model, x, y = problem((6,), classes=2, hidden=0, n=12)
+    with torch.no_grad():
+        model[-1].bias[0] += 4
+    y = model(x).argmax(1)
+    corners = torch.tensor(list(itertools.product([0.0, 1.0], range(6))))
+    moved = x[:, None].repeat(1, len(corners), 1)
+    moved[:, range(len(corners)), corners[:, 1].long()] = corners[:, 0]
+    fooled = (model(moved.flatten(0, 1)).argmax(1).view(len(x), -1) != y[:, None]).any(1)
+    assert 0 < fooled.sum() < len(x)
+    assert torch.equal(ag.attack(model, x, y, A.Standard(1, norm=0)).success, fooled)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_more_effort_never_gives_a_larger_distance(norm):
+    model, x, y, _ = stored()
+    distances = [
+        ag.attack(model, x[:8], y[:8], A.Minimal(norm, effort=e)).distance for e in (0.1, 0.3, 0.6, 1.5)
+    ]
+    assert (torch.stack(distances).diff(dim=0) <= 0).all()
+
+
+def test_only_inputs_whose_starts_disagree_get_more_passes():
+    model, x, y = problem(hidden=0)
+    easy = ag.attack(model, x, y, A.Minimal(2))
+    assert easy.queries.max() < 100
+    assert easy.possible_fall < 0.005
+    model, x, y, _ = stored()
+    mixed = ag.attack(model, x, y, A.Minimal(1)).queries
+    assert mixed.min() < 100 and mixed.max() > 150
+    assert math.isnan(ag.attack(model, x, y, A.Minimal(1, effort=0.1)).possible_fall)
+
+
+@pytest.mark.parametrize("classes", [100, 1000])
+@pytest.mark.parametrize(("norm", "dual"), [(1, math.inf), (2, 2), (math.inf, 1)])
+def test_a_near_class_with_the_lowest_logit_is_found(classes, norm, dual):
+    model = nn.Linear(50, classes).requires_grad_(False)
+    model.weight[7] *= 200
+    model.bias.copy_(-0.5 * model.weight.sum(1))
+    model.bias[0] += 5
+    model.bias[7] -= 60
+    x, y = 0.45 + 0.1 * torch.rand(4, 50), torch.zeros(4, dtype=torch.long)
+    logits = model(x)
+    assert (logits.argmin(1) == 7).all()
+    exact = (logits[:, 0] - logits[:, 7]) / (model.weight[7] - model.weight[0]).norm(p=dual)
+    torch.testing.assert_close(
+        ag.attack(model, x, y, A.Minimal(norm), bounds=None).distance, exact, rtol=1e-3, atol=0
+    )
+
+
+@pytest.mark.parametrize(("norm", "dual"), [(1, math.inf), (2, 2), (math.inf, 1)])
+def test_features_whose_scales_differ_a_millionfold(norm, dual):
+    model, units, y = problem((12,), classes=2, hidden=0)
+    scale = torch.logspace(-3, 3, 12)
+    slope = model[-1].weight.detach().diff(dim=0) / scale
+    exact = model(units).detach().diff().abs()[:, 0] / slope.norm(p=dual)
+    adv = ag.attack(lambda v: model(v / scale), units * scale, y, A.Minimal(norm), bounds=None)
+    torch.testing.assert_close(adv.distance, exact, rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("relu", [nn.ReLU(), nn.ReLU(inplace=True), torch.relu, torch.Tensor.relu_])
+def test_a_smoothed_relu_keeps_its_value_and_has_the_slope_of_a_softplus(relu):
+    z = torch.randn(3, 8, requires_grad=True)
+    with SmoothedBackward(Smoothing(0.5), torch.arange(3)):
+        value = relu(z.clone())
+    temperature = 0.5 * z.detach().std(1, correction=0, keepdim=True)
+    softplus = temperature * nn.functional.softplus(z / temperature)
+    assert torch.equal(value, z.relu())
+    torch.testing.assert_close(*(torch.autograd.grad(one.sum(), z) for one in (value, softplus)))
