@@ -62,6 +62,13 @@ def test_costly_proofs_run_only_on_request(monkeypatch):
     assert ag.audit(nn.ReLU(), DATA, certify=0.05, **QUICK).certified_accuracy(0.15) == 0.5
 
 
+def test_a_single_trial_begins_where_a_few_inputs_show_that_proofs_end(monkeypatch):
+    monkeypatch.setattr(proofs, "LEAST_WORK", 0)
+    result = ag.audit(nn.ReLU(), DATA, **QUICK)
+    assert result.certificate.settings["crown_trials"] == 1
+    assert result.certificate.tightness() > 0.98
+
+
 def test_the_command_gates_on_certified_accuracy(tmp_path):
     np.savez(tmp_path / "data.npz", x_train=X.numpy(), y_train=Y.numpy(), x_test=X.numpy(), y_test=Y.numpy())
     arguments = [

@@ -23,7 +23,7 @@ ROUNDINGS_PER_PRODUCT = 8
 LARGEST_VALUE = 1e18  # nothing is proven where a value could be larger, so overflow is out of the question
 OWN_ROUNDOFF = 16 * 2.0**-53  # of the verifier's float64, for each value of the graph; see `_own_error`
 BLOCK_VALUES = 1 << 19  # coefficients in one block of rows: few enough to stay in the cache
-WORK_PER_NODE = 8e6  # the cost of calling torch for a node, in multiplications
+WORK_PER_NODE = 1.1e7  # the cost of calling torch for a node, in multiplications
 LEAST_ROWS = 16  # in a block, however wide the graph is
 
 AtRelu = Callable[[int, Tensor], tuple[Tensor, Tensor | float]]

@@ -24,7 +24,7 @@ from advgeom.verification.graph import Graph
 from advgeom.verification.reading import read_graph
 from advgeom.verification.region import Region
 from advgeom.verification.result import Certificate
-from advgeom.verification.search import CROWN_TRIALS, InputSearch, Method
+from advgeom.verification.search import CROWN_TRIALS, FIRST_SHARE, InputSearch, Method
 
 RADIUS_WORK = 8e10  # multiplications for one input at an effort of 1: about two seconds on one core
 BUDGET_WORK = 2e11  # with a budget, where most inputs are settled at once and need none of it
@@ -124,7 +124,8 @@ def certify(
 class ProofOptions:
     """The options of `certify` that say what is proven and how hard to try, with the same meanings.
 
-    An audit may also lower `crown_trials`, the most radii that CROWN tries for one input.
+    An audit may also lower `crown_trials`, the most radii that CROWN tries for one input, and set
+    `first_share`, the share of the nearest example's distance at which it begins.
     """
 
     norm: float = math.inf
@@ -132,6 +133,7 @@ class ProofOptions:
     effort: float = 1
     method: Method = "branch-and-bound"
     crown_trials: int = CROWN_TRIALS
+    first_share: float = FIRST_SHARE
 
     def __post_init__(self) -> None:
         if self.norm not in (1, 2, math.inf):
@@ -251,7 +253,7 @@ class Verifier:
             self.graph, x, int(label), options.norm, (lower, upper), distance, nearest.offer, work
         )
         if distance > 0 and options.budget is None:
-            search.maximise(options.method, options.crown_trials)
+            search.maximise(options.method, options.crown_trials, options.first_share)
         elif distance > 0 and options.budget is not None:
             search.decide(max(options.budget * measured**2, torch.finfo(torch.float32).tiny), options.method)
         radius, distance_found = torch.tensor([search.radius / measured, nearest.distance], dtype=clean.dtype)

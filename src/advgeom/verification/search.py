@@ -91,9 +91,9 @@ class InputSearch:
         elif (crown := self._crown(budget)) is not None and method != "crown":
             self._attempt(crown, method, self.work, least_goal=budget)
 
-    def maximise(self, method: Method, crown_trials: int) -> None:
+    def maximise(self, method: Method, crown_trials: int, first_share: float) -> None:
         """Prove as large a radius as the method and the work allow."""
-        self._maximise_by_crown(crown_trials)
+        self._maximise_by_crown(crown_trials, first_share)
         if method == "crown":
             return
         work = self.work
@@ -135,7 +135,7 @@ class InputSearch:
         if radius > self.radius:
             self.radius = math.inf if radius >= self.reach else radius
 
-    def _maximise_by_crown(self, trials: int) -> None:
+    def _maximise_by_crown(self, trials: int, first_share: float) -> None:
         """Find where CROWN's bound on the margin reaches zero, by Newton's method within a bracket.
 
         A bound falls faster than its `rate`, because the relaxation loosens too as the radius grows. The
@@ -143,7 +143,7 @@ class InputSearch:
         """
         top = min(self.nearest * PAST_EXAMPLE, self.reach)
         guess = FIRST_SIZE * (float(self.x.abs().max()) or 1) * len(self.x) ** (0.5 / self.norm)
-        radius = min(top, guess if self.nearest == math.inf else FIRST_SHARE * self.nearest)
+        radius = min(top, guess if self.nearest == math.inf else first_share * self.nearest)
         failed = math.inf
         last = None
         for _ in range(trials):

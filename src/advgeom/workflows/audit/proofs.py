@@ -1,5 +1,6 @@
 """The audit's proofs: how much work they get, and how they use the attacks' examples."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,15 +14,18 @@ from advgeom.verification import Certificate, UnsupportedModelError
 from advgeom.verification.crown import estimated_work
 from advgeom.verification.reading import read_graph
 from advgeom.verification.run import BUDGET_WORK, RADIUS_WORK, ProofOptions, Verifier
-from advgeom.verification.search import CROWN_TRIALS, Method
+from advgeom.verification.search import CROWN_TRIALS, FIRST_SHARE, Method
 from advgeom.workflows.evaluation.evaluator import Evaluator
 
 # By default the proofs take about a fifth of an audit's time. For each input that is this much work ...
-WORK_PER_INPUT = 8e7
+WORK_PER_NODE = 1.2e7  # ... for each node of the graph, since the trace grows with the layers too,
 WORK_PER_PRODUCT = 600  # ... and this much for each multiplication in a pass of the model.
 LEAST_WORK = 1e10  # for all inputs together, so that a small audit is not left with next to none
 BUDGET_SHARE = 2  # times that work, for the inputs that a budget leaves open; its attacks take long too
-LEAST_TRIALS = 1.25  # of CROWN that an input's work must pay for. Each gets two or more.
+LEAST_TRIALS = 0.7  # of CROWN that an input's work must pay for, or there are no proofs
+USUAL_TRIALS = 4  # with fewer, some inputs first show where the others should begin
+PILOT_INPUTS = 12
+LEAST_FIRST_SHARE = 0.01
 BRANCHING_WORK = 1e9  # for one input, below which branching would spend it all on setting up
 LARGEST_ROW_BYTES = 1 << 19  # of one input's activations; a larger model is not even read by default
 TOO_COSTLY = "proofs would take long on this model; --certify 0.05 runs them anyway"
@@ -72,13 +76,18 @@ def _certify(
     """Seek each input's radius, and then a verdict for those whose bracket holds the budget."""
     graph = verifier.graph
     trial = estimated_work(graph)
-    work = max(WORK_PER_INPUT + WORK_PER_PRODUCT * graph.products(graph.output), LEAST_WORK / len(x))
+    work = max(
+        WORK_PER_NODE * len(graph.nodes) + WORK_PER_PRODUCT * graph.products(graph.output),
+        LEAST_WORK / len(x),
+    )
     if effort is None and work < LEAST_TRIALS * trial:
         return Proofs(None, TOO_COSTLY)
     options = replace(verifier.options, effort=effort or 1)
     if effort is None:
-        trials = min(CROWN_TRIALS, max(2, int(work / trial)))
+        trials = min(CROWN_TRIALS, round(work / trial))
         options = replace(_spending(options, work, RADIUS_WORK), crown_trials=trials)
+        if trials < USUAL_TRIALS:
+            options = replace(options, first_share=_usual_share(verifier, x, labels, examples))
     radii = replace(verifier, options=options).run(x, labels, examples)
     if budget is None:
         return Proofs(radii)
@@ -91,6 +100,14 @@ def _certify(
         options = _spending(options, BUDGET_SHARE * work * len(x) / len(rows), BUDGET_WORK)
     verdicts = replace(verifier, options=options).run(x[rows], labels[rows], radii.examples[rows])
     return Proofs(radii.tightened(rows, verdicts))
+
+
+def _usual_share(verifier: Verifier, x: Tensor, labels: Tensor, examples: Tensor) -> float:
+    """Measure on a few inputs what share of the distance to an example CROWN can prove."""
+    rows = slice(None, None, math.ceil(len(x) / PILOT_INPUTS))
+    pilot = replace(verifier, options=replace(verifier.options, method="crown"))
+    tightness = pilot.run(x[rows], labels[rows], examples[rows]).tightness()
+    return FIRST_SHARE if math.isnan(tightness) else max(tightness, LEAST_FIRST_SHARE)
 
 
 def _spending(options: ProofOptions, work: float, at_full_effort: float) -> ProofOptions:
