@@ -82,6 +82,7 @@ class Crown:
         The multiplications that this took.
     """
 
+    @torch.inference_mode()  # which makes the many small operations quicker
     def __init__(
         self,
         graph: Graph,
@@ -134,7 +135,7 @@ class Crown:
         `at_relu` takes a ReLU's index and the coefficients of its outputs. It returns those of its inputs,
         and what to add to the offset.
         """
-        self.work += len(coefficients) * self.graph.row_work(start)
+        self.work += len(coefficients) * self.graph.row_work[start]
         offset = coefficients.new_zeros(len(coefficients))
         return self._substitute({start: coefficients}, offset, torch.zeros_like(offset), at_relu)
 
@@ -147,7 +148,7 @@ class Crown:
         if isinstance(node, Relu) or not node.terms:
             picks = self.x.new_zeros(len(values), node.size).scatter_(1, values[:, None], 1)
             return self.substitute(index, (signs[:, None] * picks).flatten(0, 1), at_relu)
-        self.work += len(signs) * len(values) * self.graph.row_work(index)
+        self.work += len(signs) * len(values) * self.graph.row_work[index]
         pending: dict[int, Tensor] = {}
         for source, linear in node.terms:
             _add_to(pending, source, (signs[:, None] * linear.rows(values, node.size)).flatten(0, 1))
@@ -309,7 +310,7 @@ class Crown:
 def estimated_work(graph: Graph) -> float:
     """Estimate the cost of one `Crown`, in multiplications, if a quarter of the ReLUs are unstable."""
     layers = [node for node in graph.nodes if isinstance(node, Relu)][1:]
-    rows = sum(node.size / 2 * graph.row_work(node.source) for node in layers)
+    rows = sum(node.size / 2 * graph.row_work[node.source] for node in layers)
     return WORK_PER_NODE * len(graph.nodes) + rows
 
 

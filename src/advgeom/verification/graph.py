@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class Affine:
 
     @property
     def size(self) -> int:
-        return len(self.bias)
+        return self.bias.shape[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +99,20 @@ class Graph:
         """The most values in one node."""
         return max(node.size for node in self.nodes)
 
-    def products(self, last: int) -> int:
-        """Count the multiplications of one pass from the input to a node."""
-        affine = [node for node in self.nodes[: last + 1] if isinstance(node, Affine)]
-        return sum(node.size * linear.fan_in for node in affine for _, linear in node.terms)
+    @cached_property
+    def products(self) -> list[int]:
+        """The multiplications of one pass from the input to each node."""
+        fan_ins = (
+            sum(linear.fan_in for _, linear in node.terms) if isinstance(node, Affine) else 0
+            for node in self.nodes
+        )
+        return list(accumulate(node.size * fan_in for node, fan_in in zip(self.nodes, fan_ins, strict=True)))
 
-    def row_work(self, last: int) -> int:
-        """Estimate the cost of substituting one linear function from a node back to the input."""
-        return self.products(last) + WORK_PER_VALUE * sum(node.size for node in self.nodes[: last + 1])
+    @cached_property
+    def row_work(self) -> list[int]:
+        """The cost of substituting one linear function from each node back to the input."""
+        values = accumulate(node.size for node in self.nodes)
+        return [count + WORK_PER_VALUE * size for count, size in zip(self.products, values, strict=True)]
 
     def scores(self, x: Tensor) -> Tensor:
         """Compute in float64 what the model returns for flat inputs."""

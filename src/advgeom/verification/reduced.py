@@ -154,7 +154,7 @@ def reduce(crown: Crown, margins: Tensor) -> Reduced | None:
     relus = {index: node.source for index, node in enumerate(graph.nodes) if isinstance(node, Relu)}
     unstable = {index: crown.unstable(source) for index, source in relus.items()}
     sizes = (*map(len, unstable.values()), len(margins))
-    work = sum(len(unstable[index]) * graph.row_work(source) for index, source in relus.items())
+    work = sum(len(unstable[index]) * graph.row_work[source] for index, source in relus.items())
     if sum(sizes) * (sum(sizes) + len(crown.x)) > MOST_ENTRIES or work > crown.most_work:
         return None
     starts = dict(zip(relus, accumulate(sizes, initial=0), strict=False))

@@ -77,7 +77,7 @@ def _certify(
     graph = verifier.graph
     trial = estimated_work(graph)
     work = max(
-        WORK_PER_NODE * len(graph.nodes) + WORK_PER_PRODUCT * graph.products(graph.output),
+        WORK_PER_NODE * len(graph.nodes) + WORK_PER_PRODUCT * graph.products[graph.output],
         LEAST_WORK / len(x),
     )
     if effort is None and work < LEAST_TRIALS * trial:
