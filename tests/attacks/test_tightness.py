@@ -101,6 +101,20 @@ def test_features_whose_scales_differ_a_millionfold(norm, dual):
     torch.testing.assert_close(adv.distance, exact, rtol=5e-3, atol=0)
 
 
+@pytest.mark.parametrize("features", [2, 20])
+@pytest.mark.parametrize("norm", NORMS[1:])
+def test_a_neighbouring_category_is_tried(features, norm):
+    """The first feature is a code with no gradient. The next category is 0.05 away, and the boundary 0.2."""
+
+    def model(v):
+        return v[:, 1] - 0.5 + torch.tensor([0.0, 0.0, 1.0, 0.0])[(4 * v[:, 0]).long().clamp_max(3)]
+
+    x = torch.full((2, features), 0.3)
+    x[:, 0] = 0.45
+    distance = ag.attack(model, x, torch.zeros(2).long(), A.Minimal(norm, effort=0.3)).distance
+    torch.testing.assert_close(distance, torch.full((2,), 0.05), rtol=0.01, atol=0)
+
+
 @pytest.mark.parametrize("relu", [nn.ReLU(), nn.ReLU(inplace=True), torch.relu, torch.Tensor.relu_])
 def test_a_smoothed_relu_keeps_its_value_and_has_the_slope_of_a_softplus(relu):
     z = torch.randn(3, 8, requires_grad=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from advgeom.attacks.bpda import run_with_bpda
 from advgeom.attacks.smoothing import SmoothedBackward
+from advgeom.core.private_api import run_eagerly
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import differentiate
 
@@ -54,7 +55,8 @@ class SearchModel:
         seen: list[Tensor] = []
 
         def objective(inputs: Tensor) -> Tensor:
-            with smoothed or nullcontext():
+            # A compiler would trace the altered backward pass, and do so anew for each temperature.
+            with run_eagerly() if smoothed or self.bpda else nullcontext(), smoothed or nullcontext():
                 logits = self._differentiable_logits(inputs)
             value = loss(logits)
             seen[:] = logits.detach(), value.detach()
@@ -69,7 +71,7 @@ class SearchModel:
 
         def look(rows: slice) -> None:
             # A model that takes gradients with `torch.func` cannot run under BPDA, and needs none.
-            with suppress(RuntimeError), torch.enable_grad():
+            with suppress(RuntimeError), run_eagerly(), torch.enable_grad():
                 cuts.update(self._run_bridged(x[rows].detach().requires_grad_()).bridged)
 
         if self.classifier.open_surrogate is None:

@@ -6,6 +6,7 @@ Those of Numba are in `private_numba`, so that importing this module does not lo
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -31,12 +32,17 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, kind, True) for kind in kinds)
 
 
-def compiler_is_loaded() -> bool:
-    """Say whether `torch.compile` may have been used, without the slow import of the compiler.
+def run_eagerly() -> AbstractContextManager[Any]:
+    """Return a context in which compiled models run uncompiled, without the slow import of the compiler.
 
     If torch renames the package, a compiled model is only compiled once more than it need be.
     """
-    return COMPILER_PACKAGE in sys.modules
+    return torch.compiler.set_stance("force_eager") if COMPILER_PACKAGE in sys.modules else nullcontext()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Say whether a module is the wrapper that `torch.compile` returns."""
+    return hasattr(module, "_orig_mod") or belongs_to_compiler(module)
 
 
 def belongs_to_compiler(value: Any) -> bool:

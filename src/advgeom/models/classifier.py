@@ -1,7 +1,8 @@
 """The judge: a user's classifier, exactly as it answers.
 
-Success and accuracy are decided here and nowhere else. What helps an attack to search, such as an
-optimised copy or a substituted backward pass, stands apart in `advgeom.attacks.search`.
+Every class that counts toward accuracy or an attack's success comes from here; `attacks/judging.py` holds it
+against the goal. What helps an attack to search, such as an optimised copy or a substituted backward pass,
+stands apart in `attacks/search.py`.
 """
 
 import copy

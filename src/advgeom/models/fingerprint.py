@@ -1,12 +1,10 @@
 """Hashes that identify a model, so that saved work is never taken for that of another."""
 
 import warnings
-from contextlib import nullcontext
 
-import torch
 from torch import Tensor
 
-from advgeom.core.private_api import compiler_is_loaded
+from advgeom.core.private_api import run_eagerly
 from advgeom.core.seeding import seeded
 from advgeom.models.borrowing import Model, borrowed, placement
 from advgeom.runtime.hashing import Inventory, digest, own_weights
@@ -38,9 +36,8 @@ def fingerprint_model(model: Model, sample: Tensor) -> str:
         A SHA-256 hash that is the same in every process with the same arithmetic.
     """
     x = sample[:PROBE_INPUTS].to(*placement(model, sample))
-    # A compiled model would be compiled anew for this batch size. Asking for the stance imports the compiler.
-    eager = torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
-    with borrowed(model), seeded(0), eager, warnings.catch_warnings(action="ignore"):
+    # A compiled model would be compiled anew for this batch size.
+    with borrowed(model), seeded(0), run_eagerly(), warnings.catch_warnings(action="ignore"):
         model(x.clone())  # This pass fills whatever the model caches.
         before = Inventory(model)
         output = model(x.clone())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError, InputShapeError, cause
+from advgeom.core.private_api import is_compiled
 from advgeom.core.validation import require_count
 from advgeom.models.batches import Batches, out_of_memory
 from advgeom.models.borrowing import Loan, Model, owner, placement
@@ -131,11 +132,6 @@ def differentiate(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | N
             raise
     function(x.detach())
     return None
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Say whether a module is the wrapper that `torch.compile` returns."""
-    return hasattr(module, "_orig_mod")
 
 
 def _hookable_leaves(module: nn.Module) -> list[nn.Module]:

@@ -20,12 +20,12 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
 
 from advgeom.core import matmul
-from advgeom.core.private_api import has_forward_hooks
+from advgeom.core.private_api import has_forward_hooks, is_compiled
 from advgeom.models import gray_convolution
 from advgeom.models.borrowing import Model, owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import Layer, capture
-from advgeom.models.open_model import differentiate, is_compiled
+from advgeom.models.open_model import differentiate
 
 WIDE_LAYER = 1 << 13  # weights from which a linear layer can repay the costlier call in `matmul`
 ROUNDING = 1e-5  # the most by which the copy's values may differ on the sample, as a share of the largest

@@ -12,7 +12,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.synchronisation import free_to_read, may_have_any
 from advgeom.core.validation import Bounds, as_box, require_count
 from advgeom.threat.balls import project_onto_ball
-from advgeom.threat.norms import find_channel_axis, size
+from advgeom.threat.norms import NAMES, find_channel_axis, size
 
 ChannelAxis = int | Literal["auto"] | None
 ROUNDING_ROOM = 1e-5  # the share of an L1 or L2 budget that is left for rounding when a perturbation is added
@@ -71,14 +71,25 @@ class ThreatModel:
         levels: int | None = None,
         channel_axis: ChannelAxis = "auto",
     ) -> "ThreatModel":
-        """Build the threat model for inputs like `x`, with the options that `attack` describes.
+        """Build the threat model for some inputs.
+
+        Parameters
+        ----------
+        x
+            The inputs, of shape (n, ...).
+        norm, budget
+            As in the attributes.
+        bounds, levels, channel_axis
+            As in `attack`.
 
         Raises
         ------
         AdvgeomError
-            If `x` lies outside the bounds, there are levels without finite bounds, or the axis does not
-            exist.
+            If the norm is unknown, `x` lies outside the bounds, there are levels without finite bounds, or
+            the axis does not exist.
         """
+        if norm not in NAMES:
+            raise AdvgeomError(f"norm is {norm!r}, but must be 0, 1, 2 or math.inf.")
         shape = tuple(x.shape[1:])
         axis = _channel_axis(channel_axis, shape)
         lower, upper = (_flatten(side[None], axis)[0] for side in as_box(bounds, x))

@@ -1,6 +1,7 @@
 """The four norms in which a perturbation is measured.
 
-To add a norm, name it in `NORMS`, measure it in `size`, and teach `ThreatModel` to project onto its ball.
+To add one, name it in `NORMS`, measure it in `size`, project onto its ball in `balls.py`, and give the attack
+methods a step for it. Audits and comparisons then include it. docs/architecture.md lists every place.
 """
 
 import math
@@ -32,9 +33,11 @@ def size(perturbation: Tensor, norm: float, channels: int = 1) -> Tensor:
     if norm == 0:
         changed = (perturbation != 0).unflatten(1, (channels, -1)).any(1)
         return changed.sum(1).to(perturbation.dtype)
-    if norm == 2:
-        return torch.linalg.vector_norm(perturbation, dim=1)
-    return perturbation.abs().sum(1) if norm == 1 else perturbation.abs().amax(1)
+    if norm == 1:
+        return perturbation.abs().sum(1)
+    if norm == math.inf:
+        return perturbation.abs().amax(1)  # several times faster than `vector_norm`
+    return torch.linalg.vector_norm(perturbation, norm, dim=1)
 
 
 def unit_length(vectors: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, require_norm
 from advgeom.attacks.minimal.classes import SHORTLIST
+from advgeom.attacks.minimal.exploration import Exploration
 from advgeom.attacks.minimal.rounds import Race, Recovery, Refinement, Round
 from advgeom.attacks.minimal.starts import Starts
 from advgeom.attacks.task import Task
@@ -26,6 +27,7 @@ SMOOTHED_START = Race(classes=SHORTLIST, stages=((4, 2), (2, 3), (1, 10)), smoot
 PLAIN_START = Race(classes=3, stages=((3, 1), (2, 2), (1, 8)), noise=0.03, swaps=8)
 POLISH = Refinement(steps=15, rate=0.4, swaps=100, swap_smoothing=0.15)
 PLAIN_START_EFFORT = 0.2
+EXPLORATION = Exploration()
 POLISH_EFFORT = 0.3
 
 RECOVERY = Recovery(steps=200, queries=300)
@@ -41,6 +43,7 @@ CYCLE: tuple[tuple[float, Round], ...] = (
     (0.6, Race(classes=3, stages=SHORT_RACE, smoothing=1, noise=0.25, swaps=60)),
     (0.7, Race(classes=2, copies=2, stages=SHORT_RACE, smoothing=2, noise=0.25, swaps=60)),
     (0.8, REHEATING),
+    (0.8, EXPLORATION),
     (0.9, Race(classes=2, copies=2, stages=SHORT_RACE, smoothing=0.7, noise=0.25, swaps=60)),
     (1.0, LONG_POLISH),
 )
@@ -89,6 +92,7 @@ class Minimal(Method):
         if self.effort >= POLISH_EFFORT:
             starts.run(POLISH, everyone)
             starts.climb_staircase(everyone)
+            starts.run(EXPLORATION, everyone)
             self._run_cycle(starts, 0, ~starts.opening_agrees())
         for cycle in range(1, math.ceil(self.effort)):
             self._run_cycle(starts, cycle, ~starts.agree(2 + cycle))
@@ -111,3 +115,4 @@ def refine_on_boundary(task: Task) -> None:
     """Move each row's candidate toward its clean input, wherever it came from."""
     REHEATING.run(task)
     RECOVERY.run(task)
+    EXPLORATION.run(task)

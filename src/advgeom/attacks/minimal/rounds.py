@@ -10,6 +10,7 @@ from advgeom.attacks.crossing import shrink
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import iterate
+from advgeom.attacks.minimal.exploration import Exploration
 from advgeom.attacks.minimal.linearised import Linearised, Phase
 from advgeom.attacks.minimal.swap import Swap
 from advgeom.attacks.smoothing import TRUE_GRADIENT, Smoothing
@@ -136,7 +137,7 @@ class Recovery:
             finish(task, task.best, self.steps)
 
 
-Round = Race | Refinement | Recovery
+Round = Race | Refinement | Recovery | Exploration
 
 
 def finish(

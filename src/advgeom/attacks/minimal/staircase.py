@@ -19,6 +19,7 @@ from advgeom.attacks.method import Method, State, iterate
 from advgeom.attacks.minimal.linearised import GRADIENT_MEMORY, Phase
 from advgeom.attacks.minimal.rounds import Annealing
 from advgeom.attacks.task import Task
+from advgeom.core.private_api import run_eagerly
 
 WEIGHTED_LAYERS = (functional.linear, torch.conv1d, torch.conv2d, torch.conv3d, torch.matmul, Tensor.matmul)
 EDGES = 4  # on each side of a feature; a staircase that needs more is fine enough for ordinary steps
@@ -145,7 +146,7 @@ def _seen(task: Task, perturbation: Tensor) -> Tensor:
 def _first_layer_input(task: Task, perturbation: Tensor) -> Tensor | None:
     """Run the model up to its first weighted layer. Return what that gets, if it has a value per feature."""
     x = task.threat.unflatten(task.threat.nearest_valid(task.clean, perturbation))
-    with suppress(_Arrived), _StopAtWeights() as stop:
+    with suppress(_Arrived), run_eagerly(), _StopAtWeights() as stop:
         task.search.classifier.run(x)
     if stop.input is None or stop.input.numel() != x.numel():
         return None

@@ -128,7 +128,9 @@ class _Evaluation:
         if self.dense:
             self._attack("APGD", everyone, self._apgd(steps=FIRST_APGD_STEPS).run)
             self._ascend(everyone, RACE)
-        self._minimise(everyone, [minimal.SMOOTHED_START, minimal.PLAIN_START, minimal.POLISH])
+        self._minimise(
+            everyone, [minimal.SMOOTHED_START, minimal.PLAIN_START, minimal.POLISH, minimal.EXPLORATION]
+        )
         self._attack("Square", self._square_keeps_up(), self._square(LONG_SQUARE).run)
         for repeat in range(math.ceil(effort)):
             self.task = self.task.fork(repeat)
