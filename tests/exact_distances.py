@@ -44,7 +44,7 @@ def exact_distance(model, x, label, norm, at_most):
 
 
 def _distance_to(layers, x, label, other, norm, at_most):
-    """Solve the big-M formulation of Tjeng, Xiao and Tedrake (2019). Each variable is a row of the identity."""
+    """Solve the big-M formulation of Tjeng, Xiao and Tedrake (2019). Variables are unit rows."""
     blocks = np.cumsum([0, FEATURES, FEATURES if norm == 1 else 1, *[HIDDEN] * 4])
     point, size, *units = (np.eye(blocks[-1])[a:b] for a, b in pairwise(blocks))
     rules = [LinearConstraint(point - size, ub=x), LinearConstraint(point + size, lb=x)]

@@ -289,7 +289,7 @@ def _outcome_of_fresh_passes(task: Task, verdict: Judgement) -> State:
         disagrees=torch.zeros_like(verdict.met),
         rejected=torch.zeros_like(verdict.met),
         fragile=torch.zeros_like(verdict.met),
-        doubtful=task.found & ~verdict.met,
+        doubtful=~verdict.met & (task.found | (task.threat.budget == math.inf)),
         next_tolerance=task.tolerance - MOST_TOLERANCE * task.clean_margin,
     )
 

@@ -160,4 +160,5 @@ def _inspect_path(task: Task) -> tuple[Tensor, Tensor]:
     passes = [task.evaluate(share * best, gradient=True) for share in (1 - STRETCH, 1 - STRETCH / 2, 1)]
     slopes = [STRETCH * (one.gradient * best).sum(1) for one in passes]
     jumps = unexplained_share([one.value for one in passes], slopes) > UNEXPLAINED
-    return jumps & (task.threat.norm != 0), ~passes[-1].gradient.any(1)
+    # L0 has no use for cautious steps, and a stochastic margin always seems to jump.
+    return jumps & (task.threat.norm != 0 and task.search.draws == 1), ~passes[-1].gradient.any(1)

@@ -10,7 +10,8 @@ from advgeom.attacks.minimal.rounds import Race, Round
 from advgeom.attacks.minimal.staircase import Staircase
 from advgeom.attacks.task import Task
 
-AGREEMENT = 0.01  # between the starts of the longer races
+AGREEMENT = 0.01  # between the starts of the longer races ...
+STOCHASTIC_AGREEMENT = 0.05  # ... and for a stochastic model, whose distances the luck of the draws blurs
 # The opening's starts are short, so they differ more. These are the largest ratios of the plain start's
 # distance to the smoothed one's, and the reverse, that plain networks show. The first is the tighter, because
 # a plain start that falls behind is the sign of a robust network.
@@ -71,7 +72,8 @@ class Starts:
         if len(self.distances) < count:
             return torch.zeros_like(self.task.found)
         ranked = self._ranked()
-        return (ranked[:, count - 1] <= (1 + AGREEMENT) * ranked[:, 0]) & self._unsurpassed(ranked[:, 0])
+        tolerance = AGREEMENT if self.task.search.draws == 1 else STOCHASTIC_AGREEMENT
+        return (ranked[:, count - 1] <= (1 + tolerance) * ranked[:, 0]) & self._unsurpassed(ranked[:, 0])
 
     def spread(self) -> Tensor:
         """Return how far each input's best start lies below its second best, as a share of the second.
@@ -91,7 +93,7 @@ class Starts:
         estimates = race.run(alone, self.classes[rows].gather(1, nearest))
         places = rows[:, None], nearest
         self.estimates[places] = self.estimates[places].minimum(estimates)
-        if task.threat.norm and not task.threat.discrete:
+        if task.threat.norm and not task.threat.discrete and task.search.draws == 1:
             self.as_estimated[rows] &= alone.best_score <= AS_ESTIMATED * estimates.amin(1)
         self._record(rows, alone)
 
