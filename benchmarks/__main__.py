@@ -16,7 +16,7 @@ import torch
 from harness import CASES
 from threadpoolctl import threadpool_info
 
-TOPICS = "attacks", "verification", "manifold", "sparse", "response", "files", "commands"
+TOPICS = "attacks", "tightness", "verification", "manifold", "sparse", "response", "files", "commands"
 
 
 def spoken(seconds):

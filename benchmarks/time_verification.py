@@ -1,13 +1,10 @@
 """Certified radii beside auto_LiRPA, and verdicts on published networks whose answers are known.
 
-The networks are state dicts of the `nn.Sequential`s below, in `subjects.FOLDER` as NAME.safetensors:
-mlp-256x2 with its brackets in mlp-256x2.csv (Bosman et al. 2025), lpd-0.1 and lpd-0.3 (Salman et al. 2019),
-and cnn-a-adv (the repository of alpha-beta-CROWN). docs/certifying.md says how to install the peer.
+published.py says which files the networks need, and docs/certifying.md how to install the peer.
 
 Both sides are given each input's distance from `Minimal`, whose time neither is charged.
 """
 
-import csv
 import math
 import resource
 from functools import cache, partial
@@ -15,8 +12,7 @@ from functools import cache, partial
 import subjects
 import torch
 from harness import Row, case, timed
-from safetensors.torch import load_file
-from torch import nn
+from published import brackets, network, on_test_images
 
 import advgeom as ag
 
@@ -24,29 +20,13 @@ BISECTIONS = 10
 PEER_METHODS = {"crown": "CROWN", "alpha-crown": "CROWN-Optimized", "branch-and-bound": "CROWN-Optimized"}
 
 
-def network(name):
-    if name == "cnn-a-adv":
-        layers = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU(), nn.Flatten()]
-        layers += [nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10)]
-    else:
-        width = 256 if name == "mlp-256x2" else 100
-        layers = [nn.Flatten(), nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-        layers += [nn.Linear(width, 10)]
-    model = nn.Sequential(*layers)
-    model.load_state_dict(load_file(subjects.FOLDER / f"{name}.safetensors"))
-    return model.eval().requires_grad_(False)
-
-
 @cache
 def attacked(name, n):
     """The attack on n test images, and what a radius is measured against: a bracket's top, or the attack."""
-    data, rows, top = subjects.load_data("mnist"), list(range(n)), None
+    rows, top = slice(n), None
     if name == "mlp-256x2":
-        with (subjects.FOLDER / f"{name}.csv").open() as file:
-            brackets = list(csv.DictReader(file))[:n]
-        rows = [int(row["index"]) for row in brackets]
-        top = torch.tensor([float(row["broken"]) for row in brackets])
-    found = ag.attack(network(name), data.x_test[rows], data.y_test[rows], ag.attacks.Minimal(math.inf))
+        rows, top = (column[:n] for column in brackets())
+    found = ag.attack(*on_test_images(name, rows), ag.attacks.Minimal(math.inf))
     return found, found.distance if top is None else top
 
 

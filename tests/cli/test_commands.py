@@ -10,7 +10,6 @@ from prototypes import prototype_problem
 from safetensors.torch import save_file
 
 import advgeom
-from advgeom.attacks import Square
 from advgeom.cli import main
 from advgeom.models.fingerprint import weights_hash
 from advgeom.workflows.evaluation.plan import Plan
@@ -94,7 +93,7 @@ def test_bad_input_gives_one_line(run, arguments, message):
     [
         "--budget 8/0",
         "--bounds 1",
-        "--norm l1",
+        "--norm l3",
         "--fail-under 0.5",
         "--fail-under l3=1",
         "--fail-under accuracy=80",
@@ -105,6 +104,16 @@ def test_bad_syntax_is_a_usage_error(run, option):
     assert code == 2 and option.split()[0] in err
 
 
+MASKED = """
+from toys import with_gradient
+
+def masked(cut=with_gradient(0)):
+    model = prototype_problem()[0]
+    return lambda x: model(cut(x))
+
+def detached():
+    return masked(lambda x: x.detach())
+"""
 CONFIG = """
 data = "my data.npz"
 samples = 20
@@ -126,9 +135,6 @@ weights = ["w.safetensors", "w.safetensors"]
 
 
 def test_a_config_file_json_and_thresholds(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "advgeom.attacks.standard.Square", partial(Square, steps=20)
-    )  # most of the time otherwise
     monkeypatch.setattr("advgeom.workflows.Comparison.page", lambda result: "")
     (tmp_path / "c.toml").write_text(CONFIG)
     with (tmp_path / "m.py").open("a") as file:
@@ -148,15 +154,17 @@ def test_a_config_file_json_and_thresholds(run, tmp_path, monkeypatch):
     assert listed == [{"name": "head", "kind": "Linear", "shape": [3]}]
 
 
-def test_a_model_that_hides_its_gradients_fails_any_threshold(run, tmp_path, monkeypatch):
+def test_masked_gradients_fail_any_threshold_unless_they_are_repaired(run, tmp_path, monkeypatch):
     with (tmp_path / "m.py").open("a") as file:
-        file.write(
-            "\ndef masked():\n    model = prototype_problem()[0]\n    return lambda x: model(x.detach())"
-        )
+        file.write(MASKED)
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.2, gradient_free_steps=100))
     options = "--samples 5 --attacks linf --rubbish 0 --references 0 --effort 0.2 --fail-under accuracy=0"
     code, _, err = run("audit", "m.py:masked", "--data", "my data.npz", *options.split())
     assert code == 3 and "failed: The check is unreliable" in err
+    options += " --budget 0.01,0.9 --norm l1"
+    code, out, _ = run("audit", "m.py:detached", "--data", "my data.npz", *options.split())
+    assert code == 0 and "Check: adaptive" in out and "BPDA through detach" in out
+    assert "Robust accuracy within L1 0.9" in out and "within 0.01" in out
 
 
 @pytest.mark.parametrize("content", ["sampels = 3", "samples = 'many'", "samples = "])

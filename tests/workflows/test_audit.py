@@ -8,7 +8,7 @@ import torch
 from prototypes import exact_distance, prototype_problem
 from simulated_device import simulated
 from torch import nn
-from toys import Then, problem
+from toys import Then, problem, with_gradient
 
 import advgeom as ag
 from advgeom.attacks import PGD, Minimal
@@ -106,12 +106,24 @@ def test_goals_use_the_calibrated_model_and_the_levels():
 
 def test_hidden_gradients_are_called_out_and_worked_around(tmp_path):
     model, data = prototype_problem()
-    result = ag.audit(lambda x: model((x * 64).round() / 64), data, out=tmp_path, **QUICK)
+    result = ag.audit(lambda x: model(with_gradient(0)(x)), data, out=tmp_path, **QUICK)
     adv, page = result.attacks["l2"], (tmp_path / "report.html").read_text(encoding="utf-8")
     assert not strict_json(tmp_path / "summary.json")["reliable"] and "Unreliable" in page
     assert adv.success.all()
     assert (adv.distance / exact_distance(model, adv.inputs, adv.labels, 2)).median() < 1.5
     assert result.traces["l2"].layers == ["input", "output"] and "No layers can be seen" in page
+
+
+def test_a_repaired_gradient_is_named_and_passes_the_gates(tmp_path):
+    model, data = prototype_problem()
+    options = QUICK | {"budget": [1, 2], "norm": 0, "references": 0}
+    result = ag.audit(lambda x: model(x.detach()), data, out=tmp_path, **options)
+    summary, page = strict_json(tmp_path / "summary.json"), (tmp_path / "report.html").read_text("utf-8")
+    assert (summary["verdict"], summary["adaptations"]) == ("adaptive", ["BPDA through detach"])
+    assert not result.shortfalls(accuracy=0)
+    assert "attacked adaptively: BPDA through detach" in page and "may still fall" in page
+    assert [entry["size"] for entry in summary["budget"]["all"]] == [1, 2]
+    assert sum(summary["budget"]["broken_by"].values()) == result.standard.success.sum() > 0
 
 
 def test_each_norm_gets_the_smallest_example_of_any(finished):
@@ -261,7 +273,7 @@ def test_a_gate_takes_the_examples_of_any_attack_that_meet_the_goal(finished):
 def test_the_verdict_covers_the_attacks_even_if_the_check_sees_nothing(monkeypatch):
     x, y, *_ = two_points(6)
     monkeypatch.setattr(Evaluator, "check", lambda *_: ag.Check(findings=[]))
-    result = ag.audit(lambda v: halves(v).detach(), (x, y, x, y), **UNTRACED)
+    result = ag.audit(lambda v: halves(with_gradient(0)(v)), (x, y, x, y), **UNTRACED)
     assert "no gradient at all on 100%" in result.shortfalls()[0]
     assert result.attacks["l2"].settings["strengthened"]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from prototypes import exact_distance, prototype_problem
-from toys import Then
+from toys import Then, with_gradient
 
 import advgeom as ag
 from advgeom.cli import main
@@ -56,7 +56,7 @@ def test_ratios_match_the_exact_distances(tmp_path):
 def test_hiding_the_gradient_wins_nothing(monkeypatch):
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.2, gradient_free_steps=100))
     model, data = prototype_problem()
-    result = ag.compare({"plain": model, "hidden": Then(model, torch.Tensor.detach)}, data, **QUICK)
+    result = ag.compare({"plain": model, "hidden": Then(model, with_gradient(0))}, data, **QUICK)
     assert result.verdict("hidden") == "unreliable"
     assert result.differences["hidden"]["l2"].value == pytest.approx(1, abs=0.01)
 

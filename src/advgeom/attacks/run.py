@@ -37,6 +37,10 @@ from advgeom.runtime.runner import Job, Runner
 from advgeom.threat.model import ChannelAxis, ThreatModel
 
 CHUNK_VALUES = 1 << 18  # input values that are attacked together; the model sees them in smaller batches
+# A small model gets up to this many times as much, while the chunk's activations stay within the bytes below.
+# Its late rounds run on a few inputs of each chunk, and cost more in overhead than in passes.
+SMALL_MODEL_FACTOR = 4
+SMALL_MODEL_BYTES = 1 << 28
 # The margin tolerance, as a share of the logits' size, is this many units in their last place ...
 ROUNDING_UNITS = 64
 LEAST_TOLERANCE = 1e-9  # ... but no less than iterative models in double precision need ...
@@ -372,7 +376,9 @@ def attack_again(
 
 def chunk_rows(classifier: OpenClassifier) -> int:
     """Return the most inputs that are attacked together."""
-    return max(classifier.batch_size, CHUNK_VALUES // classifier.sample[0].numel())
+    usual = CHUNK_VALUES // classifier.sample[0].numel()
+    if_small = min(SMALL_MODEL_FACTOR * usual, SMALL_MODEL_BYTES // classifier.row_bytes)
+    return max(classifier.batch_size, usual, if_small)
 
 
 def margin_tolerance(logits: Tensor, precision: float) -> Tensor:

@@ -91,7 +91,7 @@ def audit(
         overwrite=overwrite,
         samples=samples,
         attacks=attacks,
-        budget=None if budget is None else [options.number(one) for one in budget.split(",")],
+        budget=None if budget is None else _budgets(budget),
         norm=norm.norm,
         target=options.index_or_name(target),
         confidence=confidence,
@@ -104,6 +104,13 @@ def audit(
         **evaluation.keywords(),
     )
     pipeline.run(job, show, out, as_json, (lambda result: result.shortfalls(**least)) if least else None)
+
+
+def _budgets(text: str) -> list[float]:
+    try:
+        return [options.number(one) for one in text.split(",")]
+    except BadParameter as error:
+        raise BadParameter(error.message, param_hint="--budget") from error
 
 
 def _thresholds(entries: list[str], attacks: str, budget: str | None) -> dict[str, float]:
@@ -133,6 +140,7 @@ def show(result: "Audit") -> None:
     from advgeom.report.words import percent, size, title
     from advgeom.workflows.audit.findings import (
         accuracy_sentence,
+        quoted,
         single_pass_sentence,
         smaller_budgets_sentence,
     )
@@ -142,7 +150,7 @@ def show(result: "Audit") -> None:
     budget = result.summary()["budget"]
     if budget:
         terminal.say(
-            f"Robust accuracy within {title(budget['norm'])} {size(budget['size'])}: "
+            f"Robust accuracy within {title(budget['norm'])} {quoted(result, budget['norm'], budget['size'])}: "
             f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
             f"{smaller_budgets_sentence(result)} {single_pass_sentence(result)}"
         )

@@ -23,7 +23,7 @@ class EvaluationOptions:
         Option(metavar="NAMES", help="The model's classes in order: with commas, or a file of lines."),
     ] = None
     label: options.Label = None
-    effort: Annotated[float, Option(help="Scales the steps of the minimal attacks.")] = 1
+    effort: Annotated[float, Option(help="Scales how long the attacks search.")] = 1
     bounds: Annotated[
         str,
         Option(

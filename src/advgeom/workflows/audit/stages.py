@@ -41,6 +41,7 @@ TRACE_CONTROLS = 100  # rows of each traced set that get controls ...
 TRACE_IMAGES = 32  # ... and projected images
 TRACE_CONTROLS_IF_LARGE = 16
 TRACE_IMAGES_IF_LARGE = 4
+CONFIDENT_EFFORT = 0.3  # the opening of `Minimal`; these examples are traced, and bound no robustness
 SUBSET_NOTE = (
     "The data has {:,} of the model's {:,} classes, so the confident examples aim at the likeliest wrong "
     "class among those."
@@ -186,7 +187,7 @@ class Auditor:
                 )
         if self.tracing is not None and options.confidence is None:
             # Minimal examples stop on the boundary, where most have not left their class yet.
-            method = Minimal(norm=2, effort=evaluator.setup.options.effort / 2)
+            method = Minimal(norm=2, effort=min(evaluator.setup.options.effort, CONFIDENT_EFFORT))
             planned["confident"] = evaluator.prepare_attack(
                 method, target=self._confident_target(self.tracing), confidence=CONFIDENT
             )
@@ -211,7 +212,7 @@ class Auditor:
             results.append((self.target_class_rows, found.standard_target_class))
         x = evaluator.setup.inputs.clone()
         for rows, adv in results:
-            fooled = adv.fooled_within(standard.budget, standard.norm)
+            fooled = adv.fooled_within(standard.limit, standard.norm)
             x[rows.nonzero()[fooled, 0]] = adv.examples[fooled]
         return Accuracy.measure(evaluator.classifier, x, evaluator.setup.labels)
 
