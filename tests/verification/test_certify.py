@@ -177,6 +177,26 @@ def test_the_allowance_covers_a_sum_in_which_every_addition_rounds_the_same_way(
         assert ag.certify(layer, x, [1], budget=0, attack=False).verified.item() == is_proven
 
 
+def test_an_l2_radius_holds_where_the_squares_of_the_slopes_underflow():
+    x = torch.tensor([[0.8, 0.2]], dtype=torch.float64)
+    proof = ag.certify(lambda v: v * 1e-170, x, [0], norm=2, budget=0.5, attack=False, method="crown")
+    assert proof.radius < math.hypot(0.3, 0.3)
+
+
+def test_a_radius_that_follows_from_the_bound_on_a_vast_region_is_not_rounded_up():
+    x = torch.linspace(0.2, 0.3, 8)[:, None].repeat(1, 81)
+    upper = torch.ones(81).index_fill(0, torch.tensor(0), 1e15)  # of a feature that the model ignores
+    options = {"norm": 1, "budget": 1e15, "bounds": (0, upper), "attack": False, "method": "crown"}
+    proof = ag.certify(lambda v: v[:, 1:].sum(1) - 10, x, [1] * len(x), **options)
+    assert (proof.radius < x[:, 1:].sum(1) - 10).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_budget_far_beyond_the_bounds_is_decided(norm):
+    x = torch.tensor([[0.8, 0.2]], dtype=torch.float64)
+    assert ag.certify(lambda v: v + torch.tensor([2, 0]), x, [0], norm, 1e200, attack=False).verified.item()
+
+
 def test_misclassified_inputs_are_falsified_even_at_a_budget_of_zero():
     proof = ag.certify(nn.Identity(), torch.tensor([[0.8, 0.2]] * 2), [0, 1], budget=0)
     assert proof.verified.tolist() == [True, False]
@@ -190,7 +210,8 @@ def test_inputs_may_have_another_type_than_the_model(dtype):
     x, y = labelled(model, 2, 5)
     proof = ag.certify(model, x.to(dtype), y)
     assert proof.examples.dtype == dtype
-    assert proof.radius.tolist() == pytest.approx(ag.certify(model, x, y).radius.tolist(), abs=0.003)
+    expected = ag.certify(model, x, y, attack=False, method="crown").radius
+    assert proof.radius.tolist() == pytest.approx(expected.tolist(), abs=0.003)
 
 
 def test_an_earlier_attack_is_judged_again():

@@ -9,6 +9,8 @@ from torch import Tensor
 
 L2_ITERATIONS = 3  # that look for the features which reach their bounds. Fewer only loosen the result.
 L1_FEATURES = 64  # the steepest ones, among which an L1 radius is spent. Fewer only loosen the result.
+LEAST_L2_NORM = 1e-140  # a smaller norm may have lost its squares to underflow, and is rounded up to this
+RADIUS_ROUNDING = 2.0**-48  # of a region's radius: the error of a smaller radius that is subtracted from it
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ class Region:
         if self.norm == 2:
             step, point = self._l2_step(slopes)
             for_ball = (-point / step).nan_to_num(0, 0, 0)
-            rate = for_ball.norm(dim=1)
+            rate = for_ball.norm(dim=1).clamp_min_(LEAST_L2_NORM)
         else:
             rate = self._l1_threshold(slopes)[0]
             for_ball = slopes.clamp(-rate[:, None], rate[:, None])
@@ -113,5 +115,5 @@ class Region:
 def proven_radius(radius: float, bound: Tensor, rate: Tensor) -> Tensor:
     """Turn margins' bounds from `bound_and_rate` into the radii below which they are positive."""
     shortfall = (-bound / rate).nan_to_num(math.inf, math.inf, math.inf)
-    reduced = (radius - shortfall).clamp(0, math.nextafter(radius, 0))
+    reduced = (radius * (1 - RADIUS_ROUNDING) - shortfall).clamp_min(0)
     return reduced.masked_fill(bound > 0, radius)

@@ -49,7 +49,7 @@ class InputSearch:
     nearest
         The distance of the nearest known adversarial example.
     judge
-        Gets the verifier's candidates for examples.
+        Gets the verifier's candidates for examples, and returns the distance of the nearest one so far.
     work
         The multiplications that optimising and branching may spend. CROWN's trials get as many again.
 
@@ -86,6 +86,7 @@ class InputSearch:
 
     def decide(self, budget: float, method: Method) -> None:
         """Try to prove the budget, or to find an example within it."""
+        budget = min(budget, self.reach)
         if self.nearest <= budget:
             self._crown(self.nearest * PAST_EXAMPLE)
         elif (crown := self._crown(budget)) is not None and method != "crown":
@@ -156,9 +157,8 @@ class InputSearch:
                 return
             if abs(estimate - self.radius) < CROWN_TOLERANCE * self.radius:
                 return
-            aim = (
-                1 - CROWN_TOLERANCE / 3
-            ) * estimate  # a trial that succeeds is worth more than one that fails
+            # Aim a little low, since a trial that succeeds is worth more than one that fails.
+            aim = (1 - CROWN_TOLERANCE / 3) * estimate
             radius = min(max(aim, radius / LONGEST_STEP), radius * LONGEST_STEP, top)
             if not self.radius < radius < failed:
                 radius = (self.radius + min(failed, top, LONGEST_STEP * self.radius)) / 2
