@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from contextlib import suppress
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from advgeom.verification import UnsupportedModelError, crown
 from advgeom.verification.crown import Crown
 from advgeom.verification.reading import read_graph
 from advgeom.verification.region import Region
+from advgeom.verification.symbols import Symbol
 
 SHAPE = (2, 5, 6)
 
@@ -166,15 +168,14 @@ def test_a_model_in_training_mode_is_read_as_it_is_judged_and_given_back():
 
 
 class Remembering(nn.Module):
-    """Stores its input, and if `uses` adds that to the next one."""
+    """Stores its input, and adds that to the next one."""
 
-    def __init__(self, uses):
+    def __init__(self):
         super().__init__()
-        self.uses = uses
         self.last = torch.zeros(1, 4)
 
     def forward(self, x):
-        result = x + 1e-9 * self.last[:1] if self.uses else x
+        result = x + 1e-9 * self.last[:1]
         self.last = x.detach()
         return result
 
@@ -185,6 +186,20 @@ class Counting(nn.Module):
     def forward(self, x):
         self.calls += 1
         return x + 1e-9 * self.calls
+
+
+class CountingInABuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1) * torch.eye(4)[0]
+
+
+def overlapping(x):
+    y = x + 1
+    return y[:, 2::2].add_(y[:, :2:2]) - x
 
 
 def stale_view(x):
@@ -198,6 +213,27 @@ def swallowing(x):
         return x.tanh()
     except ValueError:
         return x
+
+
+def swallowing_an_error_of_a_rule(x):
+    with suppress(Exception):
+        x = x @ torch.eye(4).to_sparse()
+    return x
+
+
+def writing_through(alias):
+    """A model that clamps its input in place, by way of a tensor that torch does not report."""
+
+    def model(x):
+        alias(x).clamp_(max=5)
+        return x
+
+    return model
+
+
+def scripted_write():
+    scripted = torch.jit.CompilationUnit("def bend(x):\n    x[:, 1] += (x[:, 1] - 5).relu()\n").bend
+    return lambda x: scripted(x) or x
 
 
 def hooked():
@@ -238,7 +274,7 @@ REFUSED = {
     "changes from pass to pass": own_generator,
     "from pass to pass": Counting,
     "with the batch size": lambda: lambda x: x * len(x),
-    "pass to pass|one pass for the next": lambda: Remembering(True),
+    "pass to pass|one pass for the next": Remembering,
     "another view": lambda: stale_view,
     "into a constant": lambda: lambda x: torch.zeros(len(x), 4).add_(x),
     "out=": lambda: lambda x: torch.add(x, 1, out=torch.empty(len(x), 4)),
@@ -248,6 +284,18 @@ REFUSED = {
     "NaN or beyond": lambda: lambda x: x + torch.tensor([0, 0, 0, -math.inf]),
     "is compiled or TorchScript": lambda: torch.jit.trace(nn.ReLU(), torch.rand(4, 4)),
     "TorchScript|calls": scripted_inside,
+    "such as TorchScript": scripted_write,
+    "does not report": lambda: writing_through(lambda x: x.as_subclass(torch.Tensor)),
+    "torch does not report": lambda: writing_through(lambda x: torch.autograd.Variable(x).data),
+    "another branch": lambda: lambda x: x.clamp(max=5) if type(x) is torch.Tensor else x,
+    "takes another branch": lambda: lambda x: x.clamp(max=5 if type(x) is torch.Tensor else 6),
+    "branch on a real input": lambda: lambda x: x.clamp(max=torch.full((4,), 5 + (type(x) is torch.Tensor))),
+    "in a form that is not supported": lambda: swallowing_an_error_of_a_rule,
+    "calls view_as": lambda: lambda x: x + torch.ops.aten.view_as(self=x, other=x).clamp(min=5),
+    "what it computes changes": CountingInABuffer,
+    "the tensor that it changes": lambda: overlapping,
+    "a constant that underflows": lambda: lambda x: torch.add(x, 2e-45, alpha=1e30),
+    "4,096 classes": lambda: nn.Linear(4, 5000),
     "do not come from the input": lambda: lambda x: torch.ones(len(x), 2),
 }
 
@@ -259,15 +307,21 @@ def test_what_the_graph_cannot_express_is_refused_by_name(cause):
         ag.certify(REFUSED[cause](), torch.rand(4, 4), torch.zeros(4))
 
 
+def test_rows_that_affect_each_other_are_noticed_for_a_single_input_unless_it_is_run_alone():
+    arguments = (lambda x: x.flip(0)), torch.tensor([[0.8, 0.2]]), [0]
+    with pytest.raises(UnsupportedModelError, match="mixes the inputs"):
+        ag.certify(*arguments, attack=False)
+    assert ag.certify(*arguments, attack=False, batch_size=1).radius.item() == pytest.approx(0.3, rel=0.01)
+
+
 def test_a_model_that_acts_otherwise_on_real_batches_is_caught_by_its_scores():
     with pytest.raises(UnsupportedModelError, match="scores differ"):
         ag.certify(lambda x: x if len(x) < 6 else -x, torch.rand(6, 4), torch.zeros(6), attack=False)
 
 
 def test_a_symbol_that_the_model_has_stored_acts_as_a_tensor_afterwards():
-    model, x = Remembering(False), torch.rand(4, 4)
-    with open_classifier(model, x) as classifier:
-        assert not classifier.stochastic
-        read_graph(classifier)
-    assert torch.equal(model.last + 0, x[:1])
-    assert torch.equal(pickle.loads(pickle.dumps(model)).last, x[:1])
+    seen, x = [], torch.rand(4, 4)
+    graph_of(lambda batch: seen.append(batch) or batch, x)
+    symbol = next(batch for batch in seen if isinstance(batch, Symbol))
+    assert torch.equal(symbol + 0, x)
+    assert torch.equal(pickle.loads(pickle.dumps(symbol)), x)

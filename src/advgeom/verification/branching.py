@@ -100,6 +100,14 @@ class Proof:
     ----------
     radius
         All margins are proven within this radius. It can fall short of the region's, and still be of use.
+    goal
+        The radius that is worth proving, which falls when an example is found.
+    roots
+        One subdomain without splits for each margin.
+    root_costs
+        What the roots' bounds lose to each ReLU's relaxation.
+    unit
+        The usual size of the multiplier on each ReLU's sign, which scales the optimiser's steps.
     """
 
     def __init__(self, network: Reduced, radii: Tensor, work: Work, offer: Callable[[Tensor], float]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from advgeom.verification.reduced import Reduced
 from advgeom.verification.region import Region
 
-L2_CUTS = 6  # tangents that stand in for the L2 ball, each added where the last solution left it
+L2_CUTS = 6  # tangents that approximate the L2 ball, each added where the last solution left it
 
 
 class Solution(NamedTuple):

@@ -16,10 +16,12 @@ from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import is_compiled
 from advgeom.models.outputs import select
 from advgeom.verification import rules
+from advgeom.verification.call_log import CallLog
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.graph import SQUASHES, Graph
 from advgeom.verification.symbols import Recording, Symbol, samples, symbols_in
 
+MOST_CLASSES = 4096  # the margins take memory in the square of this
 # Functions that read only a tensor's shape, type or place ...
 METADATA = (
     "shape size sym_size dim ndim ndimension numel __len__ dtype device layout is_cpu is_cuda is_mps "
@@ -41,11 +43,20 @@ class Known(NamedTuple):
     in_place: bool = False
 
 
+class Reading(NamedTuple):
+    """What one pass on a symbol has shown."""
+
+    graph: Graph
+    recording: Recording
+    log: CallLog
+
+
 def read_graph(classifier: OpenClassifier) -> Graph:
     """Record what a classifier computes for one input.
 
     It is recorded twice, in a batch and alone, and both graphs must agree in every number. That exposes
-    a model that keeps state between passes, or that draws from a random generator of its own.
+    a model that keeps state between passes, or that draws from a random generator of its own. A third pass,
+    on real values, must make the same calls as the first.
 
     Raises
     ------
@@ -55,31 +66,50 @@ def read_graph(classifier: OpenClassifier) -> Graph:
     for module in owner(classifier.model).modules():
         if isinstance(module, torch.jit.ScriptModule) or is_compiled(module):
             raise UnsupportedModelError("it is compiled or TorchScript, and the plain module is needed")
+    if classifier.classes > MOST_CLASSES:
+        raise UnsupportedModelError(f"it is too large: it has over {MOST_CLASSES:,} classes")
+    batch = classifier.sample
+    if len(batch) == 1 and classifier.batch_size > 1:  # one row cannot show that rows affect each other
+        batch = torch.cat([batch, batch])
     states = generator_states()
-    graph, first = _record(classifier, classifier.sample)
-    alone, _ = _record(classifier, classifier.sample[:1])
+    classifier.loan.restore_buffers(compare_values=True)
+    try:  # with no restoring between the passes, so that buffers change as they do for the user
+        first = _record(classifier, batch)
+        alone = _record(classifier, batch[:1])
+        real = _log_real_pass(classifier, batch)
+    finally:
+        classifier.loan.restore_buffers(compare_values=True)
     if generator_states() != states or classifier.stochastic:
         raise UnsupportedModelError("it draws random numbers")
-    if first.was_reused or graph.fingerprint != alone.fingerprint:
+    if first.recording.was_reused or first.graph.fingerprint != alone.graph.fingerprint:
         raise UnsupportedModelError("what it computes changes from pass to pass, or with the batch size")
-    return graph
+    if not first.log.matches(real):
+        raise UnsupportedModelError("it takes another branch on a real input than on a symbolic one")
+    return first.graph
 
 
-def _record(classifier: OpenClassifier, sample: Tensor) -> tuple[Graph, Recording]:
-    recording = Recording(sample.clone(), _on_call)
-    classifier.loan.restore_buffers(compare_values=True)
+def _log_real_pass(classifier: OpenClassifier, batch: Tensor) -> CallLog:
+    x = batch.clone()
+    with CallLog(x) as log:
+        select(classifier.model(x), len(batch), classifier.output)
+    return log
+
+
+def _record(classifier: OpenClassifier, batch: Tensor) -> Reading:
+    """Run the model on a symbol that is shaped like a batch."""
+    recording = Recording(batch.clone(), _on_call)
     try:
-        scores = select(classifier.model(recording.input), len(sample), classifier.output)
+        with CallLog(recording.input) as log:
+            scores = select(classifier.model(recording.input), len(batch), classifier.output)
     except Exception as error:  # the model's own code may raise anything when it meets a symbol
         reason = f"it fails on a symbolic input ({cause(error)})"
         raise recording.refusal or UnsupportedModelError(reason) from error
     finally:
         recording.is_open = False
-        classifier.loan.restore_buffers(compare_values=True)
     if recording.refusal:
         raise recording.refusal
-    if isinstance(scores, Symbol) and scores.writes != scores.memory.writes:
-        recording.refuse("it returns a tensor after an in-place operation on another view of it")
+    if log.met_valueless_tensor or recording.has_unreported_writes:
+        recording.refuse("it reaches its input through code that torch does not report, such as TorchScript")
     if not isinstance(scores, Symbol) or scores.recording is not recording:
         recording.refuse("its scores do not come from the input by operations that torch reports")
     read = classifier.read
@@ -87,7 +117,8 @@ def _record(classifier: OpenClassifier, sample: Tensor) -> tuple[Graph, Recordin
         recording.refuse(f"it applies {scores.squashes[0]} to a single score")
     threshold = 0.5 if read.single and read.probabilities and not scores.squashes else 0.0
     output = recording.combine([(scores.node, 1)])  # allows for the rounding as a softmax shifts its logits
-    return Graph(tuple(recording.nodes), output, scores.squashes, threshold, recording.precision), recording
+    graph = Graph(tuple(recording.nodes), output, scores.squashes, threshold, recording.precision)
+    return Reading(graph, recording, log)
 
 
 def _on_call(recording: Recording, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -95,35 +126,43 @@ def _on_call(recording: Recording, function: Any, args: Any, kwargs: dict[str, A
     known = _known_functions().get(getattr(function, "overloadpacket", function))
     if known is None:
         recording.refuse(f"it calls {_name(function)}, which is not supported")
-    first: Any = args[0] if args else kwargs.get("input")
+    first: Any = args[0] if args else kwargs.get("input", kwargs.get("self"))
     like_another = known.name in LIKE_ANOTHER.split() and not isinstance(first, Symbol)
-    if "out" in kwargs and kwargs.pop("out") is not None:
+    if kwargs.pop("out", None) is not None:
         recording.refuse(f"it calls {known.name} with out=")
     if known.name in METADATA.split() or like_another:
         return function(*samples(args), **samples(kwargs))
     if known.name in READS_VALUES.split():
         recording.refuse(f"it has a branch or rule that depends on the data ({known.name})")
-    for symbol in symbols_in([args, kwargs]):
-        if symbol.recording is not recording:
-            recording.refuse("it keeps values from one pass for the next")
-        if symbol.writes != symbol.memory.writes:
-            recording.refuse("it reads a tensor after an in-place operation on another view of it")
     in_place = known.in_place or bool(kwargs.get("inplace"))
     if in_place and not isinstance(first, Symbol):
         recording.refuse(f"it writes values that depend on the input into a constant ({known.name})")
+    for symbol in symbols_in([args, kwargs]):
+        _require_readable(recording, symbol, first if in_place else None)
     result = function(*samples(args, in_place), **samples(kwargs, in_place))
     call = rules.Call(recording, known.name, function, result)
     call.require(isinstance(result, Tensor), "for several results")
-    symbol = _result(call, known.rule, first, args, kwargs)
+    try:
+        symbol = _result(call, known.rule, first, args, kwargs)
+    except Exception as error:  # the call works on real values, so the model must not catch this and go on
+        recording.refuse(f"it calls {known.name} in a form that is not supported ({cause(error)})")
     return _overwrite(first, symbol) if in_place else symbol
+
+
+def _require_readable(recording: Recording, operand: Symbol, overwritten: Symbol | None) -> None:
+    """Refuse an operand whose node may not be what the real tensor holds when the function reads it."""
+    if operand.recording is not recording:
+        recording.refuse("it keeps values from one pass for the next")
+    if operand.writes != operand.memory.writes:
+        recording.refuse("it reads a tensor after an in-place operation on another view of it")
+    if overwritten is not None and operand.node != overwritten.node:
+        read, written = (symbol.sample.untyped_storage().data_ptr() for symbol in (operand, overwritten))
+        if read == written:
+            recording.refuse("an in-place operation reads another view of the tensor that it changes")
 
 
 def _result(call: rules.Call, rule: Any, first: Any, args: Any, kwargs: dict[str, Any]) -> Symbol:
     """Apply a function's rule, and return the symbol of its result."""
-    try:
-        inspect.signature(rule or _squash).bind(call, *args, **kwargs)
-    except TypeError as error:
-        call.graph.refuse(f"it calls {call.name} in a form that is not supported ({error})")
     if rule is None:
         return _squash(call, *args, **kwargs)
     node = rule(call, *args, **kwargs)

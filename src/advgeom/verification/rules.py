@@ -1,7 +1,7 @@
 """How each supported torch function becomes nodes of the graph.
 
 A rule takes the `Call` and then the function's own arguments under torch's names, and returns the node of
-the result. An argument that a rule does not declare, such as `out=`, is thereby refused.
+the result. An argument that a rule does not declare, such as `rounding_mode=`, is thereby refused.
 """
 
 import math
@@ -17,6 +17,7 @@ from advgeom.verification.linear_maps import Convolution, Dense, Gather, LinearM
 from advgeom.verification.symbols import Recording, Symbol, samples
 
 LEAST_VARIANCE = 1e-30  # below this, batch norm's own arithmetic may underflow or overflow
+MOST_MAGNIFICATION = 8  # of a constant that underflows: the allowance for underflow covers no more
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ class Call:
         channels = self.graph.constant(default if value is None else value)
         return self.spread(channels.view(-1, *[1] * (self.result.ndim - 2)))
 
+    def product(self, first: Tensor, second: Tensor) -> Tensor:
+        """Multiply two constants, unless one underflows in the model and the other magnifies that error."""
+        smaller, larger = torch.stack([first, second]).abs().aminmax(dim=0)
+        underflows = (smaller > 0) & (smaller < torch.finfo(self.result.dtype).tiny)
+        self.require(
+            not (underflows & (larger > MOST_MAGNIFICATION)).any(), "with a constant that underflows"
+        )
+        return first * second
+
     def broadcast(self, x: Symbol) -> int:
         """Return the node of a symbol after broadcasting to the result's shape."""
         if x.shape == self.result.shape:
@@ -59,7 +69,11 @@ class Call:
         weights: list[tuple[int, Tensor | float]] = [
             (self.broadcast(x), self.spread(factor)) for x, factor in operands if isinstance(x, Symbol)
         ]
-        constants = [self.spread(x) * factor for x, factor in operands if not isinstance(x, Symbol)]
+        constants = [
+            self.product(self.spread(x), self.spread(factor))
+            for x, factor in operands
+            if not isinstance(x, Symbol)
+        ]
         return self.graph.combine(weights, sum(constants))
 
 
@@ -158,7 +172,7 @@ def batch_norm(
     )
     scale = call.per_channel(weight, 1) / (variance + eps).sqrt()
     # Two nodes, so that the allowance for rounding covers the mean and the bias even where they cancel.
-    centred = call.graph.combine([(input.node, scale)], -scale * call.per_channel(running_mean))
+    centred = call.graph.combine([(input.node, scale)], -call.product(scale, call.per_channel(running_mean)))
     return call.graph.combine([(centred, 1)], call.per_channel(bias))
 
 
@@ -175,7 +189,8 @@ def relu(call: Call, input: Symbol, inplace: bool = False) -> int:
 
 def leaky_relu(call: Call, input: Symbol, negative_slope: Any = 0.01, inplace: bool = False) -> int:
     """Write it as s x + (1 - s) relu(x)."""
-    return call.graph.combine([(input.node, negative_slope), (relu(call, input), 1 - negative_slope)])
+    slope = call.graph.constant(negative_slope)
+    return call.graph.combine([(input.node, slope), (relu(call, input), 1 - slope)])
 
 
 def parametric_relu(call: Call, input: Any, weight: Tensor) -> int:
@@ -240,7 +255,6 @@ def average_pool(
     **named: Any,
 ) -> int:
     """Pool a tensor of ones, which shows the divisor that the remaining options give each window."""
-    call.require("out" not in named, "with out=")
     windows = _sliding_windows(call, input, kernel_size, stride, padding, 1)
     ones = torch.ones_like(call.graph.positions(input))
     totals = call.function(ones, kernel_size, stride or kernel_size, padding, *rest, **named)
@@ -278,7 +292,7 @@ def dropout(
 
 def rearrange(call: Call, input: Any, *options: Any, **named: Any) -> int:
     """Apply a function that only moves or repeats values to their positions, to see where each one goes."""
-    call.require(isinstance(input, Symbol) and "out" not in named, "on a constant, or with out=")
+    call.require(isinstance(input, Symbol), "on a constant")
     call.require(call.result.dtype == input.dtype, "to change the number type")
     moved = call.function(call.graph.positions(input), *samples(options), **samples(named))
     call.require(moved.shape == call.result.shape, "to change the number type")

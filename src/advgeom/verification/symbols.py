@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from advgeom.core.private_api import write_count
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.graph import Affine, Node, Relu
 from advgeom.verification.linear_maps import Gather, LinearMap, Scale
@@ -61,13 +62,18 @@ class Symbol(Tensor):
         return func(*samples(args), **samples(kwargs))
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield what nested lists, tuples and dicts hold."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
 def symbols_in(value: Any) -> Iterator[Symbol]:
     """Yield the symbols in nested lists, tuples and dicts."""
-    if isinstance(value, Symbol):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from symbols_in(item)
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Symbol))
 
 
 def samples(value: Any, copy: bool = False) -> Any:
@@ -100,7 +106,13 @@ class Recording:
         self.is_open = True
         self.was_reused = False  # whether the model has read one of these symbols in a later pass
         self.refusal: UnsupportedModelError | None = None  # remembered in case the model catches it
+        self._storages: list[Tensor] = []  # the tensors without values that lie behind the symbols
         self.input = self.symbol(self.affine([], self.constant(0).expand(sample[0].numel())), sample)
+
+    @property
+    def has_unreported_writes(self) -> bool:
+        """Whether code that torch does not report has changed a symbol in place, as no rule does."""
+        return any(write_count(storage) for storage in self._storages)
 
     def refuse(self, reason: str) -> NoReturn:
         """Stop the recording, and say why."""
@@ -115,7 +127,9 @@ class Recording:
             self.refuse("it mixes the inputs of a batch")
         if sample.dtype == torch.float32:
             self.precision = torch.float32
-        symbol = torch.empty(sample.shape, dtype=sample.dtype, device="meta").as_subclass(Symbol)
+        with torch.inference_mode(False):  # in which writes would not be counted
+            self._storages.append(torch.empty(sample.shape, dtype=sample.dtype, device="meta"))
+            symbol = self._storages[-1].as_subclass(Symbol)
         symbol.recording = self
         symbol.node = node
         symbol.sample = sample
