@@ -62,6 +62,7 @@ def weights_hash(model: Model) -> str:
 
     Examples
     --------
+    >>> import torch
     >>> network = torch.nn.Linear(3, 2)
     >>> weights_hash(network) == weights_hash(torch.nn.Sequential(network))
     True
