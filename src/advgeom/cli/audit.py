@@ -149,9 +149,9 @@ def show(result: "Audit") -> None:
     terminal.say(f"{result.model} on {result.data}. {accuracy_sentence(result)}")
     budget = result.summary()["budget"]
     if budget:
-        size = quoted(result, budget["norm"], budget["size"])
+        within = quoted(result, budget["norm"], budget["size"])
         terminal.say(
-            f"Robust accuracy within {title(budget['norm'])} {size}: "
+            f"Robust accuracy within {title(budget['norm'])} {within}: "
             f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
             f"{smaller_budgets_sentence(result)} {single_pass_sentence(result)}"
         )
