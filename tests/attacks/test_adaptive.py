@@ -95,3 +95,11 @@ def test_an_example_for_a_noisy_model_fools_most_passes_and_no_more_than_it_must
     assert adv.success.all()
     assert fooled.min() > 0.5
     assert adv.distance.mean() < 1.1 * 0.395
+
+
+@pytest.mark.parametrize("norm", [0, 1])
+def test_standard_records_a_missing_gradient_in_the_sparse_norms_too(norm):
+    x, y = torch.tensor([[0.8, 0.2], [0.7, 0.1]]), torch.tensor([0, 0])
+    method = ag.attacks.Standard(1, norm=norm)
+    assert ag.attack(with_gradient(0), x, y, method).no_gradient.all()
+    assert not ag.attack(torch.Tensor.detach, x, y, method).no_gradient.any()

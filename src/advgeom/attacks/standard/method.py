@@ -135,7 +135,9 @@ class _Evaluation:
         for repeat in range(math.ceil(effort)):
             self.task = self.task.fork(repeat)
             self._attack_contenders(self._contenders())
-        self.task.best_so_far.queries += self.unbounded.best_so_far.queries
+        best, unbounded = self.task.best_so_far, self.unbounded.best_so_far
+        best.queries += unbounded.queries
+        best.steepest = best.steepest.maximum(unbounded.steepest)
 
     def _attack_contenders(self, contenders: Tensor) -> None:
         if self.dense:
