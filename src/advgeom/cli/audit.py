@@ -1,7 +1,7 @@
 """`advgeom audit`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
@@ -147,7 +147,8 @@ def show(result: "Audit") -> None:
     from advgeom.workflows.evaluation.verdict import Verdict
 
     terminal.say(f"{result.model} on {result.data}. {accuracy_sentence(result)}")
-    budget = result.summary()["budget"]
+    summary = result.summary()
+    budget = summary["budget"]
     if budget:
         within = quoted(result, budget["norm"], budget["size"])
         terminal.say(
@@ -155,23 +156,22 @@ def show(result: "Audit") -> None:
             f"{percent(budget['robust_accuracy'])} of {len(result):,} audited inputs. "
             f"{smaller_budgets_sentence(result)} {single_pass_sentence(result)}"
         )
-    if proofs := result.summary()["certified"]:
-        within = f" Certified accuracy: {percent(budget['certified_accuracy'])}." if budget else ""
+    if proofs := summary["certified"]:
+        certified = f" Certified accuracy: {percent(budget['certified_accuracy'])}." if budget else ""
         terminal.say(
-            f"Median proven {title(proofs['norm'])} radius: {size(proofs['median_radius'])}.{within}"
+            f"Median proven {title(proofs['norm'])} radius: {size(proofs['median_radius'])}.{certified}"
         )
     verdict = Verdict.of(result.check)
     line = " ".join([f"Check: {verdict.label}.", verdict.meaning, *verdict.reasons])
     terminal.say(line, None if verdict.trusted else "bold red")
     for note in result.notes:
         terminal.say(note, "yellow")
-    _show_attacks(result)
+    _show_attacks(result, summary)
 
 
-def _show_attacks(result: "Audit") -> None:
+def _show_attacks(result: "Audit", summary: dict[str, Any]) -> None:
     from advgeom.report.words import percent, size, title
 
-    summary = result.summary()
     entries = summary["attacks"] | summary["evidence"]
     if summary["confident"]:
         entries["confident"] = summary["confident"]
