@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import advgeom as ag
 from advgeom.cli import app
-from advgeom.workflows.audit import findings, proofs
+from advgeom.workflows.audit import findings
+from advgeom.workflows.evaluation import proofs
 
 QUICK = {"attacks": "linf", "rubbish": 0, "references": 0, "effort": 0.3}
 X = torch.tensor([[0.9, 0.1], [0.3, 0.7], [0.6, 0.4], [0.8, 0.2]])  # at Linf distances 0.4, 0.2, 0.1 and 0.3

@@ -17,7 +17,10 @@ from advgeom.manifold import Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate
+from advgeom.workflows.audit.invocation import Invocation
+from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.rules import Rules
 from advgeom.workflows.evaluation.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -38,8 +41,18 @@ class Audit(Result):
         Names for titles.
     classes, features
         A name for each of the model's classes, and a table's column names.
+    invocation
+        How the model and the data were named, for commands that a report prints.
+    access
+        What the attacks could get from the model: "gradients", "scores" or "labels".
+    rules
+        The units of every distance, and what an example may change.
     indices
         The audited rows of the test set.
+    sources
+        The file name or row of each in the user's own data. Use `names`, which older results have too.
+    unattacked
+        The clean values of those that were not attacked. Use `inputs`, which holds all.
     labels, predicted
         Their true classes, and the model's.
     attacked
@@ -63,10 +76,14 @@ class Audit(Result):
         The reason for that.
     confident
         For the trace, L2 examples that are pushed past the boundary to high confidence.
+    spatial
+        The worst rotation and translation of each attacked input, if that was asked for.
     rubbish
         The rubbish examples, under "uniform" and "pixels".
     traces
         Under the names in `adversarial` and `rubbish`.
+    neighbours
+        The training inputs whose rows the traces hold as their `neighbours`.
     boundaries
         The decision boundary's curvature, under the names in `attacks`.
     check
@@ -83,7 +100,12 @@ class Audit(Result):
     data: str
     classes: list[str]
     features: list[str] = field(default_factory=list)
+    invocation: Invocation = field(default_factory=Invocation)
+    access: str = "gradients"
+    rules: Rules = field(default_factory=Rules)
     indices: Tensor
+    sources: list[str] = field(default_factory=list)
+    unattacked: Tensor | None = None
     labels: Tensor
     predicted: Tensor
     attacked: Tensor
@@ -96,8 +118,10 @@ class Audit(Result):
     certificate: Certificate | None = None
     why_uncertified: str | None = None
     confident: Adversarial | None
+    spatial: Adversarial | None = None
     rubbish: dict[str, Adversarial]
     traces: dict[str, Trace]
+    neighbours: Neighbours | None = None
     boundaries: dict[str, Boundary] = field(default_factory=dict)
     check: Check
     calibration: Calibration
@@ -110,6 +134,21 @@ class Audit(Result):
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Return the record of one audited input, as in `rows`."""
         return dict(self._records[index])
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each audited input's file name or row in the user's own data, or else its row in the test set."""
+        return self.sources or [f"test input {index}" for index in self.indices.tolist()]
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """The clean audited inputs. In a file from version 0.1.0, those that were not attacked are NaN."""
+        attacked = next(iter(self.attacks.values())).inputs
+        inputs = attacked.new_full((len(self), *attacked.shape[1:]), math.nan)
+        inputs[self.attacked] = attacked
+        if self.unattacked is not None:
+            inputs[~self.attacked] = self.unattacked
+        return inputs
 
     @property
     def accuracy(self) -> float:

@@ -19,7 +19,6 @@ from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
 from advgeom.workflows.audit.png import png_levels
-from advgeom.workflows.audit.proofs import Proofs, prove
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -32,6 +31,7 @@ from advgeom.workflows.evaluation.evaluator import (
     with_inputs,
 )
 from advgeom.workflows.evaluation.methods import choose_methods, evidence_methods
+from advgeom.workflows.evaluation.proofs import Proofs, prove
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Traced, Tracing
 
@@ -89,6 +89,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         classes=list(setup.data.classes),
         features=list(setup.data.features),
         indices=setup.sample.indices,
+        unattacked=setup.inputs[~attacked],
         labels=setup.labels,
         predicted=evaluator.predicted,
         attacked=attacked,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier,
 from advgeom.models.devices import placed
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, is_large
+from advgeom.workflows.evaluation.rules import Rules
 
 FEWEST_HELD_OUT = 100  # inputs from which a temperature is worth fitting
 MOST_HELD_OUT = 5000  # more change neither the temperature nor the accuracy much
@@ -109,6 +110,8 @@ class Setup:
         The rows `sample.indices`. They are on the CPU, and so is every result that is made from them.
     attack_options
         The valid inputs, the references and the seed, with no goal yet.
+    rules
+        The same in words, with the units of the distances.
     large
         Whether a model is so large that the defaults shrink.
     model_options, options
@@ -123,6 +126,7 @@ class Setup:
     inputs: Tensor
     labels: Tensor
     attack_options: AttackOptions
+    rules: Rules = field(default_factory=Rules)
     large: bool
     model_options: ModelOptions
     options: RunOptions
