@@ -5,42 +5,21 @@ clean input crosses the boundary, and the crossing is an example. The point come
 from noise and the corners of the box, and never from another row of the batch.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import iterate
 from advgeom.attacks.pgd import SignDescent
+from advgeom.attacks.references import References
 from advgeom.attacks.task import Task
-from advgeom.core.rows import Inputs
 
-MOST_REFERENCES = 2048  # that are read, evenly spread; more rarely hold a class that these lack
-REFERENCE_VALUES = 1 << 26  # the most values that they may hold together
 TRIES = 16  # points per input and round
 NOISE_ROUNDS = 16
 ROUGH_CROSSING = 0.03  # the precision that is enough to choose among an input's lines
 CLIMBS = 4  # gradient ascents from noise, for goals that noise rarely meets, such as one class of 1,000
 CLIMB_STEPS = 100
 UNBOUNDED_DECADES = 6  # without bounds, the noise ranges over this many powers of ten around an input's size
-
-
-@dataclass(frozen=True)
-class References:
-    """Labelled inputs from which starting points are taken."""
-
-    x: Inputs
-    labels: Tensor
-
-    def excerpt(self) -> tuple[Tensor, Tensor]:
-        """Read a bounded number of them, taken from each class in turn."""
-        by_class = self.labels.argsort(stable=True)
-        counts = self.labels.bincount()
-        turn = torch.arange(len(by_class)) - (counts.cumsum(0) - counts)[self.labels[by_class]]
-        most = max(len(counts), min(MOST_REFERENCES, REFERENCE_VALUES // self.x.shape[1:].numel()))
-        rows = by_class[turn.argsort(stable=True)[:most]].sort().values
-        return self.x[rows], self.labels[rows]
 
 
 def fall_back(task: Task, references: References | None) -> None:
