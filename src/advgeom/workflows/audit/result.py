@@ -1,8 +1,7 @@
 """The result of an audit."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,23 +9,20 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
-from advgeom.attacks.result import Adversarial, median, share
+from advgeom.attacks.result import Adversarial, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate
-from advgeom.workflows.audit.invocation import Invocation
+from advgeom.workflows.audit import gates, summary
 from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.rules import Rules
-from advgeom.workflows.evaluation.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-GATE_ROUNDING = 1e-5  # the share by which a measure may miss its limit: 8/255 is that only up to rounding
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -41,8 +37,6 @@ class Audit(Result):
         Names for titles.
     classes, features
         A name for each of the model's classes, and a table's column names.
-    invocation
-        How the model and the data were named, for commands that a report prints.
     access
         What the attacks could get from the model: "gradients", "scores" or "labels".
     rules
@@ -100,7 +94,6 @@ class Audit(Result):
     data: str
     classes: list[str]
     features: list[str] = field(default_factory=list)
-    invocation: Invocation = field(default_factory=Invocation)
     access: str = "gradients"
     rules: Rules = field(default_factory=Rules)
     indices: Tensor
@@ -164,6 +157,11 @@ class Audit(Result):
     def test_answers(self) -> Accuracy:
         """`tested`, or for a file from version 0.1.0, which lacks it, the answers on the audited inputs."""
         return self.tested or Accuracy(labels=self.labels, predicted=self.predicted)
+
+    @property
+    def in_target_class(self) -> Tensor:
+        """The mask of the audited inputs that are right, but were not attacked: those of the target class."""
+        return (self.predicted == self.labels) & ~self.attacked
 
     @property
     def adversarial(self) -> dict[str, Adversarial]:
@@ -235,14 +233,32 @@ class Audit(Result):
         """
         if self.standard is None or budget not in self.budgets:
             raise AdvgeomError(f"This audit did not measure the budget {budget!r}. It has: {self.budgets}.")
-        fooled = self.standard.fooled_within(budget)
-        for adv in (self.adversarial | self.evidence).values():
-            fooled = fooled | adv.fooled_within(budget, self.standard.norm)
-        target_class = self.standard_target_class
-        robust = self._correct_except(
-            fooled, None if target_class is None else target_class.fooled_within(budget)
-        )
-        return robust if self.certificate is None else robust & (self.certificate.distance > budget)
+        return self.unfooled(budget, self.standard.norm)
+
+    def unfooled(self, budget: float | Tensor, norm: float) -> Tensor:
+        """Mark the audited inputs that are right, and that have no example within any budget.
+
+        Parameters
+        ----------
+        budget
+            A distance, or a tensor of several. It need not be one of `budgets`.
+        norm
+            0, 1, 2 or `math.inf`.
+
+        Returns
+        -------
+        Tensor
+            One entry per audited input, and for several budgets one row for each.
+        """
+        budgets = torch.as_tensor(budget, dtype=torch.float64)
+        left = (self.predicted == self.labels).repeat(*budgets.shape, 1)
+        for adv in (self.examples | self.evidence).values():
+            left[..., self.attacked] &= ~adv.fooled_within(budgets, norm)
+        if self.standard_target_class is not None:
+            left[..., self.in_target_class] &= ~self.standard_target_class.fooled_within(budgets, norm)
+        if self.certificate is not None and self.certificate.norm == norm:
+            left &= self.certificate.distance > budgets[..., None].to(self.certificate.distance)
+        return left
 
     def certified_accuracy(self, budget: float) -> float:
         """Return the share of audited inputs that are proven within a budget in the certificate's norm."""
@@ -250,7 +266,7 @@ class Audit(Result):
             return 0.0
         proven = self.certificate.verified_within(budget)
         # On levels, an example counts as within the budget even if rounding puts it just outside.
-        return share(proven & self.robust_within(budget) if budget in self.budgets else proven)
+        return share(proven & self.unfooled(budget, self.certificate.norm))
 
     def shortfalls(self, **least: float) -> list[str]:
         """List the reasons why this audit should fail a build.
@@ -272,40 +288,14 @@ class Audit(Result):
         Raises
         ------
         AdvgeomError
-            If a name is not among this audit's measures.
+            If a name is not among this audit's measures, or is a distance on a table and the audit was not
+            given `units`.
         """
-        within_budget = [] if self.standard is None else ["robust_accuracy", "certified_accuracy"]
-        known = ["accuracy", *self.attacks, *within_budget]
-        reasons = Verdict.of(self.check).shortfalls()
-        for name, limit in least.items():
-            if name not in known:
-                raise AdvgeomError(f"This audit has no {name!r}. Choose from: {', '.join(known)}.")
-            value, unknown = self.gated(name)
-            if not value >= limit * (1 - GATE_ROUNDING):
-                counted = f" The attacks failed on {unknown:,} inputs, which count as 0." if unknown else ""
-                if name == "certified_accuracy" and self.why_uncertified:
-                    counted = f" There are no proofs, because {self.why_uncertified}."
-                reasons.append(f"{name} is {value:.6g}, below {limit:.6g}.{counted}")
-        return reasons
+        return gates.shortfalls(self, least)
 
     def gated(self, name: str) -> tuple[float, int]:
         """Return the value that `shortfalls` compares, and on how many of its inputs the attacks failed."""
-        if name == "accuracy":
-            return self.test_answers.lowest, 0
-        if name in self.attacks:
-            distances = self.nearest(NAMES[self.attacks[name].norm])
-            return median(distances.nan_to_num(posinf=0)), int(distances.isinf().sum())
-        assert self.standard is not None and self.robust is not None
-        if name == "certified_accuracy":
-            return self.certified_accuracy(self.standard.budget), 0
-        target_class = self.standard_target_class
-        tried = self._correct_except(
-            self.standard.failed, None if target_class is None else target_class.failed
-        )
-        value = share(self.robust & tried)
-        if self.within_budget is not None:
-            value = min(value, self.within_budget.lowest)
-        return value, int((self.robust & ~tried).sum())
+        return gates.gated(self, name)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw accuracy against budget in each norm, and where the examples cross."""
@@ -321,50 +311,11 @@ class Audit(Result):
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """Return one record per audited input, in which None marks what was not measured."""
-        table: dict[str, Tensor | list[Any]] = {
-            "index": self.indices,
-            "label": self.labels,
-            "predicted": self.predicted,
-        }
-        for name, adv in (self.adversarial | self.evidence).items():
-            table[f"{name}_distance"] = self.distance(name)
-            table[f"{name}_predicted"] = self._per_audited_input(adv.predicted.tolist())
-            if name in self.traces:
-                path = self.traces[name]
-                layers = [path.layers[i] if i >= 0 else None for i in path.crossing.tolist()]
-                table[f"{name}_crossing"] = self._per_audited_input(layers)
-        if self.certificate is not None:
-            table["certified_radius"] = self.certificate.radius
-        if self.standard is not None:
-            table["robust"] = self.robust_within(self.standard.budget)
-            table["broken_by"] = self._per_audited_input(self.standard.broken_by)
-        return table
+        return summary.columns(self)
 
     def summary(self) -> dict[str, Any]:
         """Return the content of summary.json."""
-        norms = dict.fromkeys(NAMES[adv.norm] for adv in self.attacks.values())
-        return {
-            "format": 1,
-            "model": self.model,
-            "data": self.data,
-            "samples": len(self),
-            "accuracy": self.accuracy,
-            **self.test_answers.summary(),
-            **self.check.summary(),
-            "median_nearest": {norm: median(self.nearest(norm)) for norm in norms},
-            "attacks": self._entries(self.attacks),
-            "evidence": self._entries(self.evidence),
-            "budget": self._budget_entry(),
-            "certified": self._certified_entry(),
-            "confident": self._entries(self.adversarial).get("confident"),
-            "rubbish": self._entries(self.rubbish),
-            "boundaries": {name: boundary.summary() for name, boundary in self.boundaries.items()},
-            "calibration": self.calibration.summary(),
-            "notes": self.notes,
-            "settings": self.settings,
-            "seconds": self.seconds,
-            "versions": self.versions,
-        }
+        return summary.summary(self)
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:
@@ -376,48 +327,6 @@ class Audit(Result):
         met = adv.success & (adv.confidence >= (self.settings["confidence"] or 0))
         return met if targets is None else met & (adv.predicted == targets)
 
-    def _correct_except(self, attacked: Tensor, target_class: Tensor | None) -> Tensor:
-        """Mark the correct inputs, less those in a mask over the attacked ones or the target class."""
-        correct = self.predicted == self.labels
-        left = correct.masked_scatter(self.attacked, ~attacked)
-        return left if target_class is None else left.masked_scatter(correct & ~self.attacked, ~target_class)
-
-    def _budget_entry(self) -> dict[str, Any] | None:
-        if self.standard is None or self.robust is None:
-            return None
-        single_pass = self.within_budget and self.within_budget.single_pass
-        return {
-            "norm": NAMES[self.standard.norm],
-            "size": self.standard.budget,
-            "robust_accuracy": share(self.robust),
-            "certified_accuracy": self.certificate and self.certified_accuracy(self.standard.budget),
-            "all": [{"size": one, "robust_accuracy": share(self.robust_within(one))} for one in self.budgets],
-            "broken_by": dict(Counter(filter(None, self.standard.broken_by))),
-            "single_pass_accuracy": single_pass._asdict() if single_pass else None,
-        }
-
-    def _certified_entry(self) -> dict[str, Any] | None:
-        if self.certificate is None:
-            return None
-        return replace(self.certificate, budget=None).summary()
-
-    def _entries(self, attacks: dict[str, Adversarial]) -> dict[str, dict[str, Any]]:
-        return {
-            name: {
-                **adv.summary(),
-                "success_rate": share(adv.success),
-                "median_distance": median(adv.distance),
-                "median_distances": {norm: median(sizes) for norm, sizes in adv.distances.items()},
-                "trace": _trace_entry(self.traces[name]) if name in self.traces else None,
-            }
-            for name, adv in attacks.items()
-        }
-
-    def _per_audited_input(self, values: list[Any]) -> list[Any]:
-        """Spread the values of the attacked inputs over all audited ones."""
-        remaining = iter(values)
-        return [next(remaining) if attacked else None for attacked in self.attacked.tolist()]
-
     def __repr__(self) -> str:
         medians = "".join(f", {norm}={size:.3g}" for norm, size in self.summary()["median_nearest"].items())
         accuracy = self.test_accuracy
@@ -428,9 +337,3 @@ class Audit(Result):
         from advgeom.workflows.audit.findings import findings
 
         return as_html(self, findings(self))
-
-
-def _trace_entry(path: Trace) -> dict[str, Any]:
-    """Summarise a trace. `typical_layer` is the median crossing among the examples that cross at all."""
-    crossing = path.crossing[path.crossing >= 0].cpu()
-    return {**path.summary(), "typical_layer": path.layers[crossing.median()] if len(crossing) else None}

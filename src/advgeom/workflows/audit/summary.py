@@ -1,0 +1,109 @@
+"""An audit as plain values: the content of summary.json, and the columns of samples.csv."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from advgeom.attacks.result import Adversarial, median, share
+from advgeom.manifold import Trace
+from advgeom.threat.norms import NAMES
+
+if TYPE_CHECKING:
+    from advgeom.workflows.audit.result import Audit
+
+FORMAT = 2  # In format 1, every distance on a table was in the columns' own units.
+
+
+def summary(audit: "Audit") -> dict[str, Any]:
+    """Return the content of summary.json."""
+    norms = dict.fromkeys(NAMES[adv.norm] for adv in audit.attacks.values())
+    return {
+        "format": FORMAT,
+        "model": audit.model,
+        "data": audit.data,
+        "samples": len(audit),
+        "access": audit.access,
+        **audit.rules.summary(),
+        "accuracy": audit.accuracy,
+        **audit.test_answers.summary(),
+        **audit.check.summary(),
+        "median_nearest": {norm: median(audit.nearest(norm)) for norm in norms},
+        "attacks": _entries(audit, audit.attacks),
+        "evidence": _entries(audit, audit.evidence),
+        "budget": _budget_entry(audit),
+        "certified": audit.certificate and replace(audit.certificate, budget=None).summary(),
+        "confident": _entries(audit, audit.adversarial).get("confident"),
+        "rubbish": _entries(audit, audit.rubbish),
+        "boundaries": {name: boundary.summary() for name, boundary in audit.boundaries.items()},
+        "calibration": audit.calibration.summary(),
+        "notes": audit.notes,
+        "settings": audit.settings,
+        "seconds": audit.seconds,
+        "versions": audit.versions,
+    }
+
+
+def columns(audit: "Audit") -> dict[str, Tensor | list[Any]]:
+    """Return one record per audited input, in which None marks what was not measured."""
+    table: dict[str, Tensor | list[Any]] = {
+        "index": audit.indices,
+        "name": audit.names,
+        "label": audit.labels,
+        "predicted": audit.predicted,
+    }
+    for name, adv in (audit.adversarial | audit.evidence).items():
+        table[f"{name}_distance"] = audit.distance(name)
+        table[f"{name}_predicted"] = _per_audited_input(audit, adv.predicted.tolist())
+        if name in audit.traces:
+            path = audit.traces[name]
+            layers = [path.layers[i] if i >= 0 else None for i in path.crossing.tolist()]
+            table[f"{name}_crossing"] = _per_audited_input(audit, layers)
+    if audit.certificate is not None:
+        table["certified_radius"] = audit.certificate.radius
+    if audit.standard is not None:
+        table["robust"] = audit.robust_within(audit.standard.budget)
+        table["broken_by"] = _per_audited_input(audit, audit.standard.broken_by)
+    return table
+
+
+def _budget_entry(audit: "Audit") -> dict[str, Any] | None:
+    standard = audit.standard
+    if standard is None:
+        return None
+    single_pass = audit.within_budget and audit.within_budget.single_pass
+    return {
+        "norm": NAMES[standard.norm],
+        "size": standard.budget,
+        "robust_accuracy": share(audit.robust_within(standard.budget)),
+        "certified_accuracy": audit.certificate and audit.certified_accuracy(standard.budget),
+        "all": [{"size": one, "robust_accuracy": share(audit.robust_within(one))} for one in audit.budgets],
+        "broken_by": dict(Counter(filter(None, standard.broken_by))),
+        "single_pass_accuracy": single_pass._asdict() if single_pass else None,
+    }
+
+
+def _entries(audit: "Audit", attacks: dict[str, Adversarial]) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            **adv.summary(),
+            "success_rate": share(adv.success),
+            "median_distance": median(adv.distance),
+            "median_distances": {norm: median(sizes) for norm, sizes in adv.distances.items()},
+            "trace": _trace_entry(audit.traces[name]) if name in audit.traces else None,
+        }
+        for name, adv in attacks.items()
+    }
+
+
+def _trace_entry(path: Trace) -> dict[str, Any]:
+    """Summarise a trace. `typical_layer` is the median crossing among the examples that cross at all."""
+    crossing = path.crossing[path.crossing >= 0].cpu()
+    return {**path.summary(), "typical_layer": path.layers[crossing.median()] if len(crossing) else None}
+
+
+def _per_audited_input(audit: "Audit", values: list[Any]) -> list[Any]:
+    """Spread the values of the attacked inputs over all audited ones."""
+    remaining = iter(values)
+    return [next(remaining) if attacked else None for attacked in audit.attacked.tolist()]
