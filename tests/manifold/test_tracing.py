@@ -55,7 +55,7 @@ def attacked(examples, labels, status=None):
 
 
 def assert_same(a, b, rows=slice(None), columns=slice(None)):
-    for name in MEASURES:
+    for name in (*MEASURES, "neighbours"):
         torch.testing.assert_close(getattr(a, name), getattr(b, name)[rows][:, columns], equal_nan=True)
 
 
@@ -83,6 +83,7 @@ def test_agrees_with_the_method_spelt_out(case):
         for row, images in zip(path.image_rows, path.images, strict=True):
             original, predicted = y == labels[row], y == model(examples[row, None]).argmax()
             around = nearest(points[row], table, y >= 0)
+            assert torch.equal(path.neighbours[row, column], around)
             distance, weights = hull(points[row], table[around])
             image = weights @ inputs[around]
             expected = {
@@ -318,3 +319,18 @@ def test_bad_input_is_refused(case):
     with pytest.raises(ag.AdvgeomError, match="Layer '0' has NaN or infinite"):
         run(case, layers="0", k=1)
     assert model.training and not model[0]._forward_hooks
+
+
+def test_neighbours_index_the_references_as_they_were_passed():
+    x = torch.randint(0, 3, (60, 2)).float()  # many ties
+    y = (x[:, 1] > x[:, 0]).long()
+    clean, examples = torch.tensor([[2.0, 0], [0, 2]]), torch.tensor([[1.0, 2], [0, 2]])
+    shuffled = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 7, shuffle=True)
+    model = nn.Sequential(nn.Identity())
+    path = ag.trace(model, examples, labels=[0, 1], clean=clean, reference=shuffled, k=12, neighbours=9)
+    for traced, point in ((path, examples[0]), (path.controls["clean"], clean[0])):
+        expected = (x - point).square().sum(1).argsort(stable=True)[:9]
+        assert torch.equal(traced.neighbours[0, 0], expected) and (traced.neighbours[1] == -1).all()
+    moved = path.renumbered(torch.arange(60) + 100)
+    assert torch.equal(moved.controls["clean"][0].neighbours, path.controls["clean"].neighbours[:1] + 100)
+    assert (moved.neighbours[1] == -1).all()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Pair = tuple[int, int]  # an original class and a predicted class
+NO_NEIGHBOUR = -1  # the index in rows that were not traced
 
 
 class Curve(NamedTuple):
@@ -59,6 +60,9 @@ class Trace(Result):
         The distance from the activation to the hull of those k, in the layer's own units.
     images, image_rows
         The projected images of m inputs, as (m, layers, *input shape), and the rows of those inputs.
+    neighbours
+        The indices of the nearest references of any class, nearest first, as (n, layers, m). Of equally
+        distant ones the lower index comes first. Rows that were not traced hold -1. Older files have None.
     controls
         The traces "clean" and "noise", row for row. Only some of their rows are traced.
     clean_in_class
@@ -79,11 +83,13 @@ class Trace(Result):
     image_rows: Tensor
     controls: dict[str, "Trace"] = field(default_factory=dict)
     clean_in_class: Tensor | None = None
+    neighbours: Tensor | None = None
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
         """Select some inputs, with their images and controls. A single index gives a trace with one row."""
         rows = torch.arange(len(self.traced))[index.cpu() if isinstance(index, Tensor) else index].view(-1)
-        by_input = {name: getattr(self, name) for name in ("labels", "predicted", "traced", *MEASURES)}
+        names = ("labels", "predicted", "traced", "neighbours", *MEASURES)
+        by_input = {name: getattr(self, name) for name in names}
         by_input["clean_in_class"] = self._clean_in_class()
         image, row = (self.image_rows[:, None] == rows).nonzero().unbind(1)
         return replace(
@@ -92,6 +98,16 @@ class Trace(Result):
             image_rows=row,
             controls={kind: control[rows] for kind, control in self.controls.items()},
             **{name: values[rows] for name, values in by_input.items() if values is not None},
+        )
+
+    def renumbered(self, rows: Tensor) -> Self:
+        """Make `neighbours` index a larger set, of which the trace was given only `rows` as references."""
+        if self.neighbours is None:
+            return self
+        return replace(
+            self,
+            neighbours=rows.cpu()[self.neighbours].where(self.neighbours != NO_NEIGHBOUR, NO_NEIGHBOUR),
+            controls={kind: control.renumbered(rows) for kind, control in self.controls.items()},
         )
 
     @property

@@ -18,7 +18,7 @@ from advgeom.manifold.measures import MEASURES, Neighbourhood
 from advgeom.manifold.neighbour_search import working_type
 from advgeom.manifold.neighbourhoods import Neighbourhoods, find_neighbourhoods
 from advgeom.manifold.reference import Reference
-from advgeom.manifold.result import Trace
+from advgeom.manifold.result import NO_NEIGHBOUR, Trace
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.layers import Layer, list_layers
@@ -43,6 +43,7 @@ def trace(
     k: int = 100,
     controls: int | None = 100,
     images: int | None = 32,
+    neighbours: int = 10,
     memory: int | None = None,
     output: Selector = None,
     batch_size: int | None = None,
@@ -77,6 +78,8 @@ def trace(
         The most rows of each set that get a clean and a noisy control. None is all.
     images
         The most rows of each set whose projected images are stored. None is all.
+    neighbours
+        How many of the k nearest references have their indices stored, for each row and layer.
     memory
         The bytes of activations to hold at a time; more saves passes. The default is 0.5 MB per traced
         example, within 0.6 to 2 GB, or more if k activations of one layer need it.
@@ -107,6 +110,7 @@ def trace(
     tensor([0, 0])
     """
     require_count("k", k)
+    require_count("neighbours", neighbours, 0)
     for option, value in (("memory", memory), ("controls", controls), ("images", images)):
         if value is not None:
             require_count(option, value, 0)
@@ -130,7 +134,7 @@ def trace(
         for name, value in named.items():
             sets[name, None] = example_set(classifier, value, labels, clean, rubbish)
             sets |= {(name, kind): one for kind, one in sets[name, None].controls(controls, seed).items()}
-        joint = _JointTrace(classifier, references, chosen, sets, k)
+        joint = _JointTrace(classifier, references, chosen, sets, k, neighbours)
         joint.measure(memory, Runner.current())
 
     settings = {"k": k, "references": len(references), "seed": seed, "kinds": [one.kind for one in chosen]}
@@ -148,12 +152,14 @@ class _JointTrace:
         layers: Sequence[Layer],
         sets: Mapping[SetName, ExampleSet],
         k: int,
+        neighbours: int,
     ) -> None:
         self.classifier = classifier
         self.reference = reference
         self.layers = layers
         self.sets = sets
         self.k = k
+        self.neighbours = min(neighbours, k)
         self.dtype = working_type(classifier.sample)
 
         # A layer that only passes values on shares the column of the layer that computed them.
@@ -217,6 +223,8 @@ class _JointTrace:
             measure: blank.index_put((one.rows,), values[places][:, self.columns])
             for measure, values in self.measures.items()
         }
+        neighbours = torch.full((n, len(self.layers), self.neighbours), NO_NEIGHBOUR)
+        neighbours[one.rows] = self.found.nearest[:, :, : self.neighbours][places][:, self.columns].long()
         shown = one.shown(images)
         nearest = self.found.nearest[places[shown]][:, self.columns].flatten(0, 1)
         weights = self.found.weights[places[shown]][:, self.columns].flatten(0, 1)
@@ -228,6 +236,7 @@ class _JointTrace:
             traced=torch.zeros(n, dtype=torch.bool).index_fill_(0, one.rows, True),
             images=projected.view(len(shown), len(self.layers), *self.reference.shape),
             image_rows=one.rows[shown],
+            neighbours=neighbours,
             settings=settings,
             **measures,
         )
