@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from advgeom.report.intervals import gain_interval, mean_interval, share_interval
+from advgeom.report.intervals import gain_interval, mean_interval, median_interval, share_interval
 
 LEVEL = 1 - 0.05 / 4  # of each of a comparison's four ratios
 
@@ -51,3 +51,11 @@ def test_a_gains_interval_excludes_zero_when_mcnemars_test_is_significant(won, l
     value, low, high = gain_interval(*masks(won, lost, 12), 0.95)
     assert value == (won - lost) / 12 and low <= value <= high
     assert (low > 0 or high < 0) == (stats.binomtest(won, won + lost).pvalue < 0.05)
+
+
+@pytest.mark.parametrize("n", [6, 9, 32])
+def test_a_medians_interval_is_the_narrowest_that_holds_its_level(n):
+    _, low, high = median_interval(np.arange(n)[::-1])
+    assert low + high == n - 1
+    assert stats.binom.cdf(low, n, 0.5) <= 0.025 < stats.binom.cdf(low + 1, n, 0.5)
+    assert median_interval(np.arange(5)) == (2, -math.inf, math.inf)

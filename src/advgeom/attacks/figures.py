@@ -1,6 +1,7 @@
 """Figures of what attacks found."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -16,14 +17,16 @@ from advgeom.threat.norms import NAMES
 CURVE_POINTS = 400
 
 
-@canvas.styled
-def plot(adv: Adversarial) -> Figure:
-    """Draw the share of inputs that resist each budget."""
+def plot(adv: Adversarial, *, label: str = "_", color: str | None = None, **where: Any) -> Figure:
+    """Draw the share of inputs that resist each budget. `label` and `color` tell it from other curves."""
     norm = NAMES[adv.norm]
-    label = words.meaning(norm, adv.inputs.ndim == 4)
-    return canvas.sheet(
-        [(f"{words.NORMS[norm]} attack", accuracy, {norm: adv.distance}, canvas.COLOURS, label)]
-    )
+
+    def draw(axes: Axes) -> None:
+        colours = {norm: color or canvas.COLOURS[norm]}
+        accuracy(axes, {norm: adv.distance}, colours, words.meaning(norm, adv.inputs.ndim == 4))
+        axes.lines[-1].set_label(label)
+
+    return canvas.sheet([(f"{words.NORMS[norm]} attack", draw)], **where)
 
 
 def accuracy(
@@ -33,21 +36,20 @@ def accuracy(
     label: str,
     mark: tuple[float, float] | None = None,
 ) -> None:
-    """Draw accuracy against budget, for attacks in one norm. `mark` is a (budget, accuracy) to point out."""
+    """Draw accuracy against budget with its 95% interval, for attacks in one norm.
+
+    `mark` is a (budget, accuracy) to point out.
+    """
     pooled = torch.cat(list(distances.values())).cpu().double()
     pooled = pooled[pooled.isfinite() & (pooled > 0)]
     end = 1.1 * max(float(pooled.quantile(0.99)) if len(pooled) else 1, mark[0] if mark else 0)
+    end = max(end, axes.get_xlim()[1]) if axes.lines else end  # Earlier curves stay in view.
     budgets = torch.linspace(0, end, CURVE_POINTS, dtype=torch.float64)
     for name, distance in distances.items():
         fooled = torch.searchsorted(distance.cpu().double().sort().values, budgets, right=True)
         standing = 1 - fooled.numpy() / len(distance)
-        axes.plot(
-            budgets.numpy(),
-            standing,
-            color=colours[name],
-            label=words.title(name) if len(distances) > 1 else "_",
-        )
-        axes.fill_between(budgets.numpy(), standing, color=colours[name], alpha=0.08, linewidth=0)
+        title = words.title(name) if len(distances) > 1 else "_"
+        canvas.share_curve(axes, budgets.numpy(), standing, len(distance), colours[name], label=title)
     if mark:
         axes.scatter(*mark, s=22, color=canvas.INK, zorder=3, clip_on=False)
         side, backing = -1 if mark[0] > 0.75 * end else 1, {"color": "white", "alpha": 0.8, "pad": 0}

@@ -15,11 +15,10 @@ from advgeom.report.pages import render
 PAPERS: dict[str, Any] = {"proximity": proximity, "selectivity": selectivity}
 
 
-@canvas.styled
-def plot(result: Reproduction) -> Figure:
+def plot(result: Reproduction, **where: Any) -> Figure:
     """Draw a few of the paper's figures side by side."""
     drawings = PAPERS[result.paper].headline(result.measurements)
-    return canvas.sheet(drawings, columns=len(drawings))
+    return canvas.sheet(drawings, columns=len(drawings), **where)
 
 
 @canvas.styled

@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from advgeom.core.errors import AdvgeomError
+from advgeom.report.intervals import share_bounds
 from advgeom.report.pages import data_url
+from advgeom.report.print_ready import embed_truetype, legend_below
 from advgeom.report.words import short
 
 INK = "#1f2430"
@@ -63,7 +67,7 @@ STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.8,
     "legend.frameon": False,
 }
-styled = rc_context(STYLE)  # a decorator for each function that draws a whole figure or page
+styled = rc_context(STYLE)  # a decorator for each function that draws the panels of a page
 Drawing = tuple[Any, ...]  # (title, draw, *data), as `panel` takes them
 
 
@@ -101,18 +105,63 @@ def panel(title: str, draw: Callable[..., Any], *data: Any, size: tuple[float, f
     return Panel(title, data_url(svg.getvalue(), "image/svg+xml"), legend)
 
 
-def sheet(drawings: Sequence[Drawing], columns: int = 3) -> Figure:
-    """Put several drawings into one figure, in rows of `columns`."""
+def sheet(
+    drawings: Sequence[Drawing],
+    columns: int = 3,
+    *,
+    size: tuple[float, float] = (4, 3.4),
+    ax: Axes | Iterable[Axes] | None = None,
+    panel: int | None = None,
+) -> Figure:
+    """Put drawings into a new figure, in rows of `columns` and of `size` inches each, or into a user's axes.
+
+    Every `plot` method ends here, and passes on `ax` and `panel` as `Result.plot` describes them.
+    """
+    if panel is not None:
+        if panel not in range(-len(drawings), len(drawings)):
+            choices = "; ".join(f"{place}: {drawing[0]}" for place, drawing in enumerate(drawings))
+            raise AdvgeomError(f"panel is {panel!r}, but must be one of these numbers. {choices}.")
+        drawings = [drawings[panel]]
+    if ax is not None:
+        with rc_context({"text.parse_math": False}):  # The fonts and the frame stay in the user's style.
+            return _fill(_as_axes(ax), drawings)
     columns = min(columns, len(drawings))
     rows = math.ceil(len(drawings) / columns)
-    figure = Figure((4 * columns, 3.2 * rows), layout="constrained")
-    for place, (title, draw, *data) in enumerate(drawings, 1):
-        axes = figure.add_subplot(rows, columns, place)
+    with rc_context(STYLE):
+        figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
+        return _fill([figure.add_subplot(rows, columns, at + 1) for at in range(len(drawings))], drawings)
+
+
+def _as_axes(ax: Any) -> list[Axes]:
+    given = list(np.ravel(ax))
+    if not given or not all(isinstance(one, Axes) for one in given):
+        raise AdvgeomError(
+            f"ax is a {type(ax).__name__}, but must be a Matplotlib Axes, or a list or array of them."
+        )
+    return given
+
+
+def _fill(places: Sequence[Axes], drawings: Sequence[Drawing]) -> Figure:
+    """Draw as many drawings as there are axes for."""
+    for axes, (title, draw, *data) in zip(places, drawings, strict=False):
         draw(axes, *data)
-        axes.set_title(title)
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend()
-    return figure
+        if not axes.get_title():
+            axes.set_title(title, parse_math=False)
+        legend_below(axes, axes.figure.figure)
+        embed_truetype(axes.figure.figure)
+    return places[0].figure.figure
+
+
+def band(axes: Axes, x: Any, low: Any, high: Any, colour: str) -> None:
+    """Shade a confidence interval around a curve."""
+    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+
+
+def share_curve(axes: Axes, x: Any, shares: Any, trials: Any, colour: str, **style: Any) -> None:
+    """Draw shares of so many trials, with the exact 95% interval of each."""
+    shares = np.asarray(shares)
+    axes.plot(x, shares, color=colour, **style)
+    band(axes, x, *share_bounds(np.rint(shares * trials), trials), colour)
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
@@ -135,6 +184,5 @@ def share_axis(axes: Axes, label: str) -> None:
 def layer_axis(axes: Axes, layers: Sequence[str]) -> None:
     """Label the horizontal axis with as many of the layers as fit."""
     ticks = spread(len(layers), MOST_LAYER_TICKS)
-    axes.set_xticks(
-        ticks, [short(layers[i], 16) for i in ticks], rotation=45, ha="right", rotation_mode="anchor"
-    )
+    names = [short(layers[i], 16) for i in ticks]
+    axes.set_xticks(ticks, names, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)

@@ -4,10 +4,10 @@ The distributions come from `scipy.special`, which imports in a fraction of the 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betainc, betaincinv, stdtrit
+from scipy.special import bdtr, betainc, betaincinv, stdtrit
 from torch import Tensor
 
 FEWEST_VALUES = 10  # for an interval of a mean; fewer say too little about the spread
@@ -34,9 +34,22 @@ def share_interval(hits: float, trials: int) -> Interval:
     >>> [round(end, 3) for end in share_interval(10, 10)]
     [1.0, 0.692, 1.0]
     """
-    low = betaincinv(hits, trials - hits + 1, 0.025) if hits > 0 else 0
-    high = betaincinv(hits + 1, trials - hits, 0.975) if hits < trials else 1
-    return Interval(hits / trials, float(low), float(high))
+    return Interval(hits / trials, *map(float, share_bounds(hits, trials)))
+
+
+def share_bounds(hits: Any, trials: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ends of `share_interval`, for numbers or for arrays of them."""
+    low = np.where(hits > 0, betaincinv(hits, trials - hits + 1, 0.025), 0)
+    high = np.where(hits < trials, betaincinv(hits + 1, trials - hits, 0.975), 1)
+    return low, high
+
+
+def median_interval(values: np.ndarray) -> Interval:
+    """Estimate a median, with a 95% interval between two of the values. Under six values it is unbounded."""
+    n = len(values)
+    beyond = int((bdtr(np.arange(n), n, 0.5) <= 0.025).sum())
+    ordered = np.concatenate([[-math.inf], np.sort(values), [math.inf]])
+    return Interval(float(np.median(values)), float(ordered[beyond]), float(ordered[-1 - beyond]))
 
 
 def mean_interval(values: Tensor, level: float) -> Interval:

@@ -5,6 +5,7 @@ for a page. The other public functions each draw one panel on given axes.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from advgeom.report import canvas
 from advgeom.report.canvas import BLUE, GREEN, INK, MUTED, RED, Drawing
+from advgeom.report.intervals import median_interval
 from advgeom.report.words import decimals
 from advgeom.response import AttackPaths, Boundary, Curvature, PrincipalCurvatures, Selectivity
 from advgeom.response.grid import EXTENT, grid_coordinates
@@ -30,37 +32,32 @@ NO_LEGEND = "_"  # matplotlib leaves a line with this label out of the legend
 Series = Mapping[str, tuple[Tensor, str]]  # label -> values and colour
 
 
-@canvas.styled
-def plot_curvature(result: Curvature) -> Figure:
+def plot_curvature(result: Curvature, **where: Any) -> Figure:
     """Draw the first few maps if there are any, and otherwise the two histograms."""
     if result.maps is None or not len(result.maps):
-        return canvas.sheet(curvature_drawings(result))
+        return canvas.sheet(curvature_drawings(result), **where)
     planes = range(min(len(result.maps), MOST_MAPS))
-    return canvas.sheet([(_map_title(result, plane), contours, result, plane) for plane in planes])
+    return canvas.sheet([(_map_title(result, plane), contours, result, plane) for plane in planes], **where)
 
 
-@canvas.styled
-def plot_selectivity(result: Selectivity) -> Figure:
+def plot_selectivity(result: Selectivity, **where: Any) -> Figure:
     """Draw the panels on gratings and on natural stimuli, as far as they were measured."""
-    return canvas.sheet(grating_drawings(result) + natural_drawings(result))
+    return canvas.sheet(grating_drawings(result) + natural_drawings(result), **where)
 
 
-@canvas.styled
-def plot_paths(result: AttackPaths) -> Figure:
+def plot_paths(result: AttackPaths, **where: Any) -> Figure:
     """Draw the first few paths over their maps."""
-    return canvas.sheet(path_drawings(result)[:MOST_MAPS])
+    return canvas.sheet(path_drawings(result)[:MOST_MAPS], **where)
 
 
-@canvas.styled
-def plot_principal(result: PrincipalCurvatures) -> Figure:
+def plot_principal(result: PrincipalCurvatures, **where: Any) -> Figure:
     """Draw the principal curvatures by rank."""
-    return canvas.sheet([("Principal curvatures", spectrum, result)])
+    return canvas.sheet([("Principal curvatures", spectrum, result)], **where)
 
 
-@canvas.styled
-def plot_boundary(result: Boundary) -> Figure:
+def plot_boundary(result: Boundary, **where: Any) -> Figure:
     """Draw each example's curvature in its two planes."""
-    return canvas.sheet([("Decision boundary", boundary, result)])
+    return canvas.sheet([("Decision boundary", boundary, result)], **where)
 
 
 def curvature_drawings(result: Curvature) -> list[Drawing]:
@@ -159,7 +156,7 @@ def tuning(axes: Axes, curves: Tensor) -> None:
         aligned = np.take_along_axis(values, (values.argmax(1)[:, None] + offsets) % n, 1)
         low, middle, high = np.quantile(aligned / values.max(1, keepdims=True), [0.25, 0.5, 0.75], axis=0)
         axes.plot(offsets * 180 / n, middle, color=GREEN)
-        axes.fill_between(offsets * 180 / n, low, high, color=GREEN, alpha=0.14, linewidth=0)
+        canvas.band(axes, offsets * 180 / n, low, high, GREEN)
     else:
         _write_in_middle(axes, "no neuron responds")
     axes.set(xlabel="degrees from the best", xticks=range(-90, 91, 45))
@@ -206,14 +203,19 @@ def spectrum(axes: Axes, result: PrincipalCurvatures) -> None:
 
 
 def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
-    """Draw each example's two curvatures, and the medians. Dots beyond `reach` sit at its edge."""
+    """Draw each example's two curvatures, and the medians with their 95% intervals.
+
+    Dots beyond `reach` sit at its edge.
+    """
     reach = reach or boundary_reach([result])
     for column, colour in enumerate((RED, BLUE)):
         values = _finite(result.curvature[:, column])
         heights = -column + 0.5 * (np.arange(len(values)) * GOLDEN_STEP % 1 - 0.5)
         axes.scatter(values.clip(-reach, reach), heights, s=13, color=colour, alpha=0.65, linewidth=0)
         if len(values):
-            axes.vlines(np.median(values), -column - 0.36, -column + 0.36, color=INK, linewidth=1.8)
+            middle, *ends = median_interval(values)
+            axes.vlines(middle, -column - 0.36, -column + 0.36, color=INK, linewidth=1.8)
+            canvas.band(axes, np.clip(ends, -reach, reach), -column - 0.36, -column + 0.36, MUTED)
     if not result.curvature.isfinite().any():
         _write_in_middle(axes, "nothing could be measured")
     axes.axvline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)

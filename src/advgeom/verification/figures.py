@@ -1,5 +1,7 @@
 """The band between the accuracy that is proven and the accuracy under attack."""
 
+from typing import Any
+
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,8 +12,7 @@ from advgeom.threat.norms import NAMES
 from advgeom.verification.result import Certificate
 
 
-@canvas.styled
-def plot(certificate: Certificate) -> Figure:
+def plot(certificate: Certificate, **where: Any) -> Figure:
     """Draw the share of inputs that resist each budget, from above and from below."""
     norm = NAMES[certificate.norm]
 
@@ -20,7 +21,7 @@ def plot(certificate: Certificate) -> Figure:
         accuracy(axes, {norm: certificate.distance}, canvas.COLOURS, label)
         band(axes, certificate)
 
-    return canvas.sheet([(f"{words.NORMS[norm]}: proven and attacked", draw)])
+    return canvas.sheet([(f"{words.NORMS[norm]}: proven and attacked", draw)], **where)
 
 
 def band(axes: Axes, certificate: Certificate) -> None:
@@ -30,5 +31,5 @@ def band(axes: Axes, certificate: Certificate) -> None:
     proven = certificate.accuracy(budgets).numpy()
     attacked = (certificate.distance.cpu() > budgets[:, None]).double().mean(1).numpy()
     axes.fill_between(budgets.numpy(), proven, attacked, color=colour, alpha=0.3, linewidth=0)
-    axes.plot(budgets.numpy(), proven, color=colour, linestyle="--", linewidth=1, label="proven")
-    axes.legend(frameon=False)
+    inputs = len(certificate.radius)
+    canvas.share_curve(axes, budgets.numpy(), proven, inputs, colour, ls="--", linewidth=1, label="proven")

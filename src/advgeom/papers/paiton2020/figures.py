@@ -181,7 +181,7 @@ def _distances(axes: Axes, pairs: dict[str, Any]) -> None:
         )
         axes.plot([], color=colour, label=name)
     axes.set_xticks(range(len(pairs)), list(pairs))
-    axes.set(ylabel="mean squared distance", ylim=(0, 1.2 * axes.get_ylim()[1]))  # room for the legend
+    axes.set(ylabel="mean squared distance", ylim=(0, None))
 
 
 def _ratios(results: list[Any]) -> list[Drawing]:

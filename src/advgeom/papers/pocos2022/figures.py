@@ -101,10 +101,9 @@ def _counted(title: str, paths: dict[str, Any]) -> str:
 
 def _distances(axes: Axes, paths: dict[str, Any]) -> None:
     for key, path in paths.items():
-        axes.plot(path.curve("distance_predicted").mean.tolist(), color=canvas.COLOURS[key], label=NORMS[key])
-        axes.plot(
-            path.curve("distance_original").mean.tolist(), "--", color=canvas.COLOURS[key], linewidth=1.1
-        )
+        colour = canvas.COLOURS[key]
+        trace_figures.curve(axes, path, "distance_predicted", None, color=colour, label=NORMS[key])
+        trace_figures.curve(axes, path, "distance_original", None, color=colour, linestyle="--")
     axes.set_ylabel("distance in input space")
     canvas.layer_axis(axes, path.layers)
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -50,11 +50,10 @@ class Tile(NamedTuple):
     meaning: str
 
 
-@canvas.styled
-def plot(audit: Audit) -> Figure:
+def plot(audit: Audit, **where: Any) -> Figure:
     """Draw accuracy against budget in each norm, and where the examples cross."""
     drawings = _accuracy(audit) + _neighbours(audit)
-    return canvas.sheet(drawings, columns=2 if len(drawings) == 4 else 3)
+    return canvas.sheet(drawings, columns=2 if len(drawings) == 4 else 3, **where)
 
 
 @canvas.styled

@@ -3,6 +3,7 @@
 import math
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -31,10 +32,9 @@ TONES = {
 }
 
 
-@canvas.styled
-def plot(result: Comparison) -> Figure:
+def plot(result: Comparison, **where: Any) -> Figure:
     """Draw the paired ratios, and accuracy against budget in each norm."""
-    return canvas.sheet([("Distance against the baseline", ratios, result), *_accuracy(result)])
+    return canvas.sheet([("Distance against the baseline", ratios, result), *_accuracy(result)], **where)
 
 
 @canvas.styled

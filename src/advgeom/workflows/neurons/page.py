@@ -34,14 +34,13 @@ FAINT = 0.02  # of the strongest pixel: a border that is fainter in every recept
 LISTED_FEATURES = 3  # on the card of a neuron whose inputs are not images
 
 
-@canvas.styled
-def plot(neurons: Neurons) -> Figure:
+def plot(neurons: Neurons, **where: Any) -> Figure:
     """Draw the histograms of curvature and selectivity."""
     drawings = figures.curvature_drawings(neurons.curvature)
     if neurons.selectivity:
         drawings += figures.grating_drawings(neurons.selectivity)[:2]
         drawings += figures.natural_drawings(neurons.selectivity)
-    return canvas.sheet(drawings, columns=2)
+    return canvas.sheet(drawings, columns=2, **where)
 
 
 @canvas.styled
