@@ -38,6 +38,7 @@ from .runtime.workers import workers as workers
 from .sparse import LCA as LCA
 from .sparse import ConvLCA as ConvLCA
 from .sparse import learn_dictionary as learn_dictionary
+from .threat import Constraints as Constraints
 from .threat import ThreatModel as ThreatModel
 from .verification import Certificate as Certificate
 from .verification import certify as certify

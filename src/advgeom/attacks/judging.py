@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.adaptive import search_adaptively
+from advgeom.attacks.discrete import search_discrete_columns
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, State
@@ -155,6 +156,8 @@ class JudgedSearch:
         lost = ~task.found & ~best.fell_back
         task.fall_back()
         refine_on_boundary(replace(task[lost], search=replace(task.search, bpda=bool(self.cuts))))
+        if task.threat.columns is not None and self.method.uses_gradients:
+            search_discrete_columns(replace(task, search=replace(task.search, bpda=bool(self.cuts))))
         if self.classifier.stochastic and task.threat.budget == math.inf:
             task = _remeasured(task)
         outcome = self._confirm(task)
@@ -234,8 +237,9 @@ class JudgedSearch:
         rows = (verdict.met & ((margin > jump) | (margin == 0))).nonzero()[:, 0]
         if not len(rows):
             return points, verdict
-        stretched = threat.apply(task.clean[rows], _stretched(task.clean[rows], (points - task.clean)[rows]))
-        further = self._judge(task[rows], stretched)
+        jumping = task[rows]
+        stretched = jumping.threat.apply(jumping.clean, _stretched(jumping, jumping.toward(points[rows])))
+        further = self._judge(jumping, stretched)
         task.best_so_far.queries[rows] += 1
         moved = (rows[further.met],)
         columns = (old.index_put(moved, new[further.met]) for old, new in zip(verdict, further, strict=True))
@@ -248,7 +252,7 @@ class JudgedSearch:
         """
         near_misses = task.best_so_far.near_misses
         explained = 4 * task.tolerance / task.clean_margin.abs()
-        distance = task.threat.distance(near_misses - task.clean)
+        distance = task.threat.distance(task.near_miss)
         nearer = distance < (CLEARLY_NEARER - explained) * task.threat.distance(task.best)
         hidden = (
             nearer & task.best_so_far.only_just_met & (task.tolerance > 0) & (task.threat.budget == math.inf)
@@ -264,13 +268,13 @@ class JudgedSearch:
         judged = self
         if outcome.batch_dependent.any():  # each row is then searched and judged alone
             judged = replace(self, classifier=self.classifier.with_batch_size(1))
-        earlier = (old.points - task.clean) * (old.next_tolerance > 0)[:, None]
+        earlier = task.toward(old.points) * (old.next_tolerance > 0)[:, None]
         task = replace(
             task, search=judged._search_model(task), tolerance=old.next_tolerance, warm_start=earlier
         )
         new = judged._attempt(task.fork(1), from_warm_start=True)
 
-        before, after = (task.threat.distance(state.points - task.clean) for state in (old, new))
+        before, after = (task.threat.distance(task.toward(state.points)) for state in (old, new))
         allowed = before * torch.where(old.fragile, 1 + 2 * MOST_TOLERANCE, 1)
         better = new.success & (~old.success | (after <= allowed))
         for name in ("points", "success", "predicted", "confidence", "fell_back"):
@@ -306,8 +310,9 @@ def _wider_tolerance(task: Task, noise: Tensor) -> Tensor:
     return wider.maximum(task.tolerance)
 
 
-def _stretched(clean: Tensor, perturbation: Tensor) -> Tensor:
+def _stretched(task: Task, perturbation: Tensor) -> Tensor:
     """Lengthen each perturbation by more than the rounding of the features that it changes."""
+    clean = task.threat.perturbation(torch.zeros_like(task.clean), task.clean)
     rounding = (
         torch.finfo(clean.dtype).eps * (clean * perturbation).abs().sum(1) / perturbation.square().sum(1)
     )

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from advgeom.core.results import RowResult
-from advgeom.threat import ThreatModel
+from advgeom.threat import Constraints, ThreatModel
+from advgeom.threat.constraints import select_settings
 from advgeom.threat.norms import NAMES, NORMS
 
 if TYPE_CHECKING:
@@ -101,6 +102,9 @@ class Adversarial(RowResult):
     def __len__(self) -> int:
         return len(self.status)
 
+    def _settings_of(self, rows: Tensor | slice) -> dict[str, Any]:
+        return select_settings(self.settings, rows, self.inputs)
+
     @property
     def success(self) -> Tensor:
         """Whether the model's own output confirmed that each example meets the goal."""
@@ -111,17 +115,23 @@ class Adversarial(RowResult):
         """The largest distance at which the attack searched. It is infinite for a minimal attack."""
         return max(self.settings.get("budgets") or [self.settings.get("budget", math.inf)])
 
+    @property
+    def constraints(self) -> Constraints | None:
+        """The constraints under which the attack ran, or None."""
+        return Constraints.of(self.settings["constraints"]) if "constraints" in self.settings else None
+
     @cached_property
     def threat(self) -> ThreatModel:
         """The threat model under which the attack ran."""
-        options = {name: self.settings[name] for name in ("levels", "channel_axis") if name in self.settings}
+        names = self.settings.keys() & {"levels", "channel_axis", "constraints"}
+        options = {name: self.settings[name] for name in names}
         bounds = self.settings.get("bounds")
-        return ThreatModel.of(self.inputs[:0], norm=self.norm, budget=self.budget, bounds=bounds, **options)
+        return ThreatModel.of(self.inputs, norm=self.norm, budget=self.budget, bounds=bounds, **options)
 
     @cached_property
     def distances(self) -> dict[str, Tensor]:
         """The size of each perturbation under "l0", "l1", "l2" and "linf"."""
-        perturbation = self.threat.flatten(self.examples) - self.threat.flatten(self.inputs)
+        perturbation = self.threat.perturbation(*map(self.threat.flatten, (self.inputs, self.examples)))
         sizes = {name: self.threat.distance(perturbation, norm) for name, norm in NORMS.items()}
         return {name: size.where(self.success, math.inf) for name, size in sizes.items()}
 

@@ -34,6 +34,7 @@ from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.outputs import Selector, magnitude
 from advgeom.runtime.runner import Job, Runner
+from advgeom.threat.constraints import Constraints, select_inputs
 from advgeom.threat.model import ChannelAxis, ThreatModel
 
 CHUNK_VALUES = 1 << 18  # input values that are attacked together; the model sees them in smaller batches
@@ -64,6 +65,7 @@ def attack(
     bounds: Bounds = (0, 1),
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
+    constraints: Constraints | None = None,
     reference: Any = None,
     fallback: bool = True,
     batch_size: int | None = None,
@@ -87,12 +89,14 @@ def attack(
     temperature
         Divides the logits before they become probabilities. `calibrate` finds it.
     bounds
-        (lower, upper), as numbers or per feature, or None.
+        (lower, upper), or None. Each is a number or broadcasts to `x`, so it can differ by feature and input.
     levels
         The number of evenly spaced values that a feature can take; 256 for 8-bit images.
     channel_axis
         The axis of one input along which features form a pixel, for L0; None counts features. "auto" takes
         the first of three axes, or the last if the shape is that of a channels-last image.
+    constraints
+        Masks, units and discrete columns that every example obeys.
     reference
         Labelled inputs, as (x, y), a `Dataset` or a `DataLoader`, from which the fallback starts.
     fallback
@@ -113,8 +117,8 @@ def attack(
     Raises
     ------
     AdvgeomError
-        If an argument is invalid, `x` lies outside the bounds, or the model's answer for an input depends on
-        the rest of its batch.
+        If an argument is invalid, `x` breaks its bounds or constraints, or the model's answer for an input
+        depends on the rest of its batch.
 
     Examples
     --------
@@ -126,7 +130,7 @@ def attack(
     """
     if y is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    x = as_inputs(x)
+    x = as_inputs(x, missing=Constraints.of(constraints).missing)
     options = AttackOptions(
         target=target,
         confidence=confidence,
@@ -134,6 +138,7 @@ def attack(
         bounds=bounds,
         levels=levels,
         channel_axis=channel_axis,
+        constraints=constraints,
         references=None if reference is None else References(*labelled(reference, "reference")),
         fallback=fallback,
         seed=seed,
@@ -157,6 +162,7 @@ class AttackOptions:
     bounds: Bounds = (0, 1)
     levels: int | None = None
     channel_axis: ChannelAxis = "auto"
+    constraints: Constraints | None = None
     references: References | None = None
     fallback: bool = True
     seed: int = 0
@@ -172,16 +178,23 @@ class AttackOptions:
         """Return the options with which a result was found, less its references."""
         names = "confidence", "temperature", "bounds", "levels", "channel_axis", "seed"
         recorded = {name: result.settings[name] for name in names if name in result.settings}
-        return AttackOptions(target=result.targets, **recorded)
+        return AttackOptions(target=result.targets, constraints=result.constraints, **recorded)
+
+    def select(self, rows: Tensor | slice, x: Tensor) -> "AttackOptions":
+        """Return the options for some rows of `x`, since bounds and masks can differ by input."""
+        bounds, constraints = select_inputs(self.bounds, rows, x), select_inputs(self.constraints, rows, x)
+        return replace(self, bounds=bounds, constraints=constraints)
 
     def settings(self) -> dict[str, Any]:
         """Return what a result records of these options."""
+        rules = Constraints.of(self.constraints).settings()
         return {
             "confidence": self.confidence,
             "temperature": self.temperature,
             "bounds": None if self.bounds is None else tuple(map(_storable, self.bounds)),
             "levels": self.levels,
             "channel_axis": self.channel_axis,
+            **({"constraints": rules} if rules else {}),
             "seed": self.seed,
         }
 
@@ -221,6 +234,7 @@ class PlannedAttack:
             bounds=options.bounds,
             levels=options.levels,
             channel_axis=options.channel_axis,
+            constraints=options.constraints,
         ).to(classifier.device)
         classifier.require_independent_rows()
         self.x = x.clone(memory_format=torch.contiguous_format)
@@ -240,7 +254,7 @@ class PlannedAttack:
         """Warn of inputs that are valid but probably not what was meant."""
         warn_near_chance(self.clean.predicted, self.labels, self.classifier.classes)
         rows = self.threat.flatten(self.x[:LEVEL_TEST_ROWS])
-        if self.threat.levels is not None and not self.threat.contains(rows, rows).all():
+        if self.threat.levels is not None and not self.threat[:LEVEL_TEST_ROWS].contains(rows, rows).all():
             levels = self.threat.levels
             message = f"The inputs are not on the {levels} levels, so each distance includes their rounding."
             warnings.warn(message, UnreliableAttackWarning, stacklevel=3)
@@ -265,13 +279,14 @@ class PlannedAttack:
     def task(self, rows: Tensor, warm_start: Tensor | None = None) -> Task:
         """Build the task for some of the inputs."""
         device = self.classifier.device
-        clean = self.threat.flatten(self.x[rows])
+        threat = self.threat[rows]
+        clean = threat.flatten(self.x[rows])
         logits = self.clean.logits[rows].to(device)
         falls_back = self.options.fallback and self.threat.budget == math.inf
         return Task(
             search=SearchModel(self.classifier),
             goal=self.goal,
-            threat=self.threat,
+            threat=threat,
             best_so_far=BestSoFar(clean, self.method.strongest),
             rows=torch.arange(len(rows), device=device),
             clean=clean,
@@ -280,7 +295,7 @@ class PlannedAttack:
             target=None if self.targets is None else self.targets[rows].to(device),
             tolerance=margin_tolerance(logits, self.classifier.precision).to(clean),
             key=self.keys[rows].to(device),
-            warm_start=clean[:, :0] if warm_start is None else self.threat.flatten(warm_start) - clean,
+            warm_start=clean[:, :0] if warm_start is None else threat.perturbation(clean, threat.flatten(warm_start)),
             fallback=partial(fall_back, references=self.options.references) if falls_back else None,
         )
 

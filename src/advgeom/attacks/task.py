@@ -95,7 +95,7 @@ class Task:
         index = index.nonzero()[:, 0] if index.dtype == torch.bool else index
         fields = {name: getattr(self, name) for name in PER_ROW}
         taken: dict[str, Any] = {k: v if v is None else v.index_select(0, index) for k, v in fields.items()}
-        return replace(self, **taken)
+        return replace(self, **taken, threat=self.threat[index])
 
     @cached_property
     def box(self) -> tuple[Tensor, Tensor]:
@@ -107,7 +107,7 @@ class Task:
         """The width of the bounds, or without bounds the size of each row's values, as (rows, 1)."""
         if self.threat.bounded:
             return self.clean.new_full((len(self), 1), self.threat.width)
-        own = self.clean.abs().amax(1, keepdim=True)
+        own = self.threat.perturbation(torch.zeros_like(self.clean), self.clean).abs().amax(1, keepdim=True)
         return own.where(own > 0, 1)
 
     @cached_property
@@ -137,7 +137,16 @@ class Task:
     @property
     def best(self) -> Tensor:
         """The perturbation of each row's best candidate, or zeros if it has none."""
-        return self.best_so_far.candidates[self.rows] - self.clean
+        return self.toward(self.best_so_far.candidates[self.rows])
+
+    @property
+    def near_miss(self) -> Tensor:
+        """The perturbation of each row's best point that was no candidate."""
+        return self.toward(self.best_so_far.near_misses[self.rows])
+
+    def toward(self, points: Tensor) -> Tensor:
+        """Return the perturbation that leads from each row's clean input to its point."""
+        return self.threat.perturbation(self.clean, points)
 
     def repeat(self, times: int) -> "Task":
         """Return a task with each row several times over."""
@@ -185,7 +194,7 @@ class Task:
         Parameters
         ----------
         perturbation
-            One flat row for each of this task's. It is clipped to the bounds and rounded to the levels.
+            One flat row for each of this task's. It is clipped and rounded to a valid input.
         loss
             `Goal.margin`, `Goal.cross_entropy` or `Goal.dlr`.
         gradient
@@ -200,7 +209,8 @@ class Task:
         if gradient:
             steepness = self._if_live(torch.linalg.vector_norm(slope, dim=1), -1)
             self.best_so_far.steepest.scatter_reduce_(0, self.rows, steepness, "amax")
-        tried = point - self.clean
+            slope = self.threat.gradient(slope)
+        tried = self.toward(point)
         value = value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
         met = self._record(point, tried, margin.to(point.dtype), value)
         return Evaluation(tried, met, value, slope)

@@ -98,7 +98,11 @@ class RowResult(Result):
         rows = rows.long() if isinstance(rows, Tensor) and not rows.numel() else rows
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         chosen: dict[str, Any] = {name: v[rows] for name, v in values.items() if isinstance(v, Tensor)}
-        return replace(self, **chosen)
+        return replace(self, **chosen, settings=self._settings_of(rows))
+
+    def _settings_of(self, rows: Tensor | slice) -> dict[str, Any]:
+        """Return the settings for some inputs. A result overrides this if they can differ by input."""
+        return self.settings
 
 
 def load(path: PathLike) -> Any:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
         ) from error
 
 
-def as_inputs(value: Any, name: str = "x") -> Tensor:
-    """Check that `value` is a finite floating-point batch of shape (n, ...), and return it as a tensor."""
+def as_inputs(value: Any, name: str = "x", *, missing: bool = False) -> Tensor:
+    """Check that `value` is a finite floating-point batch of shape (n, ...), and return it as a tensor.
+
+    With `missing`, it may also hold NaN.
+    """
     x = as_tensor(value, name)
     if x.ndim < 2 or 0 in x.shape[1:]:
         raise AdvgeomError(
@@ -45,11 +49,12 @@ def as_inputs(value: Any, name: str = "x") -> Tensor:
             f"{name} is {x.dtype}{seen}, but must be floating point. For 8-bit images pass {name} / 255."
         )
     if len(x) and not all(map(math.isfinite, x.aminmax())):
-        bad = (~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
-        raise AdvgeomError(
-            f"{name} has NaN or infinite values in {len(bad)} rows, first in row {int(bad[0])}. "
-            "Drop those rows or fill the values in."
-        )
+        bad = (x.isinf() if missing else ~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
+        if len(bad):
+            raise AdvgeomError(
+                f"{name} has {'' if missing else 'NaN or '}infinite values in {len(bad)} rows, first in row "
+                f"{int(bad[0])}. Drop those rows or fill the values in."
+            )
     return x
 
 
@@ -78,28 +83,51 @@ def as_labels(value: Any, n: int, classes: int | None = None, name: str = "y") -
     return y
 
 
-def as_box(bounds: Bounds, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Check that `x` lies within `bounds`, and return the lower and upper bound, shaped like one input."""
+def broadcast_to_inputs(value: Tensor, x: Tensor, name: str) -> Tensor:
+    """Expand a value to the shape of `x`. If it is the same for all inputs, the result has one row."""
+    per_input = value.ndim == x.ndim and len(value) != 1
+    try:
+        return value.broadcast_to(len(x) if per_input else 1, *x.shape[1:])
+    except RuntimeError as error:
+        raise AdvgeomError(
+            f"{name} has shape {tuple(value.shape)}, but must be a number or a tensor that broadcasts to "
+            f"one input's shape {tuple(x.shape[1:])} or to that of all inputs, {tuple(x.shape)}."
+        ) from error
+
+
+def as_box(
+    bounds: Bounds, x: Tensor, describe: Callable[[int], str] = "column {}".format
+) -> tuple[Tensor, Tensor]:
+    """Check that `x` lies within `bounds`, and return the lower and upper bound.
+
+    They have the shape of `x`, with one row if they are the same for all inputs. `describe` names a column of
+    a table.
+    """
     try:
         low, high = (None, None) if bounds is None else bounds
-        lower, upper = (
-            torch.as_tensor(default if side is None else side, dtype=x.dtype, device=x.device)
-            .detach()
-            .broadcast_to(1, *x.shape[1:])[0]
+        sides = [
+            torch.as_tensor(default if side is None else side, dtype=x.dtype, device=x.device).detach()
             for side, default in ((low, -math.inf), (high, math.inf))
-        )
+        ]
     except (TypeError, ValueError, RuntimeError) as error:
+        raise AdvgeomError("bounds must be None or (lower, upper), each a number or a tensor.") from error
+    lower, upper = torch.broadcast_tensors(*(broadcast_to_inputs(side, x, "bounds") for side in sides))
+    for place in (~(lower <= upper)).nonzero()[:1].tolist():
+        where = f" in {describe(place[1])}" if x.ndim == 2 else ""
         raise AdvgeomError(
-            "bounds must be None or (lower, upper), each a number or a tensor that broadcasts to "
-            f"one input's shape {tuple(x.shape[1:])}."
-        ) from error
-    if not bool((lower <= upper).all()):
-        raise AdvgeomError("A lower bound is above its upper bound, or is NaN. Pass bounds=(lower, upper).")
-    if len(x) and bool(((x.amin(0) < lower) | (x.amax(0) > upper)).any()):
+            f"A lower bound is above its upper bound{where}, or is NaN. Pass bounds=(lower, upper)."
+        )
+    outside = (x < lower) | (x > upper)
+    if outside.any():
+        row, feature = divmod(int(outside.flatten().byte().argmax()), x.shape[1:].numel())
+        value, least, most = (float(one.expand_as(x)[row].flatten()[feature]) for one in (x, lower, upper))
+        where = f" in {describe(feature)}" if x.ndim == 2 else ""
+        present = x[~x.isnan()]
         raise AdvgeomError(
-            f"The inputs range from {float(x.min()):.7g} to {float(x.max()):.7g}, and some lie outside the "
-            f"bounds ({float(lower.min()):g}, {float(upper.max()):g}). Scale them into the bounds and move "
-            "any normalisation into the model, or pass the bounds that they have (None for no bounds)."
+            f"The inputs range from {float(present.min()):.7g} to {float(present.max()):.7g}, and some lie "
+            f"outside the bounds ({least:g}, {most:g}): input {row} has {value:.7g}{where}. Scale them into "
+            "the bounds and move any normalisation into the model, or pass the bounds that they have (None "
+            "for no bounds)."
         )
     return lower, upper
 

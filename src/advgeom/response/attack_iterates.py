@@ -82,7 +82,7 @@ def neuron_attack(
     with open_response(response, start, "start", batch_size, seed) as (opened, x):
         chosen = opened.as_units(units, len(x))
         path = _standing_paths(opened.flatten(x), steps)
-        lower, upper = (opened.flatten(side[None]) for side in as_box(bounds, x))
+        lower, upper = (opened.flatten(side) for side in as_box(bounds, x))
         if budget is not None:
             lower = lower.maximum(path[:, 0] - budget)
             upper = upper.minimum(path[:, 0] + budget)

@@ -65,6 +65,6 @@ class Ascent(Annealing):
         method = SmoothedAscent(self.phases(self.steps))
         state = method.start(lanes)
         if self.from_best:
-            state.perturbation = lanes.best_so_far.near_misses[lanes.rows] - lanes.clean
+            state.perturbation = lanes.near_miss
         highest = iterate(method, lanes, state).highest.view(len(task), -1, self.copies).amax(2)
         return classes.gather(1, highest.argsort(dim=1, descending=True, stable=True))

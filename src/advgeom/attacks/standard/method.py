@@ -198,7 +198,7 @@ class _Evaluation:
 
     def _square_from_best(self, task: Task) -> None:
         square = self._square(CONTENDER_SQUARE)
-        iterate(square, task, square.start_at(task, task.best_so_far.near_misses[task.rows] - task.clean))
+        iterate(square, task, square.start_at(task, task.near_miss))
 
     def _contenders(self) -> Tensor:
         threat = self.task.threat
