@@ -53,7 +53,9 @@ def brute_force(model, row, label, norm, low=LOWER, high=UPPER):
         moves = _least_moves((slope * scale).abs()[:CONTINUOUS], room, needed, norm)
         whole = torch.cat([moves, ((points - row) / scale)[:, CONTINUOUS:]], 1)
         sizes = torch.linalg.vector_norm(whole, norm, dim=1)
-        best = min(best, float(sizes.where(needed < (slope * scale).abs()[:CONTINUOUS] @ room, math.inf).min()))
+        best = min(
+            best, float(sizes.where(needed < (slope * scale).abs()[:CONTINUOUS] @ room, math.inf).min())
+        )
     return best
 
 
@@ -79,4 +81,6 @@ def attack(model, x, method, **rules):
 def is_valid(examples):
     within = ((examples >= LOWER) & (examples <= UPPER)).all()
     whole = (examples[:, CONTINUOUS:] == examples[:, CONTINUOUS:].round()).all()
-    return bool(within and whole and (examples[:, 5:8].sum(1) == 1).all() and (examples[:, 8:].sum(1) <= 1).all())
+    return bool(
+        within and whole and (examples[:, 5:8].sum(1) == 1).all() and (examples[:, 8:].sum(1) <= 1).all()
+    )

@@ -146,6 +146,9 @@ class JudgedSearch:
     def _attempt(self, task: Task, *, from_warm_start: bool = False) -> State:
         """Run the method and its fallback, and judge the result. A warm start that succeeds may be enough."""
         best = task.best_so_far
+        if not self.method.in_norm:  # an earlier point, or one on the line to it, may be none of its own
+            task = replace(task, warm_start=task.clean[:, :0])
+            from_warm_start = False
         if from_warm_start:
             search_line(task, task.warm_start)
         elif task.warm_start.numel():

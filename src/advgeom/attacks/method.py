@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advgeom.attacks.result import Adversarial
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.synchronisation import free_to_read
@@ -65,6 +66,20 @@ class Method:
     def uses_gradients(self) -> bool:
         """Whether the method takes gradients, so that it is worth looking for steps that cut them."""
         return True
+
+    @property
+    def in_norm(self) -> bool:
+        """Whether any perturbation will do. If not, nothing but the method itself proposes candidates."""
+        return True
+
+    @property
+    def query_cap(self) -> int | None:
+        """The most passes through the model that one input may cost, with everything counted, or None."""
+        return None
+
+    def finish(self, result: Adversarial) -> Adversarial:
+        """Return the result that the user gets, with anything that only this method can add."""
+        return result
 
     def describe(self) -> dict[str, Any]:
         """Return the method's name and options, as a result's `settings` record them."""

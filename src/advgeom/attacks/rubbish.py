@@ -15,7 +15,7 @@ from advgeom.core.validation import Bounds, as_inputs, require_count
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import open_classifier
 from advgeom.models.outputs import Selector
-from advgeom.threat import ThreatModel
+from advgeom.threat import Constraints, ThreatModel
 
 STEPS_PER_RANGE = 255  # a step is one 8-bit level, so that the noise changes little
 
@@ -32,6 +32,7 @@ def rubbish(
     steps: int = 500,
     bounds: Bounds = (0, 1),
     levels: int | None = None,
+    constraints: Constraints | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
@@ -44,6 +45,9 @@ def rubbish(
         As in `attack`.
     like
         Real inputs, which give the shape. Of inputs that stay on disk, an evenly spread excerpt is used.
+    constraints
+        As in `attack`. They and the bounds must be the same for all inputs. Where a feature is fixed or has a
+        direction, that holds from the noise onward.
     n
         How many examples to grow.
     start
@@ -66,20 +70,26 @@ def rubbish(
     AdvgeomError
         If an argument is invalid, or `like` is empty or lies outside the bounds.
     """
-    like = excerpt(like) if isinstance(like, Rows) else as_inputs(like, "like")
+    like = (
+        excerpt(like)
+        if isinstance(like, Rows)
+        else as_inputs(like, "like", missing=Constraints.of(constraints).missing)
+    )
     require_count("n", n, 0)
     if start not in ("uniform", "pixels"):
         raise AdvgeomError(f'start is {start!r}, but must be "uniform" or "pixels".')
     if not len(like) or confidence is None:
         raise AdvgeomError("Rubbish needs at least one input in `like`, and a confidence such as 0.95.")
     with open_classifier(model, like, output=output, batch_size=batch_size, seed=seed) as classifier:
-        x, width = _draw_noise(like, ThreatModel.of(like, bounds=bounds, levels=levels), n, start, seed)
+        threat = ThreatModel.of(like, bounds=bounds, levels=levels, constraints=constraints)
+        x, width = _draw_noise(like, threat, n, start, seed)
         options = AttackOptions(
             target=torch.arange(n) % classifier.classes if targeted else None,
             confidence=confidence,
             temperature=temperature,
             bounds=bounds,
             levels=levels,
+            constraints=constraints,
             fallback=False,
             seed=seed,
         )
@@ -90,6 +100,10 @@ def rubbish(
 
 def _draw_noise(like: Tensor, threat: ThreatModel, n: int, start: str, seed: int) -> tuple[Tensor, float]:
     """Return `n` valid noise inputs, and the largest range of a feature."""
+    if threat.per_input:
+        raise AdvgeomError(
+            "Noise belongs to no input, so its mask and bounds must be the same for all inputs."
+        )
     rows = threat.flatten(like)
     lower, upper = threat.lower, threat.upper
     if not threat.bounded:
@@ -101,5 +115,5 @@ def _draw_noise(like: Tensor, threat: ThreatModel, n: int, start: str, seed: int
     else:
         donors = torch.randint(len(like), (n, rows.shape[1] // threat.channels), generator=generator)
         draws = rows.gather(0, donors.repeat(1, threat.channels).to(like.device))
-    valid = threat.nearest_valid(draws, torch.zeros_like(draws))
-    return threat.unflatten(valid).to(like.dtype), float((upper - lower).max())
+    valid = replace(threat, may_fall=None, may_rise=None).nearest_valid(draws, torch.zeros_like(draws))
+    return threat.unflatten(valid).to(like.dtype), float(threat.perturbation(lower, upper).max())

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from advgeom.attacks import row_noise
 from advgeom.attacks.best_so_far import BestSoFar
-from advgeom.attacks.fallback import References, fall_back
+from advgeom.attacks.fallback import fall_back
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.judging import JudgedSearch, judge
 from advgeom.attacks.method import Method
+from advgeom.attacks.references import References
 from advgeom.attacks.result import Adversarial, Status
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.task import Task
@@ -218,6 +219,8 @@ class PlannedAttack:
             raise AdvgeomError(
                 f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
             )
+        if not method.in_norm and Constraints.of(options.constraints).settings():
+            raise AdvgeomError(f"{type(method).__name__} changes whole images, so it takes no constraints.")
         if options.references is not None and options.references.x.shape[1:] != x.shape[1:]:
             raise AdvgeomError(
                 f"The references have shape {tuple(options.references.x.shape[1:])}, and the inputs "
@@ -295,7 +298,10 @@ class PlannedAttack:
             target=None if self.targets is None else self.targets[rows].to(device),
             tolerance=margin_tolerance(logits, self.classifier.precision).to(clean),
             key=self.keys[rows].to(device),
-            warm_start=clean[:, :0] if warm_start is None else threat.perturbation(clean, threat.flatten(warm_start)),
+            warm_start=clean[:, :0]
+            if warm_start is None
+            else threat.perturbation(clean, threat.flatten(warm_start)),
+            references=self.options.references,
             fallback=partial(fall_back, references=self.options.references) if falls_back else None,
         )
 
@@ -309,7 +315,7 @@ class PlannedAttack:
                 columns[name][rows] = values.to(columns[name])
             notes += outcome["notes"]
             adaptations += outcome["adaptations"]
-        return Adversarial(
+        result = Adversarial(
             inputs=self.x,
             labels=self.labels if self.labelled else None,
             targets=self.targets,
@@ -319,6 +325,7 @@ class PlannedAttack:
             notes=list(dict.fromkeys(notes)),
             settings=self.method.describe() | self.options.settings(),
         )
+        return self.method.finish(result)
 
     def _clean_columns(self) -> dict[str, Any]:
         """Return the result's columns as they stand for inputs that need no attack."""
@@ -382,9 +389,10 @@ def attack_again(
     warm_start: Adversarial | None = None,
     *,
     fallback: bool = False,
+    references: References | None = None,
 ) -> Adversarial:
     """Run another method on the inputs and goal of `result`, knowing the examples of `warm_start`."""
-    options = replace(AttackOptions.of(result), fallback=fallback)
+    options = replace(AttackOptions.of(result), fallback=fallback, references=references)
     examples = None if warm_start is None else warm_start.examples
     return PlannedAttack(classifier, result.inputs, result.labels, method, options, examples).run()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from advgeom.attacks import row_noise
 from advgeom.attacks.best_so_far import BestSoFar
 from advgeom.attacks.goal import Goal, Loss
+from advgeom.attacks.references import References
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.smoothing import TRUE_GRADIENT, SmoothedBackward, Smoothing
 from advgeom.threat import ThreatModel
@@ -67,6 +68,8 @@ class Task:
         Each row's source of random numbers.
     warm_start
         Perturbations from an earlier attack. It has no columns if there was none.
+    references
+        Labelled inputs that a method may draw on, or None.
     fallback
         Searches from a point of another class, or is None if that is not wanted.
     live
@@ -85,6 +88,7 @@ class Task:
     tolerance: Tensor
     key: Tensor
     warm_start: Tensor
+    references: References | None = None
     fallback: Callable[["Task"], None] | None = None
     live: Tensor | None = None
 

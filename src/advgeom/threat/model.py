@@ -145,7 +145,8 @@ class ThreatModel:
         """Return the threat model for some of its inputs."""
         own = {name: rule for name, rule in self._rules().items() if rule.ndim == 2}
         chosen: dict[str, Any] = {
-            name: rule[rows.to(rule.device) if isinstance(rows, Tensor) else rows] for name, rule in own.items()
+            name: rule[rows.to(rule.device) if isinstance(rows, Tensor) else rows]
+            for name, rule in own.items()
         }
         return replace(self, **chosen) if own else self
 
@@ -156,7 +157,9 @@ class ThreatModel:
 
     def holding(self, fixed: Tensor) -> "ThreatModel":
         """Return this threat model with the marked features fixed too."""
-        may_fall, may_rise = (~fixed if may is None else may & ~fixed for may in (self.may_fall, self.may_rise))
+        may_fall, may_rise = (
+            ~fixed if may is None else may & ~fixed for may in (self.may_fall, self.may_rise)
+        )
         return replace(self, may_fall=may_fall, may_rise=may_rise)
 
     def flatten(self, x: Tensor) -> Tensor:
@@ -179,6 +182,11 @@ class ThreatModel:
     def channels(self) -> int:
         """How many features form a pixel."""
         return 1 if self.channel_axis is None else self.layout[0]
+
+    @property
+    def per_input(self) -> bool:
+        """Whether the rules differ by input."""
+        return any(rule.ndim == 2 for rule in self._rules().values())
 
     @property
     def bounded(self) -> bool:

@@ -40,7 +40,19 @@ def solve_rows(
     for i in range(start, stop):
         front[0, 0], front[1, 0], size = 0.0, 0.0, 1
         for v in range(variables):
-            _extend(front, size, cost[i], gain[i], ends[v], ends[v + 1], norm, limit[i], grown, parents[v], options[v])
+            _extend(
+                front,
+                size,
+                cost[i],
+                gain[i],
+                ends[v],
+                ends[v + 1],
+                norm,
+                limit[i],
+                grown,
+                parents[v],
+                options[v],
+            )
             size = _keep_front(grown, front, parents[v], options[v])
         best, total[i] = size - 1, np.inf
         for state in range(size):

@@ -64,7 +64,14 @@ def solve(
     buckets = min(max(FEWEST_BUCKETS, SHARED_BUCKETS // len(ends)), MOST_BUCKETS)
     results = chosen.numpy(), moves.numpy(), total.numpy()
     over_rows(
-        solve_rows, len(cost), float(norm), buckets, ends.cpu().numpy(), *arrays, *results, grain=ROWS_PER_THREAD
+        solve_rows,
+        len(cost),
+        float(norm),
+        buckets,
+        ends.cpu().numpy(),
+        *arrays,
+        *results,
+        grain=ROWS_PER_THREAD,
     )
     continuous = torch.zeros_like(slope).scatter_(1, order, moves.to(slope.dtype).to(slope)) * gradient.sign()
     return Solution(chosen.to(cost.device), continuous, total.to(slope.dtype).to(slope))

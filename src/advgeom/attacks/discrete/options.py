@@ -73,7 +73,9 @@ class Menu:
 
     def summed(self, values: Tensor) -> Tensor:
         """Add up (rows, columns) values over each variable, and give each option its variable's sum."""
-        return values.new_zeros(len(values), len(self.ends)).index_add_(1, self.owner, values)[:, self.variable]
+        return values.new_zeros(len(values), len(self.ends)).index_add_(1, self.owner, values)[
+            :, self.variable
+        ]
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,9 @@ def _propose(menu: Menu, task: Task, anchor: Tensor) -> tuple[Tensor, Tensor]:
     dearest = options.cost.nan_to_num(posinf=0).amax(1) * (1 if norm == math.inf else len(menu.ends) - 1)
     gradient = now.gradient * ~_whole(task)
     needed = AIM * task.tolerance - now.value + torch.linalg.vecdot(gradient, now.perturbation)
-    found = solve(norm, menu.ends, options.cost, gain, gradient, task.finite_box, needed, limit.minimum(dearest))
+    found = solve(
+        norm, menu.ends, options.cost, gain, gradient, task.finite_box, needed, limit.minimum(dearest)
+    )
     return options.assembled(found.chosen) + found.continuous, found.cost <= limit
 
 
@@ -105,7 +107,9 @@ def _gains(options: Options, task: Task, anchor: Tensor, gradient: Tensor, margi
     rows, ranks = (torch.arange(order.shape[1], device=order.device) < counts[:, None]).nonzero().T
     pairs = torch.stack([rows, order[rows, ranks]])
     for rows, chosen in pairs.split(max(1, VALUES_AT_ONCE // anchor.shape[1]), 1) if len(ranks) else ():
-        gain[rows, chosen] = task[rows].evaluate(options.substituted(anchor, rows, chosen)).value - margin[rows]
+        gain[rows, chosen] = (
+            task[rows].evaluate(options.substituted(anchor, rows, chosen)).value - margin[rows]
+        )
     largest = torch.finfo(gain.dtype).max / len(menu.ends)  # so that a sum over the variables stays finite
     return gain.nan_to_num(0).clamp(-largest, largest)
 
@@ -137,7 +141,9 @@ def _fit_continuous_columns(task: Task, perturbation: Tensor, *, thorough: bool 
         assert task.target is not None
         QUICK_FIT.run(held, task.target[:, None])
     task.best_so_far.queries.index_add_(0, task.rows, held.best_so_far.queries)
-    fitted[~done] = task.evaluate((discrete + held.best).where(held.found[:, None], fitted[~done])).perturbation
+    fitted[~done] = task.evaluate(
+        (discrete + held.best).where(held.found[:, None], fitted[~done])
+    ).perturbation
     return fitted
 
 
