@@ -224,8 +224,8 @@ def test_an_earlier_attack_is_judged_again():
 
 @pytest.mark.parametrize("budget", [None, 0.4])
 def test_a_proof_past_a_confirmed_example_stops_the_run(monkeypatch, budget):
-    honest = search.Region.of
-    monkeypatch.setattr(search.Region, "of", lambda norm, r, low, high: honest(norm, r, low / 9, high / 9))
+    honest = Region.of
+    monkeypatch.setattr(Region, "of", lambda norm, r, low, high, _: honest(norm, r, low / 9, high / 9))
     with pytest.raises(UnsoundProofError, match="input 0"):
         ag.certify(nn.Identity(), torch.tensor([[0.8, 0.2]]), [0], budget=budget)
 

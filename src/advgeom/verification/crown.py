@@ -6,7 +6,7 @@ hold for every choice of those errors, and so for the model as floating-point ha
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -245,9 +245,8 @@ class Crown:
                 current = (current @ window.matrix).mul_(below_it.inside.index_select(0, positions))
             elif node.terms:
                 current = current * window.read(node.terms[0][1].weight, positions)
-        region = self.region
-        lower, upper = (windows[-1].read(side, positions.repeat(2)) for side in (region.lower, region.upper))
-        return bounds.flatten() + replace(region, lower=lower, upper=upper).lower_bound(current.flatten(0, 1))
+        region = self.region.mapped(lambda values: windows[-1].read(values, positions.repeat(2)))
+        return bounds.flatten() + region.lower_bound(current.flatten(0, 1))
 
     def _affine(self, node: Affine) -> Range:
         """Propagate intervals through a node, with the sizes from which its rounding error follows."""

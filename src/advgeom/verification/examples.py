@@ -28,14 +28,18 @@ class NearestExample:
 
     def offer(self, perturbation: Tensor) -> float:
         """Judge a candidate of the verifier and its shorter multiples. Return the least distance so far."""
-        perturbation = self.threat.project(
-            perturbation.to(self.clean)[None], self.threat.box(self.clean[None])
-        )
+        difference = perturbation.to(self.clean)[None]
+        perturbation = self.threat.perturbation(torch.zeros_like(difference), difference)
+        perturbation = self.threat.project(perturbation, self.threat.box(self.clean[None]))
+        threat = self.threat[torch.zeros(LINE_POINTS, dtype=torch.int64)]
+        clean = self.clean.expand(LINE_POINTS, -1)
         low, high = 0.0, 1.0
         for _ in range(LINE_ROUNDS):
             scales = torch.linspace(low, high, LINE_POINTS + 1).to(self.clean)
-            points = self.threat.apply(self.clean.expand(LINE_POINTS, -1), scales[1:, None] * perturbation)
-            distances = self.threat.distance(points - self.clean).where(self._fools(points), math.inf)
+            points = threat.apply(clean, scales[1:, None] * perturbation)
+            distances = threat.distance(threat.perturbation(clean, points)).where(
+                self._fools(points), math.inf
+            )
             nearest = int(distances.argmin())
             if not distances[nearest] < self.distance:
                 break

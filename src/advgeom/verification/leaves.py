@@ -38,14 +38,17 @@ def solve_leaf(network: Reduced, margin: int, active: Tensor) -> Solution | None
     signs[margin] = 1
     scales = signs / (network.upper - network.lower)[:, 0].clamp_min(1e-30)
     used = scales.nonzero()[:, 0]
-    found = _least_maximum((rows * scales[:, None])[used].cpu().numpy(), network.region)
+    functions = (rows * scales[:, None])[used]
+    functions[:, :-1] = network.region.scaled(functions[:, :-1])
+    found = _least_maximum(functions.cpu().numpy(), network.region)
     if found is None:
         return None
     weights, perturbation = (torch.from_numpy(part).to(rows) for part in found)
     weights = torch.zeros_like(scales).index_copy_(0, used, weights).mul_(scales)[:, None]
     objective = torch.zeros_like(weights)
     objective[margin] = weights[margin].clamp_min(0)
-    return Solution(objective, torch.linalg.solve_triangular(system.T, weights, upper=True), perturbation)
+    multipliers = torch.linalg.solve_triangular(system.T, weights, upper=True)
+    return Solution(objective, multipliers, network.region.scaled(perturbation))
 
 
 def _least_maximum(functions: np.ndarray, region: Region) -> tuple[np.ndarray, np.ndarray] | None:

@@ -1,6 +1,7 @@
 """The perturbations that a proof covers, and the least value of a linear function on them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,31 +25,44 @@ class Region:
     lower, upper
         The least and greatest perturbation of each feature. They are finite, since the ball limits them too.
         If each function reads features of its own, they have a row for each function.
+    unit
+        In the same form, the change of each feature that counts as 1, or None. `lower` and `upper` are in
+        these units. Slopes and points that go in and out are in the model's.
     """
 
     norm: float
     radius: float
     lower: Tensor
     upper: Tensor
+    unit: Tensor | None = None
 
     @staticmethod
-    def of(norm: float, radius: float, lower: Tensor, upper: Tensor) -> "Region":
+    def of(norm: float, radius: float, lower: Tensor, upper: Tensor, unit: Tensor | None = None) -> "Region":
         """Intersect a ball with the perturbations that the bounds allow."""
-        return Region(norm, radius, lower.clamp_min(-radius), upper.clamp_max(radius))
+        return Region(norm, radius, lower.clamp_min(-radius), upper.clamp_max(radius), unit)
 
     def in_float32(self) -> "Region":
         """Return this region in float32, for searches on which no proof rests."""
-        return replace(self, lower=self.lower.float(), upper=self.upper.float())
+        return self.mapped(Tensor.float)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Region":
+        """Apply a function to each tensor that has a value per feature."""
+        unit = None if self.unit is None else function(self.unit)
+        return replace(self, lower=function(self.lower), upper=function(self.upper), unit=unit)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Multiply by the units. That takes a slope into them, and a perturbation out of them."""
+        return values if self.unit is None else values * self.unit
 
     @cached_property
     def centre(self) -> Tensor:
         """The middle of the box around the region."""
-        return (self.upper + self.lower) / 2
+        return self.scaled(self.upper + self.lower) / 2
 
     @cached_property
     def half_width(self) -> Tensor:
         """Half the sides of the box around the region."""
-        return (self.upper - self.lower) / 2
+        return self.scaled(self.upper - self.lower) / 2
 
     def lower_bound(self, slopes: Tensor) -> Tensor:
         """Bound each row's linear function from below."""
@@ -62,6 +76,8 @@ class Region:
         The slopes a are split into a part p for the ball and the rest for the box. By Hölder's inequality,
         a·δ ≥ -r ‖p‖* + min over the box of (a - p)·δ. That holds for every p, so p need not be the best.
         """
+        if self.unit is not None:
+            return self._in_units.bound_and_rate(self.scaled(slopes))
         if self.norm == math.inf:
             for_ball = slopes * (self._corner(slopes).abs() >= self.radius)
             return self._box_minimum(slopes), for_ball.abs().sum(1)
@@ -78,7 +94,13 @@ class Region:
         """Return a perturbation in the region at which each row's function is about its least."""
         if self.norm == math.inf:
             return slopes.sign().mul_(-self.half_width).add_(self.centre)
+        if self.unit is not None:
+            return self.scaled(self._in_units.minimiser(self.scaled(slopes)))
         return self._l2_step(slopes)[1] if self.norm == 2 else self._l1_threshold(slopes)[1]
+
+    @cached_property
+    def _in_units(self) -> "Region":
+        return replace(self, unit=None)
 
     def _box_minimum(self, slopes: Tensor) -> Tensor:
         if self.lower.ndim == 2:

@@ -10,6 +10,7 @@ from torch import Tensor
 from advgeom.attacks.result import median, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import RowResult
+from advgeom.threat.constraints import select_settings
 from advgeom.threat.norms import NAMES
 from advgeom.verification.errors import UnsoundProofError
 
@@ -57,6 +58,9 @@ class Certificate(RowResult):
 
     def __len__(self) -> int:
         return len(self.radius)
+
+    def _settings_of(self, rows: Tensor | slice) -> dict[str, Any]:
+        return select_settings(self.settings, rows, self.examples)
 
     @property
     def verified(self) -> Tensor:

@@ -16,8 +16,9 @@ from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, open_classifier
 from advgeom.models.outputs import Scores, Selector
 from advgeom.runtime.runner import Job, Runner
-from advgeom.threat.model import ThreatModel
+from advgeom.threat import Constraints, ThreatModel
 from advgeom.verification.crown import Crown, OutOfRangeError
+from advgeom.verification.domain import Domain
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.examples import NearestExample
 from advgeom.verification.graph import Graph
@@ -40,8 +41,9 @@ def certify(
     norm: float = math.inf,
     budget: float | None = None,
     bounds: Bounds = (0, 1),
-    *,
+    constraints: Constraints | None = None,
     effort: float = 1,
+    *,
     method: Method = "branch-and-bound",
     attack: Adversarial | bool = True,
     batch_size: int | None = None,
@@ -64,8 +66,8 @@ def certify(
     budget
         With a budget, each input is verified, falsified or left unknown at that distance, and no larger
         radius is sought.
-    bounds
-        (lower, upper), as numbers or per feature, or None. The proof covers only inputs within them.
+    bounds, constraints
+        As in `attack`. The proof covers only inputs that obey them, and distances are in their units.
     effort
         Scales the work for each input. Work is counted and not timed, so results repeat.
     method
@@ -109,9 +111,8 @@ def certify(
     options = ProofOptions(norm=norm, budget=budget, effort=effort, method=method)
     with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
         labels = as_labels(y, len(x), classifier.classes).to(x.device, copy=True)
-        verifier = Verifier(
-            classifier, read_graph(classifier), options, AttackOptions(bounds=bounds, seed=seed)
-        )
+        rules = AttackOptions(bounds=bounds, constraints=constraints, seed=seed)
+        verifier = Verifier(classifier, read_graph(classifier), options, rules)
         warn_near_chance(classifier.predict(x), labels, classifier.classes)
         if attack is True:
             attack = PlannedAttack(classifier, x, labels, Minimal(norm), verifier.attack_options).run()
@@ -147,28 +148,35 @@ class ProofOptions:
 
 @dataclass(frozen=True)
 class Verifier:
-    """An open classifier with its graph. `attack_options` gives the bounds, and is recorded in the result."""
+    """An open classifier with its graph. `attack_options` says which inputs are valid, and is recorded."""
 
     classifier: OpenClassifier
     graph: Graph
     options: ProofOptions
     attack_options: AttackOptions
 
+    def select(self, rows: Tensor | slice, x: Tensor) -> "Verifier":
+        """Return the verifier for some rows of `x`, since bounds and masks can differ by input."""
+        return replace(self, attack_options=self.attack_options.select(rows, x))
+
     def run(self, x: Tensor, labels: Tensor, examples: Tensor) -> Certificate:
         """Certify inputs, given one candidate for an adversarial example of each. The judge checks those."""
         budget = math.inf if self.options.budget is None else self.options.budget
-        bounds = self.attack_options.bounds
-        levels = self.attack_options.levels  # examples lie on them, while proofs cover the values between too
-        threat = ThreatModel.of(
-            x, norm=self.options.norm, budget=budget, bounds=bounds, levels=levels, channel_axis=None
-        )
+        recorded = self.attack_options.settings()
+        # Examples lie on the levels, while proofs cover the values between them too.
+        rules = {name: recorded[name] for name in ("bounds", "levels", "constraints") if name in recorded}
+        threat = ThreatModel.of(x, norm=self.options.norm, budget=budget, channel_axis=None, **rules)
         points, distance = self._confirmed(threat, x, labels, examples)
         clean = threat.flatten(x)
         on_device = threat.to(self.classifier.device)
 
         def compute(rows: slice) -> tuple[Tensor, ...]:
-            inputs = zip(clean[rows], labels[rows], points[rows], distance[rows].tolist(), strict=True)
-            found = [self._prove(on_device, *each) for each in inputs]
+            found = [
+                self._prove(
+                    on_device[row : row + 1], clean[row], labels[row], points[row], float(distance[row])
+                )
+                for row in range(len(x))[rows]
+            ]
             return tuple(torch.stack(column) for column in zip(*found, strict=True))
 
         job = Job(
@@ -179,8 +187,7 @@ class Verifier:
                 self.classifier.fingerprint,
                 self.graph.fingerprint,
                 self.options,
-                bounds,
-                levels,
+                rules,
                 x,
                 labels,
                 points,
@@ -191,7 +198,6 @@ class Verifier:
         nothing = distance[:0].cpu(), distance[:0].cpu(), points[:0].cpu()
         columns = zip(nothing, *Runner.current().map(job), strict=True)
         radius, distance, points = (torch.cat(column).to(x.device) for column in columns)
-        recorded = self.attack_options.settings()
         return Certificate(
             labels=labels,
             radius=radius,
@@ -199,7 +205,7 @@ class Verifier:
             examples=points.view(x.shape).to(x.dtype),
             norm=self.options.norm,
             budget=self.options.budget,
-            settings=asdict(self.options) | {name: recorded[name] for name in ("bounds", "levels", "seed")},
+            settings=asdict(self.options) | rules | {"seed": recorded["seed"]},
         )
 
     def _confirmed(
@@ -211,7 +217,9 @@ class Verifier:
         valid = replace(threat, budget=math.inf).contains(clean, points)
         fooled = valid & Goal().met(self._require_agreement(examples), labels, None) & ~misclassified
         points = points.where(fooled[:, None], clean)
-        return points, threat.distance(points - clean).where(fooled | misclassified, math.inf)
+        return points, threat.distance(threat.perturbation(clean, points)).where(
+            fooled | misclassified, math.inf
+        )
 
     def _require_agreement(self, x: Tensor) -> Scores:
         """Return the model's scores, after checking that the graph gives the same up to rounding."""
@@ -246,12 +254,10 @@ class Verifier:
         nearest = NearestExample(self.classifier, threat, clean.to(threat.lower), label, point, distance)
         # A distance that is measured in floating point can come out below the exact one by this factor.
         summed = 1 if options.norm == math.inf else len(clean)
-        measured = 1 + (summed + 4) * torch.finfo(clean.dtype).eps
-        x, lower, upper = (row.to(device).double() for row in (clean, threat.lower, threat.upper))
+        measured = 1 + (summed + (4 if threat.unit is None else 8)) * torch.finfo(clean.dtype).eps
+        x = clean.to(device).double()
         work = options.effort * (RADIUS_WORK if options.budget is None else BUDGET_WORK)
-        search = InputSearch(
-            self.graph, x, int(label), options.norm, (lower, upper), distance, nearest.offer, work
-        )
+        search = InputSearch(self.graph, x, int(label), Domain.of(threat, x), distance, nearest.offer, work)
         if distance > 0 and options.budget is None:
             search.maximise(options.method, options.crown_trials, options.first_share)
         elif distance > 0 and options.budget is not None:

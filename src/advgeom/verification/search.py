@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from advgeom.verification.branching import Proof, Work
 from advgeom.verification.crown import Crown, OutOfRangeError
+from advgeom.verification.domain import Domain
 from advgeom.verification.graph import Graph
 from advgeom.verification.reduced import reduce
-from advgeom.verification.region import Region
 
 Method = Literal["crown", "alpha-crown", "branch-and-bound"]
 # Shows a perturbation to the judge, and returns the distance of the nearest example that is now known.
@@ -42,10 +41,10 @@ class InputSearch:
 
     Parameters
     ----------
-    graph, x, label, norm
-        The model, the flat input in float64, its class and the norm.
-    bounds
-        The least and greatest value of each feature.
+    graph, x, label
+        The model, the flat input in float64, and its class.
+    domain
+        The valid inputs around it.
     nearest
         The distance of the nearest known adversarial example.
     judge
@@ -64,8 +63,7 @@ class InputSearch:
         graph: Graph,
         x: Tensor,
         label: int,
-        norm: float,
-        bounds: tuple[Tensor, Tensor],
+        domain: Domain,
         nearest: float,
         judge: Judge,
         work: float,
@@ -75,14 +73,12 @@ class InputSearch:
         self.graph = graph
         self.x = x
         self.label = label
-        self.norm = norm
-        self.box = bounds[0] - x, bounds[1] - x
+        self.domain = domain
         self.nearest = nearest
         self.judge = judge
         self.radius = 0.0
         self.outer: Crown | None = None  # the latest bounds that proved too little
-        furthest = torch.linalg.vector_norm(torch.maximum(-self.box[0], self.box[1]), norm)
-        self.reach = 1.001 * float(furthest) + 1e-30  # a ball of this radius holds every valid input
+        self.reach = domain.reach
 
     def decide(self, budget: float, method: Method) -> None:
         """Try to prove the budget, or to find an example within it."""
@@ -117,14 +113,7 @@ class InputSearch:
         """Bound the margins within a radius, and note what that proves."""
         outer = self.outer if self.outer is not None and self.outer.region.radius >= radius else None
         try:
-            crown = Crown(
-                self.graph,
-                self.x,
-                self.label,
-                Region.of(self.norm, radius, *self.box),
-                outer,
-                self.crown_work,
-            )
+            crown = Crown(self.graph, self.x, self.label, self.domain.region(radius), outer, self.crown_work)
         except OutOfRangeError:
             return None
         if not (crown.margins > 0).all():
@@ -143,7 +132,7 @@ class InputSearch:
         last two trials show by what factor.
         """
         top = min(self.nearest * PAST_EXAMPLE, self.reach)
-        guess = FIRST_SIZE * (float(self.x.abs().max()) or 1) * len(self.x) ** (0.5 / self.norm)
+        guess = FIRST_SIZE * (float(self.x.abs().max()) or 1) * len(self.x) ** (0.5 / self.domain.norm)
         radius = min(top, guess if self.nearest == math.inf else first_share * self.nearest)
         failed = math.inf
         last = None
