@@ -5,7 +5,7 @@ The search may be as clever as it likes, because only the judge, `OpenClassifier
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from advgeom.attacks.bpda import run_with_bpda
 from advgeom.attacks.smoothing import SmoothedBackward
 from advgeom.core.private_api import run_eagerly
+from advgeom.models.adapters import Adapter
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.open_model import differentiate
 
@@ -48,6 +49,10 @@ class SearchModel:
         """Return the logits of one batch."""
         return self.classifier(x)
 
+    def without_scores(self) -> "SearchModel":
+        """Return the same source for a method that reads only labels. An estimator is then called once."""
+        return replace(self, classifier=self.classifier.without_scores())
+
     def gradient(
         self, x: Tensor, loss: Callable[[Tensor], Tensor], smoothed: SmoothedBackward | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,13 +73,14 @@ class SearchModel:
     def gradient_cuts(self, x: Tensor) -> set[str]:
         """Name the steps that cut the gradient for these inputs, and that BPDA can pass through."""
         cuts: set[str] = set()
+        adapted = isinstance(self.classifier.model, Adapter)
 
         def look(rows: slice) -> None:
             # A model that takes gradients with `torch.func` cannot run under BPDA, and needs none.
             with suppress(RuntimeError), run_eagerly(), torch.enable_grad():
                 cuts.update(self._run_bridged(x[rows].detach().requires_grad_()).bridged)
 
-        if self.classifier.open_surrogate is None:
+        if self.classifier.open_surrogate is None and self.classifier.read.has_scores and not adapted:
             list(self.classifier.batches.map(look, len(x)))
         return cuts
 

@@ -59,6 +59,11 @@ class Loan:
         # Whether dropout was in training mode inside a model in evaluation mode, and is now off.
         self.stopped_dropout = False
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model has so far run a torch module with weights."""
+        return _first_weight(self.modes) is not None
+
     def take(self, module: nn.Module) -> None:
         """Put a module and its parts in evaluation mode, and save their buffers."""
         if module in self.modes:
@@ -96,7 +101,7 @@ def borrowed(model: Model, seed: int = 0, *, keep_dropout: bool = False) -> Iter
     """
     if not callable(model):
         raise AdvgeomError(
-            f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or a "
+            f"The model is a {type(model).__name__}, which cannot be called. This needs an nn.Module or a "
             "function; load a state dict into its module first."
         )
     require_count("seed", seed, 0)

@@ -6,10 +6,10 @@ stands apart in `attacks/search.py`.
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,17 +17,25 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs
 from advgeom.core.seeding import generator_states, seeded
-from advgeom.core.validation import as_inputs, require_count
+from advgeom.core.validation import as_inputs, as_labels, require_count
+from advgeom.models.adapters import Adapter, Decode, adapt, estimator_classes, is_model, without_scores
 from advgeom.models.borrowing import Loan, Model, borrowed
 from advgeom.models.fingerprint import fingerprint_model
-from advgeom.models.open_model import OpenModel
+from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError, answers_with_labels
+from advgeom.models.open_model import USUAL_BATCH, OpenModel, differentiate, first_rows
 from advgeom.models.outputs import OutputReader, Scores, Selector, decide, magnitude
 from advgeom.runtime.runner import Job, Runner
+
+Access = Literal["gradients", "scores", "labels"]
 
 EOT_SAMPLES = 16  # draws per gradient of a stochastic model; more gain little against input noise
 CHUNK_BYTES = 1 << 30  # of activations in one chunk of forward passes
 REPEATS = 32  # passes that miss a change in one pass of five with a probability below 0.001
 REPEATS_AFTER_A_DRAW = 256  # for a model that was seen to draw random numbers, which may rarely matter
+# Without gradients, queries are the cost that counts. Rarer randomness still shows when examples are judged.
+REPEATS_WITHOUT_GRADIENTS = 2
+LARGEST_BATCH_WITHOUT_GRADIENTS = 1 << 14  # a forest or a pipeline spends milliseconds on each call
+ESTIMATOR_ACTIVATIONS = 4  # times its input: the copies that an estimator makes of a table
 RANDOM_SPREAD = 1e-3  # a change of the logits between passes, as a share of their size, that is no rounding
 # Other rows may move a row's logits by this share of their range. Dynamic quantisation stays below it.
 BATCH_SPREAD = 0.05
@@ -39,8 +47,9 @@ class Classifier:
     Parameters
     ----------
     model
-        An `nn.Module` or a function that maps a batch to class scores: logits, probabilities,
-        log-probabilities, or one logit or probability.
+        An `nn.Module` or a function that maps a batch to class scores (logits, probabilities,
+        log-probabilities, or one logit or probability) or to labels. A function may take and return tensors
+        or NumPy arrays. It can also be a fitted scikit-learn-style estimator, whose `predict` decides.
     output
         Where the scores are, if the model returns several values: an index, a key or a function.
     surrogate
@@ -51,11 +60,18 @@ class Classifier:
         transformation, EOT). The default is 16.
     dropout
         Keep dropout on, for a model that is deployed with Monte Carlo dropout.
+    classes
+        The model's labels in order, or their number. The default is an estimator's `classes_`. A function
+        needs them if its labels are text, or numbers that do not count from 0. Results hold each class's
+        index in this list.
+    decode
+        Turns a batch into the data frame or array that an estimator or a function takes.
 
     Raises
     ------
     AdvgeomError
-        If `model` or `surrogate` cannot be called, or `eot_samples` is no positive whole number.
+        If `model` or `surrogate` cannot be run, `eot_samples` is no positive whole number, or `classes` does
+        not hold two or more different labels.
 
     Examples
     --------
@@ -67,19 +83,25 @@ class Classifier:
 
     def __init__(
         self,
-        model: Model,
+        model: Any,
         output: Selector = None,
         surrogate: Model | None = None,
         eot_samples: int | None = None,
         *,
         dropout: bool = False,
+        classes: Sequence[Any] | int | None = None,
+        decode: Decode | None = None,
     ) -> None:
-        for name, value in (("model", model), ("surrogate", model if surrogate is None else surrogate)):
-            if not callable(value):
-                raise AdvgeomError(
-                    f"The {name} is a {type(value).__name__}, which cannot be called. Pass an nn.Module or "
-                    "a function; load a state dict into its module first."
-                )
+        if not is_model(model):
+            raise AdvgeomError(
+                f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module, a "
+                "function or an estimator; load a state dict into its module first."
+            )
+        if surrogate is not None and not callable(surrogate):
+            raise AdvgeomError(
+                f"The surrogate is a {type(surrogate).__name__}, which cannot be called. Pass an nn.Module "
+                "or a differentiable function."
+            )
         if isinstance(model, Classifier):
             raise AdvgeomError("The model is a Classifier already. Pass its .model, with all the options.")
         if eot_samples is not None:
@@ -89,6 +111,9 @@ class Classifier:
         self.surrogate = None if surrogate is None else unwrapped(surrogate)
         self.eot_samples = eot_samples
         self.dropout = dropout
+        self.decode = decode
+        self.listed_classes = classes
+        self.class_list = ClassList.of(estimator_classes(model), classes)
 
     def predict(self, x: Any) -> Tensor:
         """Classify inputs by what the model really returns.
@@ -101,7 +126,7 @@ class Classifier:
         Returns
         -------
         Tensor
-            The class of each input, or -1 where a score is NaN. For a stochastic model it is the commonest
+            The index of each input's class, or -1 where a score is NaN. For a stochastic model it is the commonest
             answer in `eot_samples` passes.
         """
         x = as_inputs(x)
@@ -110,29 +135,60 @@ class Classifier:
 
     def __call__(self, x: Tensor) -> Any:
         """Run the model itself, so that a classifier can stand wherever a function is expected."""
-        return self.model(x)
+        return self.model(x) if callable(self.model) else self.predict(x)
 
     def with_model(self, model: Model, surrogate: Model | None = None) -> "Classifier":
         """Return a classifier with the same options around another model, and another surrogate if given."""
-        surrogate = self.surrogate if surrogate is None else surrogate
-        return Classifier(model, self.output, surrogate, self.eot_samples, dropout=self.dropout)
+        return self.with_options(model=model, surrogate=self.surrogate if surrogate is None else surrogate)
+
+    def with_options(self, **changes: Any) -> "Classifier":
+        """Return a classifier in which some of the constructor's arguments have other values."""
+        kept = {name: getattr(self, name) for name in ("model", "output", "surrogate", "eot_samples")}
+        kept |= {"dropout": self.dropout, "classes": self.listed_classes, "decode": self.decode}
+        return Classifier(**kept | changes)
 
 
 class OpenClassifier(OpenModel, Classifier):
     """A classifier inside `open_classifier`: borrowed, with its output form and classes worked out.
 
     A workflow opens it once and passes it to every stage, where it is accepted as a model.
+
+    Attributes
+    ----------
+    model
+        The user's model, inside an `Adapter` if it takes no tensors.
+    access
+        The most that the model gives an attack: "gradients", "scores" or "labels". A surrogate gives
+        gradients. So does a network whose graph is cut, since BPDA may bridge the cut.
+    class_list
+        The model's own labels, or None if they are just its indices.
     """
 
     def __init__(self, classifier: Classifier, loan: Loan, x: Tensor, batch_size: int | None) -> None:
         vars(self).update(vars(classifier))
-        OpenModel.__init__(self, classifier.model, loan, x, batch_size)
-        self.read = OutputReader(self.run, self.sample, self.output)
-        self.classes = self.read.classes
+        self.given = classifier
+        sample = first_rows(x, batch_size)
+        model = adapt(classifier.model, sample, loan, self.decode, selects=self.output is not None)
+        OpenModel.__init__(self, model, loan, x, batch_size)
+        self.read = self._choose_reader()
+        self.access = self._find_access()
+        if self.access != "gradients":
+            self._size_without_gradients(batch_size, estimator=not callable(classifier.model))
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
         self.open_surrogate: OpenClassifier | None = None
         self.independent_rows = False  # whether `require_independent_rows` has passed
         self.optimised_copies: dict[Any, Model] = {}
+
+    @property
+    def classes(self) -> int:
+        """The number of classes. If `read.open_ended`, the model may also answer with higher indices."""
+        return self.read.classes
+
+    def as_labels(self, indices: Any, n: int, name: str = "y") -> Tensor:
+        """Check n class indices against the model. One that returns only labels learns of these classes."""
+        if isinstance(self.read, LabelReader):
+            self.read.include(as_labels(indices, n, None, name))
+        return as_labels(indices, n, self.classes, name)
 
     def predict(self, x: Inputs) -> Tensor:
         """Classify any number of inputs by what the model really returns. See `Classifier.predict`."""
@@ -184,6 +240,10 @@ class OpenClassifier(OpenModel, Classifier):
         """The passes that stand for one input: one, or `eot_samples` if the model is stochastic."""
         return (self.eot_samples or EOT_SAMPLES) if self.stochastic else 1
 
+    def with_options(self, **changes: Any) -> Classifier:
+        """Return the user's classifier with other options. It is not open."""
+        return self.given.with_options(**changes)
+
     def as_stochastic(self) -> "OpenClassifier":
         """Return this classifier for inputs on which it has turned out to be stochastic after all."""
         other = copy.copy(self)
@@ -194,6 +254,12 @@ class OpenClassifier(OpenModel, Classifier):
         """Return this classifier with its own gradient, whatever that is worth."""
         other = copy.copy(self)
         other.open_surrogate = None
+        return other
+
+    def without_scores(self) -> "OpenClassifier":
+        """Return this classifier for a search that reads only labels, which halves an estimator's work."""
+        other = copy.copy(self)
+        other.model = without_scores(self.model)
         return other
 
     def taken_as_plain(self) -> "OpenClassifier":
@@ -208,7 +274,8 @@ class OpenClassifier(OpenModel, Classifier):
         states = generator_states()
         first = self._scores_in_batches(x).logits
         limit = max(RANDOM_SPREAD, 4 * self.precision) * magnitude(first)
-        for _ in range(REPEATS if generator_states() == states else REPEATS_AFTER_A_DRAW):
+        repeats = REPEATS if self.access == "gradients" else REPEATS_WITHOUT_GRADIENTS
+        for _ in range(repeats if generator_states() == states else REPEATS_AFTER_A_DRAW):
             again = self._scores_in_batches(x).logits
             if not torch.equal(again, first) and ((again - first).nan_to_num(0).abs().amax(1) > limit).any():
                 return True
@@ -255,7 +322,44 @@ class OpenClassifier(OpenModel, Classifier):
     def fingerprint(self) -> tuple[Any, ...]:
         """Everything that decides the scores and gradients, for the key of a job."""
         surrogate = None if self.surrogate is None else fingerprint_model(self.surrogate, self.sample)
-        return super().fingerprint, self.output, surrogate, self.eot_samples, self.dropout
+        labels = self.class_list and self.class_list.labels
+        return super().fingerprint, self.output, surrogate, self.eot_samples, self.dropout, labels
+
+    def _placement(self, sample: Tensor) -> tuple[torch.device, torch.dtype]:
+        if isinstance(self.model, Adapter):
+            return torch.device("cpu"), sample.dtype
+        return super()._placement(sample)
+
+    def _choose_reader(self) -> OutputReader | LabelReader:
+        output = self.run(self.sample)
+        if answers_with_labels(self.run, self.sample, output, self.output, self.class_list):
+            return LabelReader(output, len(self.sample), self.output, self.class_list)
+        reader = OutputReader(self.run, self.sample, self.output)
+        if self.class_list is not None and len(self.class_list.labels) != reader.classes:
+            raise AdvgeomError(
+                f"The model gives scores for {reader.classes} classes, but its classes are listed as "
+                f"{self.class_list}. List one class for each score."
+            )
+        return reader
+
+    def _find_access(self) -> Access:
+        if self.surrogate is not None:
+            return "gradients"
+        if not self.read.has_scores:
+            return "labels"
+        if isinstance(self.model, Adapter):
+            return "scores"
+        return (
+            "gradients" if self.loan.has_weights or differentiate(self, self.sample) is not None else "scores"
+        )
+
+    def _size_without_gradients(self, batch_size: int | None, *, estimator: bool) -> None:
+        """Use large batches, since calls are costly, and a small sample, since queries are counted."""
+        self.sample = self.sample[:2]
+        if estimator:
+            self.row_bytes = ESTIMATOR_ACTIVATIONS * self.sample[0].nbytes
+        self.largest_batch = LARGEST_BATCH_WITHOUT_GRADIENTS
+        self.batch_size = self.batches.size = batch_size or self.default_batch_size(USUAL_BATCH)
 
     def _scores_in_batches(self, x: Tensor) -> Scores:
         def run(rows: slice) -> Scores:
@@ -263,7 +367,7 @@ class OpenClassifier(OpenModel, Classifier):
             return self.read(self.run, x[rows])
 
         if not len(x):
-            empty = torch.zeros(0, self.classes, device=x.device)
+            empty = torch.zeros(0, self.classes + self.read.open_ended, device=x.device)
             return Scores(empty, empty)
         parts = self.batches.map(run, len(x))
         scores = Scores(*(torch.cat(column).to(x.device) for column in zip(*parts, strict=True)))
@@ -282,7 +386,25 @@ def as_classifier(model: Model, output: Selector = None) -> Classifier:
         return Classifier(model, output)
     if output is None or output == model.output:
         return model
-    return Classifier(model.model, output, model.surrogate, model.eot_samples, dropout=model.dropout)
+    return model.with_options(output=output)
+
+
+def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Selector = None) -> Classifier:
+    """Give a function the data's class names, if it returns labels that are no indices and lists none."""
+    classifier = as_classifier(model, output)
+    if classifier.class_list is not None or isinstance(classifier.model, torch.nn.Module):
+        return classifier
+    signed = any(str(name).startswith("-") for name in names)  # A few answers may all be 1, and none -1.
+    with suppress(UnknownLabelError), open_classifier(classifier, x) as opened:
+        if not (signed and opened.read.open_ended):
+            return classifier
+    return classifier.with_options(classes=names)
+
+
+def class_indices(model: Any, y: Any, name: str = "y") -> Any:
+    """Turn a user's labels into class indices. An open classifier is given indices already."""
+    known = None if isinstance(model, OpenClassifier) else as_classifier(model).class_list
+    return y if known is None or y is None else known.indices(y, name)
 
 
 @contextmanager
@@ -297,7 +419,8 @@ def open_classifier(
             yield classifier if batch_size is None else classifier.with_batch_size(batch_size)
         return
     with ExitStack() as stack:
-        loan = stack.enter_context(borrowed(classifier.model, seed, keep_dropout=classifier.dropout))
+        runnable = classifier.model if callable(classifier.model) else classifier
+        loan = stack.enter_context(borrowed(runnable, seed, keep_dropout=classifier.dropout))
         opened = OpenClassifier(classifier, loan, x, batch_size)
         if classifier.surrogate is not None:
             opened.open_surrogate = stack.enter_context(_open_surrogate(opened, classifier.surrogate, seed))
@@ -311,6 +434,8 @@ def _open_surrogate(classifier: OpenClassifier, surrogate: Model, seed: int) -> 
         plain = isinstance(OpenModel(surrogate, loan, classifier.sample, None).run(classifier.sample), Tensor)
         output = None if plain and not callable(classifier.output) else classifier.output
         opened = OpenClassifier(Classifier(surrogate, output), loan, classifier.sample, classifier.batch_size)
+        if isinstance(classifier.read, LabelReader):
+            classifier.read.close(opened.classes)
         if opened.classes != classifier.classes:
             raise AdvgeomError(
                 f"The surrogate has {opened.classes} classes, and the model {classifier.classes}. "

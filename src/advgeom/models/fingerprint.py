@@ -53,7 +53,8 @@ def weights_hash(model: Model) -> str:
     ----------
     model
         A module, or a function. A function's weights are those of the modules that it takes from its
-        closure or globals, or if there are none, the tensors that it takes from there.
+        closure or globals, or if there are none, the tensors that it takes from there. For a model without
+        tensors, such as an estimator, the hash is that of all its state.
 
     Returns
     -------
@@ -69,4 +70,4 @@ def weights_hash(model: Model) -> str:
     """
     inventory = Inventory(model)
     weights = [weight for module in inventory.modules for weight in own_weights(module).values()]
-    return digest(weights or inventory.tensors)
+    return digest(weights or inventory.tensors or inventory.variables)

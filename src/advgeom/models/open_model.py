@@ -43,13 +43,14 @@ class OpenModel:
         The size of a pass. It starts at `batch_size`, and shrinks when memory runs out.
     """
 
+    largest_batch = LARGEST_BATCH
+
     def __init__(self, model: Model, loan: Loan, x: Tensor, batch_size: int | None) -> None:
         if batch_size is not None:
             require_count("batch_size", batch_size)
         self.model = model
         self.loan = loan
-        rows = min(2 if x.shape[1:].numel() > LARGE_INPUT else 4, batch_size or 4)
-        sample = x[:rows] if len(x) else x.new_zeros(1, *x.shape[1:])
+        sample = first_rows(x, batch_size)
         self.device, self.dtype = self._placement(sample)
         self.sample = self.place(sample)
         try:
@@ -83,7 +84,7 @@ class OpenModel:
         if self.device.type == "cpu":
             room = min(max(CACHE_BYTES, at_least * self.row_bytes), CPU_BYTES)
         power_of_two = 1 << (room // self.row_bytes).bit_length() >> 1
-        return min(LARGEST_BATCH, max(2, power_of_two))
+        return min(self.largest_batch, max(2, power_of_two))
 
     def with_batch_size(self, batch_size: int) -> Self:
         """Return the same open model, run in batches of another size."""
@@ -114,6 +115,12 @@ class OpenModel:
             self.run(self.sample)
         total = self.sample.nbytes + sum(sizes) if sizes else UNSEEN_ACTIVATIONS * self.sample.nbytes
         return total // len(self.sample)
+
+
+def first_rows(x: Tensor, most: int | None) -> Tensor:
+    """Return the few inputs on which a model is tried."""
+    rows = min(2 if x.shape[1:].numel() > LARGE_INPUT else 4, most or 4)
+    return x[:rows] if len(x) else x.new_zeros(1, *x.shape[1:])
 
 
 def differentiate(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:

@@ -25,20 +25,27 @@ ZERO_SLOPE = 100  # times its log-probability from before the rule: so steep tha
 
 
 class Scores(NamedTuple):
-    """A model's answer for one batch. Both tensors are (n, classes)."""
+    """A model's answer for one batch."""
 
-    returned: Tensor  # the scores as the model gave them, which alone decide the class
+    returned: Tensor  # the scores as the model gave them, or its class indices; this alone decides the class
     logits: Tensor  # the same ranking on the scale of logits, for margins, confidences and gradients
 
 
 def decide(scores: Tensor) -> Tensor:
-    """Return the class of the highest score in each row, or -1 where a score is NaN."""
+    """Return the class of the highest score in each row, or -1 where a score is NaN. Classes stay as they are."""
+    if not scores.is_floating_point():
+        return scores
     return scores.argmax(-1).masked_fill(scores.isnan().any(-1), -1)
 
 
 def magnitude(logits: Tensor) -> Tensor:
     """Return the size of each row's two leading logits. A masked class, far below them, may sit at -1e9."""
     return logits.nan_to_num(0, 0).topk(2).values.abs().amax(-1).nan_to_num(0, 0).clamp_max(1e30)
+
+
+def log_probabilities(probabilities: Tensor) -> Tensor:
+    """Take logarithms that stay finite where a probability is zero."""
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
 
 
 class OutputReader:
@@ -48,6 +55,9 @@ class OutputReader:
     exactly that of a softmax or sigmoid, the logits are taken from before it. In every other row, as under
     a reject rule or a prior correction, they are the logarithms of what the model returned.
     """
+
+    has_scores = True
+    open_ended = False
 
     def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
         self.selector = selector
@@ -82,7 +92,8 @@ class OutputReader:
         if self.single and self.probabilities and ((scores.returned < 0) | (scores.returned > 1)).any():
             raise AdvgeomError(
                 "The model's single score looked like a probability, but it leaves [0, 1], so its threshold "
-                "is unknown. Return two scores, as with output=lambda z: torch.stack([0 * z, z], 1)."
+                "is unknown. Return two scores, as with output=lambda z: torch.stack([0 * z, z], 1). If it "
+                "is a label, return it as an integer."
             )
 
     def _holds_probabilities(
@@ -105,10 +116,9 @@ class OutputReader:
 
     def _from_probabilities(self, returned: Tensor) -> Tensor:
         """Take logarithms, except in a row that a negative score shows to hold no probabilities."""
-        tiny = torch.finfo(returned.dtype).tiny
-        logits = returned.clamp_min(tiny).log()
+        logits = log_probabilities(returned)
         if self.single:
-            return logits - (1 - returned).clamp_min(tiny).log()
+            return logits - log_probabilities(1 - returned)
         return logits.where((returned >= 0).all(1, keepdim=True), returned)
 
     def _from_before(self, squash: "_LastSquash", scores: Tensor, logits: Tensor) -> Tensor:
@@ -143,20 +153,35 @@ def _rank_zeros(scores: Tensor, logits: Tensor, before: Tensor) -> Tensor:
 def select(output: Any, n: int, selector: Selector) -> Tensor:
     """Find the (n, scores) tensor within a model's output for n inputs."""
     if selector is not None:
-        output = _follow(output, selector)
+        output = follow(output, selector)
     elif hasattr(output, "logits"):
         output = output.logits
-    elif isinstance(output, Mapping | tuple | list):
+    elif isinstance(output, Mapping | tuple | list) and not _is_list_of_rows(output, n):
         output = _only_scores(output, n)
-    if isinstance(output, np.ndarray):
-        output = torch.tensor(output)
+    output = _as_scores(output)
     if not _holds_scores(output, n):
         got = f"{output.dtype} of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
         raise AdvgeomError(
-            f"For {n} inputs the model returns {got}, not floating-point class scores of shape "
+            f"For {n} inputs the model returns {got}, which is neither {n} labels nor class scores of shape "
             f"({n}, classes). Select the scores with output=, a function of the model's output."
         )
     return output.reshape(n, -1)
+
+
+def _is_list_of_rows(output: Any, n: int) -> bool:
+    """Tell a list with one number or one row of numbers per input from a list of several outputs."""
+    if not isinstance(output, list) or len(output) != n:
+        return False
+    return all(not isinstance(row, Tensor | Mapping) and np.ndim(row) <= 1 for row in output)
+
+
+def _as_scores(output: Any) -> Any:
+    """Make a tensor of an array, a data frame or a list. Votes for each class become floating point."""
+    if not isinstance(output, Tensor) and (isinstance(output, list) or hasattr(output, "__array__")):
+        with suppress(TypeError, ValueError):  # It holds something other than numbers.
+            output = torch.from_numpy(np.array(output))
+    holds_votes = isinstance(output, Tensor) and not output.is_floating_point() and output.shape[1:] > (1,)
+    return output.float() if holds_votes else output
 
 
 def _only_scores(output: Mapping[Any, Any] | tuple[Any, ...] | list[Any], n: int) -> Any:
@@ -164,7 +189,8 @@ def _only_scores(output: Mapping[Any, Any] | tuple[Any, ...] | list[Any], n: int
     parts = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
     if "logits" in parts:
         return parts["logits"]
-    fitting = [part for part in parts.values() if _holds_scores(part, n) and part.ndim]
+    arrays = (torch.tensor(part) if _is_float_array(part) else part for part in parts.values())
+    fitting = [part for part in arrays if _holds_scores(part, n) and part.ndim]
     if len(fitting) != 1:
         raise AdvgeomError(
             f"The model returns several values ({list(parts)}), and it is ambiguous which holds the "
@@ -173,7 +199,14 @@ def _only_scores(output: Mapping[Any, Any] | tuple[Any, ...] | list[Any], n: int
     return fitting[0]
 
 
-def _follow(output: Any, selector: int | str | Callable[[Any], Tensor]) -> Any:
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def follow(output: Any, selector: Selector) -> Any:
+    """Return the part of a model's output that the user has selected."""
+    if selector is None:
+        return output
     if callable(selector):
         return selector(output)
     try:

@@ -1,0 +1,168 @@
+"""Calling models that take no tensors: scikit-learn-style estimators, and functions of arrays or frames."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advgeom.core.errors import AdvgeomError, InputShapeError, cause
+from advgeom.models.batches import out_of_memory
+from advgeom.models.borrowing import Loan, Model, placement
+
+Decode = Callable[[Tensor], Any]
+SCORE_METHODS = ("predict_proba", "decision_function")
+METHODS = ("predict", *SCORE_METHODS)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """An estimator's answer for one batch. The labels decide, and the scores only guide a search."""
+
+    labels: Any
+    scores: Any = None
+    probabilities: bool = False
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A function of arrays or data frames, as a function of tensors.
+
+    Attributes
+    ----------
+    function
+        The user's function, or an estimator's `predict`.
+    convert
+        Turns a batch into what `function` takes.
+    score
+        An estimator's `predict_proba` or `decision_function`, or None.
+    probabilities
+        Whether `score` returns probabilities.
+    """
+
+    function: Callable[[Any], Any]
+    convert: Decode
+    score: Callable[[Any], Any] | None = None
+    probabilities: bool = False
+
+    def __call__(self, x: Tensor) -> Any:
+        x = x.detach().cpu()
+        if self.score is None:
+            return self.function(self.convert(x))
+        # Each call gets its own copy, since a transformer with copy=False writes to its input.
+        labels = self.function(self.convert(x.clone()))
+        return Prediction(labels, self.score(self.convert(x)), self.probabilities)
+
+
+def is_estimator(model: Any) -> bool:
+    """Say whether an object is used through `predict` or a method for scores, as in scikit-learn."""
+    if isinstance(model, nn.Module | type) or (callable(model) and not hasattr(model, "classes_")):
+        return False
+    return any(hasattr(model, name) for name in METHODS)
+
+
+def is_model(model: Any) -> bool:
+    """Say whether an object can be run: a module, a function or an estimator."""
+    return callable(model) or is_estimator(model)
+
+
+def estimator_behind(model: Any) -> Any:
+    """Return the model if it is an estimator, the estimator if it is one of its methods, and else None."""
+    holder = getattr(model, "__self__", None) if getattr(model, "__name__", None) in METHODS else model
+    return holder if is_estimator(holder) else None
+
+
+def estimator_classes(model: Any) -> list[Any] | None:
+    """Return an estimator's `classes_` as plain values, or None if it does not have one list of them."""
+    classes = getattr(estimator_behind(model), "classes_", None)
+    if classes is None or any(map(np.ndim, classes)):
+        return None
+    return list(np.asarray(classes).tolist())
+
+
+def adapt(model: Any, sample: Tensor, loan: Loan, decode: Decode | None, *, selects: bool) -> Model:
+    """Return the model as a function of tensors. One that takes tensors is returned as it is.
+
+    `selects` says that the user picks a part of the output, which for an estimator is that of `predict`.
+    """
+    if (estimator := estimator_behind(model)) is not None:
+        convert = partial(_for_estimator, _column_names(estimator), hasattr(estimator, "get_params"), decode)
+        if model is not estimator:
+            return _first_that_runs([Adapter(model, convert)], sample)
+        first, *others = (name for name in METHODS if hasattr(estimator, name))
+        adapter = Adapter(getattr(estimator, first), convert)
+        if first == "predict" and others and not selects:
+            score = getattr(estimator, others[0])
+            adapter = replace(adapter, score=score, probabilities=others[0] == "predict_proba")
+        return _first_that_runs([adapter], sample)
+    if isinstance(getattr(model, "__self__", model), nn.Module | Adapter):
+        return model
+    return _adapt_function(model, sample.to(*placement(model, sample)), loan, decode)
+
+
+def without_scores(model: Model) -> Model:
+    """Return a model that skips an estimator's scores, which cost as much again as its labels."""
+    return replace(model, score=None) if isinstance(model, Adapter) else model
+
+
+def _adapt_function(function: Model, sample: Tensor, loan: Loan, decode: Decode | None) -> Model:
+    """Find out what a function takes.
+
+    Much NumPy code happens to run on a tensor, and may then compute something else, as `x.std()` does. So
+    a function keeps its tensors only if it is written in torch, or runs on nothing else.
+    """
+    adapters = [Adapter(function, convert) for convert in (decode, Tensor.numpy) if convert is not None]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            output = function(sample.clone())
+    except Exception as error:  # a user's function may raise anything
+        if out_of_memory(error) or loan.has_weights:
+            return function  # Whoever runs it next reports the error.
+        return _first_that_runs([*adapters, function], sample)
+    if loan.has_weights or _holds_tensor(output):
+        return function
+    return _first_that_runs([*adapters, function], sample)
+
+
+def _first_that_runs(candidates: Sequence[Model], sample: Tensor) -> Model:
+    failures = {}
+    for candidate in candidates:
+        try:
+            candidate(sample.clone())
+        except AdvgeomError:
+            raise
+        except Exception as error:  # a user's function may raise anything
+            failures[f"{type(error).__name__}: {cause(error)}"] = error
+        else:
+            return candidate
+    raise InputShapeError(
+        f"The model fails on inputs of shape {tuple(sample.shape)} and type {sample.dtype} "
+        f"({'; '.join(failures)}). Pass a fitted model, and inputs shaped and typed as in training."
+    ) from [*failures.values()][-1]
+
+
+def _holds_tensor(output: Any) -> bool:
+    if isinstance(output, Mapping | tuple | list):
+        return any(map(_holds_tensor, output.values() if isinstance(output, Mapping) else output))
+    return torch.is_tensor(output) or torch.is_tensor(getattr(output, "logits", None))
+
+
+def _column_names(estimator: Any) -> list[str] | None:
+    names = getattr(estimator, "feature_names_in_", None)
+    return None if names is None else list(names)
+
+
+def _for_estimator(names: list[str] | None, records_names: bool, decode: Decode | None, x: Tensor) -> Any:
+    """Give an estimator the kind of table that it was fitted on: a frame with its columns, or an array."""
+    if decode is not None:
+        table = decode(x)
+        return np.array(table) if records_names and names is None else table
+    if names is None:
+        return x.numpy()
+    import pandas as pd
+
+    return pd.DataFrame(x.numpy(), columns=names)

@@ -1,0 +1,136 @@
+"""Estimators, and functions that take arrays or return only labels."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.svm import SVC, LinearSVC
+from toys import A, problem
+
+import advgeom as ag
+from advgeom.models.classifier import open_classifier, with_class_names
+
+pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
+
+X = torch.rand(120, 3, generator=torch.Generator().manual_seed(0))
+Y = X.argmax(1)
+NAMES = np.array(["ant", "bee", "cat"])
+
+# Each gives the class of the largest feature, with the access and the options that it needs.
+FORMS = {
+    "torch": (lambda x: 3 * x, "gradients", {}),
+    "array scores": (lambda x: x.astype(float), "scores", {}),
+    "array scores from a tensor": (lambda x: x.detach().numpy(), "scores", {}),
+    "array among other outputs": (lambda x: (x.argmax(1), x.astype(float)), "scores", {}),
+    "list of rows": (lambda x: x.tolist(), "scores", {}),
+    "frame": (lambda x: pd.DataFrame(x), "scores", {}),
+    "votes": (lambda x: (x * 1e6).astype(int), "scores", {}),
+    "NumPy that also runs on tensors": (lambda x: np.asarray(x) - x.max(1)[0] * 0, "scores", {}),
+    "tensor labels": (lambda x: x.argmax(1), "labels", {}),
+    "column of labels": (lambda x: x.argmax(1)[:, None].astype(np.uint8), "labels", {}),
+    "list of labels": (lambda x: x.argmax(1).tolist(), "labels", {}),
+    "float labels": (lambda x: x.argmax(1).astype(float), "labels", {}),
+    "selected labels": (lambda x: {"label": x.argmax(1), "x": x}, "labels", {"output": "label"}),
+    "text": (lambda x: pd.Series(NAMES[x.argmax(1)]), "labels", {"classes": NAMES}),
+    "indices with names": (lambda x: x.argmax(1), "labels", {"classes": ["z", "y", "x"]}),
+    "codes": (lambda x: x.argmax(1) - 1.0, "labels", {"classes": [-1, 0, 1]}),
+}
+
+
+@pytest.mark.parametrize(("function", "access", "options"), FORMS.values(), ids=FORMS)
+def test_every_form_of_function_is_read(function, access, options):
+    classifier = ag.Classifier(function, **options)
+    assert torch.equal(classifier.predict(X), Y)
+    assert torch.equal(classifier.predict(X[Y == 2][:1]), torch.tensor([2]))
+    with open_classifier(classifier, X) as opened:
+        assert opened.access == access
+        assert torch.equal(opened.logits(X).argmax(1), Y) or opened.read.open_ended
+
+
+def test_a_function_that_needs_arrays_may_run_a_network():
+    model, x, y = problem()
+    with open_classifier(lambda v: model(torch.from_numpy(v)).numpy(), x) as opened:
+        assert opened.access == "scores"
+        assert torch.equal(opened.predict(x), y)
+
+
+def test_classes_beyond_the_first_inputs_keep_their_labels():
+    x = X[Y.argsort()]
+    with open_classifier(lambda v: 4 * v.argmax(1), x) as opened:
+        assert torch.equal(opened.predict(x), 4 * x.argmax(1))
+        assert (opened.logits(x[-1:])[0, 0], opened.logits(x[-1:]).max()) == (0, 1)
+        opened.as_labels([8], 1)
+        assert opened.logits(x[-1:]).argmax() == 8
+
+
+def test_text_labels_need_a_list_of_classes():
+    def function(x):
+        return NAMES[x.argmax(1)]
+
+    with pytest.raises(ag.AdvgeomError, match="List its classes"):
+        ag.Classifier(function).predict(X)
+    with pytest.raises(ag.AdvgeomError, match="label 'cat'"):
+        ag.Classifier(function, classes=["ant", "bee"]).predict(X)
+    assert torch.equal(with_class_names(function, X, NAMES).predict(X), Y)
+
+
+ESTIMATORS = {
+    "linear": (LogisticRegression(), NAMES[Y]),
+    "margins": (LinearSVC(), np.array([-1, 1])[(Y == 1).long()]),
+    "pairs": (SVC(decision_function_shape="ovo"), 2 * Y.numpy() + 1),
+    "forest": (RandomForestClassifier(4, random_state=0), Y.numpy() == 0),
+    "threshold": (FixedThresholdClassifier(LogisticRegression(), threshold=0.2), Y.numpy() == 0),
+}
+
+
+@pytest.mark.parametrize(("estimator", "labels"), ESTIMATORS.values(), ids=ESTIMATORS)
+def test_an_estimators_predict_decides(estimator, labels):
+    estimator.fit(X.numpy(), labels)
+    x = torch.rand(500, 3)
+    expected = estimator.predict(x.numpy())
+    for model, access in ((estimator, "scores"), (estimator.predict, "labels")):
+        with open_classifier(model, x) as opened:
+            assert opened.access == access
+            assert (estimator.classes_[opened.predict(x)] == expected).all()
+            assert torch.equal(opened.logits(x).argmax(1), opened.predict(x))
+            assert torch.equal(opened.without_scores().predict(x), opened.predict(x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_estimator_gets_the_table_that_it_was_fitted_on():
+    def decode(x):
+        return pd.DataFrame({"size": x[:, 0], "kind": NAMES[x[:, 1].long()]})
+
+    x = torch.stack([X[:, 0], Y], 1)
+    encode = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    pipeline = make_pipeline(encode, LogisticRegression()).fit(decode(x), Y)
+    assert torch.equal(ag.Classifier(pipeline, decode=decode).predict(x), Y)
+    assert torch.equal(ag.Classifier(lambda frame: pipeline.predict(frame), decode=decode).predict(x), Y)
+    named = HistGradientBoostingClassifier(max_iter=3).fit(pd.DataFrame(x, columns=["a", "b"]), Y)
+    assert torch.equal(ag.Classifier(named).predict(x), Y)
+
+
+def test_a_model_that_cannot_run_is_named():
+    with pytest.raises(ag.AdvgeomError, match="NotFittedError"):
+        ag.Classifier(LogisticRegression()).predict(X)
+    with pytest.raises(ag.AdvgeomError, match="expecting 2 features"):
+        ag.Classifier(LogisticRegression().fit(X[:, :2], Y)).predict(X)
+    with pytest.raises(ag.AdvgeomError, match="its own classes"):
+        ag.Classifier(LogisticRegression().fit(X, Y), classes=["a", "b", "c"])
+
+
+@pytest.mark.parametrize("method", [A.PGD(0.3, steps=3), A.Minimal(2, effort=0.1)], ids=["PGD", "Minimal"])
+def test_a_gradient_attack_does_not_read_as_robust(method):
+    forest = RandomForestClassifier(2, random_state=0).fit(X, Y)
+    x, y = X[:4], forest.predict(X[:4])
+    for model in (forest, ag.Classifier(lambda v: forest.predict(v), classes=3)):
+        with pytest.warns(ag.AdvgeomWarning, match="unreliable"):
+            adv = ag.attack(model, x, y, method)
+        assert (adv.success | adv.failed).all()
+        assert (forest.predict(adv.examples) != y).tolist() == adv.success.tolist()
