@@ -11,6 +11,7 @@ from torch import nn
 
 import advgeom as ag
 from advgeom.verification import UnsoundProofError, reduced, search
+from advgeom.verification.region import Region
 from advgeom.verification.symbols import Symbol
 
 NORMS = [math.inf, 2, 1]
