@@ -87,3 +87,23 @@ def test_a_plane_is_made_smaller_until_there_is_no_room():
 
     assert float(measured(0.05).curvature[0, 1]) == pytest.approx(-1, abs=0.02)
     assert measured(0.001).status[0, 1] == Reason.NO_ROOM and measured(0.001).curvature.isnan().all()
+
+
+def test_an_ellipsoid_is_a_sphere_in_its_own_units_and_only_valid_inputs_are_run():
+    scale = torch.tensor([100, 1, 0.01, 1, 1], dtype=torch.float64)
+    seen = []
+
+    def outside(x):
+        seen.append(x.detach())
+        return (x[:, :3] / scale[:3]).square().sum(1) - 1
+
+    x = torch.tensor([[10, 0.2, 0, 3, 0.5], [0, 0.1, 0.002, 4, 0.7]], dtype=torch.float64)
+    mask = torch.tensor([[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]])
+    rules = ag.Constraints(mask, scale, integer=[3])
+    found = ag.attack(outside, x, [0, 0], ag.attacks.Minimal(norm=2), bounds=None, constraints=rules)
+    seen.clear()
+    boundary = boundary_curvature(outside, found)
+    distance = 1 - 0.05**0.5
+    assert boundary.distance.tolist() == pytest.approx([distance] * 2, rel=0.01)
+    assert boundary.curvature[:, 1].tolist() == pytest.approx([-distance] * 2, rel=0.1)
+    assert set(map(tuple, torch.cat(seen)[:, 3:].tolist())) == {(3, 0.5), (4, 0.7)}

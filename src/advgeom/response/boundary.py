@@ -109,6 +109,9 @@ def boundary_curvature(
     move less, and the plane is made smaller if it still does not fit. A linear model is flat under any
     bounds. An example costs about 120 forward passes.
 
+    The attack's constraints hold too, and lengths are in the units of their scale. Discrete columns keep the
+    example's values, also in its clean input. An example that they alone carry across is not measured.
+
     Parameters
     ----------
     model
@@ -149,21 +152,26 @@ def boundary_curvature(
     runner = Runner.current()
     x, threat = adversarial.inputs, adversarial.threat
     with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
-        moved = (adversarial.examples != x).flatten(1).any(1)
+        starts = _with_discrete_values(threat, x, adversarial.examples)
+        moved = threat.perturbation(starts, threat.flatten(adversarial.examples)).any(1).to(x.device)
         crossed = adversarial.success & moved & (adversarial.predicted != adversarial.labels)
+        if threat.columns is not None:
+            crossed &= classifier.predict(threat.unflatten(starts).to(x)) == adversarial.labels
         rows = crossed.cpu().nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows))[:samples]].sort().values
         classes = torch.stack([adversarial.labels, adversarial.predicted], 1)
         parts = []
         for chunk in rows.split(max(1, CHUNK_VALUES // x.shape[1:].numel())):
-            clean = threat.flatten(x[chunk])
-            perturbation = threat.flatten(adversarial.examples[chunk]) - clean
-            parts.append(_Examples(clean, perturbation, classes[chunk], torch.randn(clean.shape)))
+            clean = starts[chunk]
+            perturbation = threat.perturbation(clean, threat.flatten(adversarial.examples[chunk]))
+            own = threat[chunk] if threat.columns is None else threat[chunk].holding(threat.columns.whole)
+            low, high = (side.expand_as(clean).contiguous() for side in own.limits(clean))
+            parts.append(_Examples(clean, low, high, perturbation, classes[chunk], torch.randn(clean.shape)))
         job = Job(
             title="Fitting the boundary",
             parts=parts,
             compute=partial(_measure, classifier, threat),
-            key=lambda: (classifier.fingerprint, threat.lower, threat.upper, threat.channel_axis),
+            key=lambda: (classifier.fingerprint, threat.unit, threat.channel_axis),
             replay=partial(_replay, classifier, threat),
         )
         fields = concatenated(runner.map(job))
@@ -174,18 +182,35 @@ class _Examples(NamedTuple):
     """One chunk of adversarial examples, as the threat model's flat rows."""
 
     clean: Tensor
+    low: Tensor  # the least value of each feature ...
+    high: Tensor  # ... and the greatest
     perturbation: Tensor
     classes: Tensor  # (n, 2): the true class and the wrong one
     noise: Tensor  # the direction of each random plane, on the CPU
 
+    def select(self, rows: Tensor | slice) -> "_Examples":
+        """Return some of the examples, without their noise."""
+        return _Examples(*(values[rows] for values in self[:-1]), self.noise[:0])
+
+    def points(self, threat: ThreatModel, perturbation: Tensor) -> Tensor:
+        """Return the perturbed inputs. They lie within their limits, so the clamp only undoes rounding."""
+        step = perturbation if threat.unit is None else perturbation * threat.unit
+        return threat.unflatten((self.clean + step).clamp_(self.low, self.high))
+
+
+def _with_discrete_values(threat: ThreatModel, x: Tensor, examples: Tensor) -> Tensor:
+    """Return the flat clean inputs, with their examples' values in any discrete columns."""
+    clean = threat.flatten(x)
+    return clean if threat.columns is None else threat.flatten(examples).where(threat.columns.whole, clean)
+
 
 def _measure(classifier: OpenClassifier, threat: ThreatModel, examples: _Examples) -> dict[str, Tensor]:
     """Return the per-example fields of a `Boundary`."""
-    to_boundary = _bisect(classifier, threat, examples) * examples.perturbation
-    crossing = (examples.clean + to_boundary).clamp(threat.lower, threat.upper)
-    distance = to_boundary.norm(dim=1).cpu()
-    normal = _margin_gradient(classifier, threat, crossing, examples.classes).cpu()
-    room = torch.minimum(crossing - threat.lower, threat.upper - crossing).cpu()
+    crossing = _bisect(classifier, threat, examples) * examples.perturbation
+    distance = crossing.norm(dim=1).cpu()
+    normal = _margin_gradient(classifier, threat, examples, crossing).cpu()
+    low, high = (threat.perturbation(examples.clean, side) for side in (examples.low, examples.high))
+    room = torch.minimum(crossing - low, high - crossing).clamp_min(0).cpu()
 
     def per_plane(values: Tensor) -> Tensor:
         return values.repeat_interleave(len(KINDS), 0)
@@ -195,9 +220,13 @@ def _measure(classifier: OpenClassifier, threat: ThreatModel, examples: _Example
     reach = planes.reach / per_plane(distance)
     cramped = reach < LEAST_REACH
     frames = planes.axes * (planes.reach * ~cramped / EXTENT)[:, None, None]
-    classes = per_plane(examples.classes)
+
+    def margin(perturbation: Tensor, plane: Tensor) -> Tensor:
+        own = examples.select(plane // len(KINDS))
+        return _margin(classifier.logits(own.points(threat, perturbation)), own.classes)
+
     fit = fit_planes(
-        lambda points, plane: _margin(_logits(classifier, threat, points), classes[plane]),
+        margin,
         per_plane(crossing),
         frames.to(crossing),
         FITTING,
@@ -219,25 +248,20 @@ def _replay(
     classifier: OpenClassifier, threat: ThreatModel, examples: _Examples, fields: dict[str, Tensor]
 ) -> Tensor:
     """Return the logits at the clean inputs, at the crossings that were found, and at the examples."""
-    clean, perturbation = examples.clean, examples.perturbation
-    share = fields["distance"].to(clean) / perturbation.norm(dim=1)
-    points = torch.cat([clean, clean + share[:, None] * perturbation, clean + perturbation])
-    return _logits(classifier, threat, points)
+    perturbation = examples.perturbation
+    share = fields["distance"].to(perturbation) / perturbation.norm(dim=1)
+    points = [examples.points(threat, part * perturbation) for part in (0, share[:, None], 1)]
+    return classifier.logits(torch.cat(points))
 
 
 def _bisect(classifier: OpenClassifier, threat: ThreatModel, examples: _Examples) -> Tensor:
     """Return, as (n, 1), the share of each perturbation at which the wrong class overtakes the true one."""
     share = torch.full_like(examples.clean[:, :1], 0.5)
     for step in range(BISECTIONS):
-        logits = _logits(classifier, threat, examples.clean + share * examples.perturbation)
+        logits = classifier.logits(examples.points(threat, share * examples.perturbation))
         side = _margin(logits, examples.classes).sign().nan_to_num(0)
         share -= side[:, None] / 2 ** (step + 2)
     return share
-
-
-def _logits(classifier: OpenClassifier, threat: ThreatModel, points: Tensor) -> Tensor:
-    """Run the model on flat points. They lie within the bounds already, so the clamp only undoes rounding."""
-    return classifier.logits(threat.unflatten(points.clamp(threat.lower, threat.upper)))
 
 
 def _margin(logits: Tensor, classes: Tensor) -> Tensor:
@@ -246,13 +270,15 @@ def _margin(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def _margin_gradient(
-    classifier: OpenClassifier, threat: ThreatModel, points: Tensor, classes: Tensor
+    classifier: OpenClassifier, threat: ThreatModel, examples: _Examples, perturbation: Tensor
 ) -> Tensor:
-    """Return the margin's gradient at flat points, or zeros where there is none."""
+    """Return the margin's gradient for each flat perturbation, or zeros where there is none."""
 
     def gradient(rows: slice) -> Tensor:
-        margin = partial(_margin, classes=classes[rows])
-        _, _, slope = SearchModel(classifier).gradient(threat.unflatten(points[rows].clone()), margin)
+        own = examples.select(rows)
+        margin = partial(_margin, classes=own.classes)
+        _, _, slope = SearchModel(classifier).gradient(own.points(threat, perturbation[rows]), margin)
         return threat.flatten(slope)
 
-    return torch.cat([points[:0], *classifier.batches.map(gradient, len(points))]).nan_to_num(0, 0, 0)
+    slopes = torch.cat([perturbation[:0], *classifier.batches.map(gradient, len(perturbation))])
+    return slopes.nan_to_num(0, 0, 0) * (1 if threat.unit is None else threat.unit)
