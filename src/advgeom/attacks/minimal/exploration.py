@@ -15,7 +15,7 @@ from advgeom.attacks.line_search import search_line
 from advgeom.attacks.task import Task
 
 FEW_FEATURES = 8  # up to this many, random points cover a ball well enough to be worth their passes
-PROBED_FEATURES = 32  # the most flat features of a wider table that are probed
+PROBED_FEATURES = 32  # the most features of a wider table that are probed
 PROBE_SHARES = (0.98, 0.6, 0.3)  # of the best distance; a category's effect need not grow with the move
 SAMPLES = 32  # per input and pass, which bounds the memory
 SAMPLE_PASSES = 6
@@ -32,31 +32,42 @@ class Exploration:
 
     def run(self, task: Task) -> None:
         """Improve each row's candidate."""
-        features = task.clean.shape[1]
-        if features > FEW_FEATURES and len(task.threat.shape) > 1:
-            return
-        task = task[task.found]
+        task = task[task.found & (_has_few_features(task) | (len(task.threat.shape) == 1))]
         for repeat in range(REPEATS):
             if not len(task):
                 return
             before = task.best_score
             _probe_features(task)
-            if features <= FEW_FEATURES and task.threat.norm:
+            if task.threat.norm and len(few := task[_has_few_features(task)]):
                 for number in range(SAMPLE_PASSES):
-                    _sample(task.fork(repeat * SAMPLE_PASSES + number), local=number % 2 == 1)
+                    _sample(few.fork(repeat * SAMPLE_PASSES + number), local=number % 2 == 1)
             improved = task[task.best_score < before]
             search_line(improved, improved.best)
             task = task[task.best_score < GAIN * before]
 
 
+def _free(task: Task) -> Tensor:
+    return task.box[0] < task.box[1]
+
+
+def _has_few_features(task: Task) -> Tensor:
+    return _free(task).sum(1) <= FEW_FEATURES
+
+
 def _probe_features(task: Task) -> None:
-    """Move single features, both ways and by several amounts: all of a few, or else the flat ones."""
-    chosen = torch.ones_like(task.clean, dtype=torch.bool)
-    if task.clean.shape[1] > FEW_FEATURES:
+    """Move single features, both ways and by several amounts.
+
+    All of a few are moved. So are those of a table with units, where one column can span many of them and
+    the margin need not be monotone along it. Of any other input, the flat features are moved.
+    """
+    chosen = _free(task)
+    every = _has_few_features(task) | (task.threat.unit is not None)
+    if not every.all():
         plain = replace(task, search=replace(task.search, bpda=False))
-        chosen = plain.evaluate(task.best / 2, gradient=True).gradient == 0
+        chosen &= every[:, None] | (plain.evaluate(task.best / 2, gradient=True).gradient == 0)
+    if task.threat.columns is not None:  # groups and codes have a search of their own
+        chosen &= (task.threat.columns.group < 0) & ~task.threat.columns.codes
     low, high = task.finite_box
-    chosen &= low < high
     rows, features = (chosen & (chosen.cumsum(1) <= PROBED_FEATURES)).nonzero().T
     reach = math.inf if task.threat.norm == 0 else task.best_score[rows]
     for end in (low, high):
@@ -75,7 +86,7 @@ def _sample(task: Task, *, local: bool) -> None:
     lanes = task.repeat(SAMPLES)
     lanes = lanes.fork(torch.arange(len(lanes), device=lanes.key.device) % SAMPLES)
     radius = lanes.best_score[:, None]
-    direction = lanes.normal(lanes.clean.shape[1])
+    direction = lanes.normal(lanes.clean.shape[1]) * _free(lanes)
     chance = lanes.uniform(1, draw=1)
     if local:
         direction = lanes.best + direction * radius * 10 ** (-LOCAL_DECADES * chance)
