@@ -53,7 +53,8 @@ class Menu:
         usual = min(max(FEWEST_VALUES, SHARED_VALUES // max(1, len(singles))), MOST_VALUES)
         values = (threat.upper - threat.lower + 1).view(-1, len(kinds.whole)).amax(0).tolist()
         owner = torch.full_like(kinds.group, len(groups) + len(singles))
-        columns, spreads = [], []
+        columns: list[list[int]] = []
+        spreads = []
         for members in groups:
             owner[members] = len(columns)
             columns.append([members[0], members[0], *members])
