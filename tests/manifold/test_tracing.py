@@ -10,10 +10,11 @@ from torch import nn
 
 import advgeom as ag
 from advgeom.attacks.result import Adversarial, Status
-from advgeom.manifold.examples import scramble
 from advgeom.manifold.grouping import overlapping_groups
 from advgeom.manifold.measures import MEASURES
+from advgeom.manifold.noise import scramble
 from advgeom.models.classifier import Classifier, open_classifier
+from advgeom.threat import ThreatModel
 from advgeom.threat.norms import NORMS, size
 
 K = 6
@@ -228,7 +229,8 @@ def test_noise_keeps_all_norms_and_the_range(channel_axis):
     clean = (torch.rand(9, 3, 6, 6) < 0.3).double()
     examples = (clean - 0.9 * torch.rand_like(clean) * (torch.rand(9, 1, 6, 6) < 0.4)).abs()
     laid_out = clean.movedim(1, channel_axis), examples.movedim(1, channel_axis)
-    noisy = scramble(*laid_out, torch.Generator().manual_seed(0)).movedim(channel_axis, 1)
+    threat = ThreatModel.of(laid_out[0], bounds=None)
+    noisy = scramble(*laid_out, threat, torch.Generator().manual_seed(0)).movedim(channel_axis, 1)
     assert noisy.min() >= 0 and noisy.max() <= 1 and not torch.equal(noisy != clean, examples != clean)
     for norm in NORMS.values():
         torch.testing.assert_close(*(size((x - clean).flatten(1), norm, 3) for x in (noisy, examples)))

@@ -69,7 +69,20 @@ class Result:
         return write_value(path, self, "result")
 
     def plot(self, **options: Any) -> "Figure":
-        """Draw the result's main figure. Each kind of result names the `options` that it takes, if any."""
+        """Draw the result's main figure.
+
+        Parameters
+        ----------
+        **options
+            `ax` is a Matplotlib `Axes`, or a list or array of them, to draw into. They get the figure's
+            panels in order, as far as they reach. `panel` is the number of the one panel to draw, from 0.
+            Each kind of result names any further options.
+
+        Returns
+        -------
+        Figure
+            The figure that holds the panels. Its `savefig` embeds TrueType fonts in a PDF.
+        """
         # Subclasses import their figures inside this method, because matplotlib loads slowly.
         raise NotImplementedError
 

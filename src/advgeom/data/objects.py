@@ -38,7 +38,7 @@ def read_objects(source: Any) -> Data:
     return _with_class_names(_read_set(train, "train"), _read_set(test, "test"), test)
 
 
-def labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
+def labelled(value: Any, name: str, *, missing: bool = False) -> tuple[Inputs, Tensor]:
     """Read one set of labelled inputs, such as the references of a trace.
 
     Parameters
@@ -48,6 +48,8 @@ def labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
         array stays in its file, and data sets and batches are copied to a temporary one.
     name
         What errors call the set.
+    missing
+        Whether inputs in memory may hold NaN for a missing value.
 
     Returns
     -------
@@ -60,7 +62,7 @@ def labelled(value: Any, name: str) -> tuple[Inputs, Tensor]:
         If `value` has none of these forms, or its inputs are integers whose scale is in doubt.
     """
     if _in_memory(value):
-        x = as_inputs(value[0], f"{name} x")
+        x = as_inputs(value[0], f"{name} x", missing=missing)
         return x, as_labels(value[1], len(x), name=f"{name} y").cpu()
     found = _read_set(value, name)
     if found.unscaled_bytes:

@@ -14,7 +14,7 @@ from advgeom.manifold.reference import Reference
 from advgeom.models.batches import out_of_memory
 from advgeom.models.borrowing import owner
 from advgeom.models.classifier import OpenClassifier
-from advgeom.models.layers import Layer, first_tensor, visit
+from advgeom.models.layers import INPUT, Layer, first_tensor, visit
 from advgeom.models.optimised_copy import optimised_copy, prefers_channels_last
 from advgeom.runtime.hashing import digest, installation
 from advgeom.runtime.runner import Job, Runner
@@ -64,10 +64,13 @@ class Activations:
         self.reference = reference
         self.dtype = dtype
         self.runner = runner
-        self.model = optimised_copy(classifier, layers).model
+        # Under constraints the input is measured by its coordinates, for which no model has to run.
+        self.converted = [layer for layer in layers if layer.origin == INPUT and reference.space is not None]
+        computed = [layer for layer in layers if layer not in self.converted]
+        self.model = optimised_copy(classifier, computed).model
         self.optimised = self.model is not classifier.model
         self.channels_last = self.optimised and prefers_channels_last(classifier)
-        self.costs = _count_multiplications(classifier, layers)
+        self.costs = dict.fromkeys(self.converted, 1) | _count_multiplications(classifier, computed)
         self.files: dict[Layer, ActivationFile] = {}
 
     @cached_property
@@ -173,8 +176,13 @@ class Activations:
         self._visit(self.model, x, layers, receive)
 
     def _visit(self, model: Any, x: Tensor, layers: Sequence[Layer], receive: Callable[..., None]) -> None:
-        self.classifier.loan.restore_buffers()
-        visit(model, self.classifier.place(x), layers, receive)
+        computed = [layer for layer in layers if layer not in self.converted]
+        for layer in layers:
+            if layer in self.converted and self.reference.space is not None:
+                receive(layer, self.reference.space.coordinates(x))
+        if computed:
+            self.classifier.loan.restore_buffers()
+            visit(model, self.classifier.place(x), computed, receive)
 
     def _open_files(self) -> dict[Layer, ActivationFile]:
         """Get a file for each costly layer that there is room for, those that save the most per byte first.

@@ -24,7 +24,7 @@ def class_distances(found: Neighbourhoods, pairs: Tensor, reference: Reference, 
     """
     queries, layers, k = found.nearest.shape
     dtype = found.weights.dtype
-    row_bytes = layers * math.prod(reference.shape) * dtype.itemsize
+    row_bytes = layers * reference.width * dtype.itemsize
     parts = []
     for label in pairs[pairs >= 0].unique().tolist():
         involved = (pairs == label).any(1).nonzero()[:, 0]
@@ -35,7 +35,9 @@ def class_distances(found: Neighbourhoods, pairs: Tensor, reference: Reference, 
 
     def compute(part: tuple[int, Tensor]) -> Tensor:
         label, rows = part
-        images = reference.combine(found.nearest[rows].flatten(0, 1), found.weights[rows].flatten(0, 1))
+        images = reference.combine(
+            found.nearest[rows].flatten(0, 1), found.weights[rows].flatten(0, 1), measured=True
+        )
         return hulls.distances(images, label).view(len(rows), -1).to(dtype)
 
     job = Job(
@@ -83,4 +85,4 @@ class _ClassHulls:
         return distances
 
     def _read(self, rows: Tensor) -> Tensor:
-        return as_rows(self.reference.take(rows), self.dtype)
+        return as_rows(self.reference.measured(rows), self.dtype)

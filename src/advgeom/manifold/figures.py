@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from advgeom.manifold.result import Pair, Trace
+from advgeom.manifold.result import Curve, Pair, Trace
 from advgeom.report import canvas, words
 
 CONTROLS = {"clean": ("clean inputs", "--"), "noise": ("noise as large as {}", ":")}
@@ -34,11 +34,11 @@ def ratio(axes: Axes, traces: Traces, colours: Colours, pair: Pair | None = None
     """Draw the share of neighbours in the original class. The controls are those of the last trace."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
-        curve(axes, path, "ratio", pair, color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("ratio", pair=pair), color=colours[name], label=words.title(name))
     for kind, control in path.controls.items() if pair is None else ():
         label, line = CONTROLS[kind]
         label = label.format(words.title(name))
-        curve(axes, control, "ratio", None, color=canvas.MUTED, linestyle=line, label=label)
+        draw_curve(axes, control.curve("ratio"), color=canvas.MUTED, linestyle=line, label=label)
     canvas.share_axis(axes, "neighbours in the original class")
     canvas.layer_axis(axes, path.layer_titles)
 
@@ -47,7 +47,7 @@ def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
     """Draw the share of examples that have crossed for good."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
-        shares, style = path.crossed().numpy(), {"label": words.title(name), **_dots(path)}
+        shares, style = path.crossed().numpy(), {"label": words.title(name), **_dots(len(path.layers))}
         canvas.share_curve(axes, range(len(shares)), shares, int(path.traced.sum()), colours[name], **style)
     canvas.share_axis(axes, "examples that have crossed")
     canvas.layer_axis(axes, path.layer_titles)
@@ -56,9 +56,11 @@ def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
 def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
     """Draw the distances from the projected image to both classes, with the clean inputs dashed."""
     for side, colour in (("original", canvas.BLUE), ("predicted", canvas.RED)):
-        curve(axes, path, f"distance_{side}", pair, color=colour, label=f"to the {side} class")
+        draw_curve(
+            axes, path.curve(f"distance_{side}", pair=pair), color=colour, label=f"to the {side} class"
+        )
         if pair is None and (clean := path.controls.get("clean")):
-            curve(axes, clean, f"distance_{side}", None, color=colour, linestyle="--")
+            draw_curve(axes, clean.curve(f"distance_{side}"), color=colour, linestyle="--")
     axes.set(ylim=(0, None), ylabel="distance in input space")
     canvas.layer_axis(axes, path.layer_titles)
 
@@ -66,7 +68,7 @@ def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
 def share(axes: Axes, traces: Traces, colours: Colours) -> None:
     """Draw the share of neighbours, of any class, that are in the predicted class."""
     for name, path in traces.items():
-        curve(axes, path, "share_predicted", None, color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("share_predicted"), color=colours[name], label=words.title(name))
     canvas.share_axis(axes, "neighbours in the predicted class")
     canvas.layer_axis(axes, path.layer_titles)
 
@@ -74,10 +76,10 @@ def share(axes: Axes, traces: Traces, colours: Colours) -> None:
 def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> None:
     """Draw the distance from each activation to the hull of its neighbours."""
     for name, path in traces.items():
-        curve(axes, path, "distance_hull", None, color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("distance_hull"), color=colours[name], label=words.title(name))
     if clean is not None:
         label, line = CONTROLS["clean"]
-        curve(axes, clean, "distance_hull", None, color=canvas.MUTED, linestyle=line, label=label)
+        draw_curve(axes, clean.curve("distance_hull"), color=canvas.MUTED, linestyle=line, label=label)
     top = axes.get_ylim()[1]
     least = min((float(np.min(line.get_ydata())) for line in axes.lines), default=0)
     if 0 < LOG_SCALE_RATIO * least < top:
@@ -89,15 +91,16 @@ def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> N
     canvas.layer_axis(axes, path.layer_titles)
 
 
-def curve(axes: Axes, path: Trace, measure: str, pair: Pair | None, **style: Any) -> None:
-    """Draw a measure's mean by layer, and its confidence interval."""
-    mean, low, high, examples = path.curve(measure, pair=pair)
-    if not examples:
+def draw_curve(axes: Axes, curve: Curve, **style: Any) -> None:
+    """Draw a mean by layer, and its confidence interval. A line with a `linestyle` is a thinner control."""
+    if not curve.examples:
         return
-    axes.plot(mean.tolist(), **({"linewidth": 1.2} if "linestyle" in style else _dots(path)), **style)
-    canvas.band(axes, range(len(mean)), low.numpy(), high.numpy(), style["color"])
+    layers = range(len(curve.mean))
+    plain = {"linewidth": 1.2} if "linestyle" in style else _dots(len(layers))
+    axes.plot(curve.mean.tolist(), **plain, **style)
+    canvas.band(axes, layers, curve.low.numpy(), curve.high.numpy(), style["color"])
 
 
-def _dots(path: Trace) -> dict[str, Any]:
+def _dots(layers: int) -> dict[str, Any]:
     """Return the line's markers, unless there are too many layers for them."""
-    return {"marker": "o", "markersize": 3} if len(path.layers) <= MOST_DOTS else {}
+    return {"marker": "o", "markersize": 3} if layers <= MOST_DOTS else {}

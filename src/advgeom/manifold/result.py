@@ -113,10 +113,7 @@ class Trace(Result):
     @property
     def layer_titles(self) -> list[str]:
         """The layers' names for a reader. One that is only a number also says its kind: "4 (Linear)"."""
-        return [
-            name if any(map(str.isalpha, name)) or not kind else f"{name} ({kind})"
-            for name, kind in zip_longest(self.layers, self.settings.get("kinds", ()))
-        ]
+        return layer_titles(self.layers, self.settings.get("kinds", ()))
 
     @property
     def crossing(self) -> Tensor:
@@ -176,14 +173,8 @@ class Trace(Result):
         measures = self._measures()
         if measure not in measures:
             raise AdvgeomError(f"There is no measure {measure!r}. Choose from {', '.join(measures)}.")
-        if not 0 < level < 1:
-            raise AdvgeomError(f"level is {level!r}, but must lie between 0 and 1, such as 0.95.")
-        values = measures[measure][self.select(pair)].double()
-        n = len(values)
-        mean = values.mean(0)
-        half = stdtrit(n - 1, (1 + level) / 2) * values.std(0) / math.sqrt(n) if n > 1 else math.nan
         _, lowest, highest = MEASURES[measure]
-        return Curve(mean, (mean - half).clamp(lowest, highest), (mean + half).clamp(lowest, highest), n)
+        return mean_curve(measures[measure][self.select(pair)], level, lowest, highest)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the curves of the measures, layer by layer."""
@@ -222,3 +213,22 @@ class Trace(Result):
         if self.clean_in_class is None and "clean" in self.controls:
             return clean_in_class(self.ratio, self.controls["clean"].ratio)
         return self.clean_in_class
+
+
+def layer_titles(layers: Sequence[str], kinds: Sequence[str]) -> list[str]:
+    """Add its kind to the name of each layer that is only a number."""
+    return [
+        name if any(map(str.isalpha, name)) or not kind else f"{name} ({kind})"
+        for name, kind in zip_longest(layers, kinds)
+    ]
+
+
+def mean_curve(values: Tensor, level: float, lowest: float, highest: float, widening: float = 1) -> Curve:
+    """Average the rows of `values`, with Student's t interval times `widening`, cut to the values' range."""
+    if not 0 < level < 1:
+        raise AdvgeomError(f"level is {level!r}, but must lie between 0 and 1, such as 0.95.")
+    n = len(values)
+    mean = values.double().mean(0)
+    error = values.double().std(0) / math.sqrt(n) if n > 1 else math.nan
+    half = widening * stdtrit(max(n - 1, 1), (1 + level) / 2) * error
+    return Curve(mean, (mean - half).clamp(lowest, highest), (mean + half).clamp(lowest, highest), n)

@@ -9,24 +9,21 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.validation import as_labels, require_count, warn_near_chance
+from advgeom.core.validation import require_count
 from advgeom.manifold.activations import Activations
 from advgeom.manifold.class_hulls import class_distances
 from advgeom.manifold.crossing import clean_in_class
-from advgeom.manifold.examples import ExampleSet, example_set
+from advgeom.manifold.examples import BatchOptions, ExampleSet
 from advgeom.manifold.measures import MEASURES, Neighbourhood
 from advgeom.manifold.neighbour_search import working_type
 from advgeom.manifold.neighbourhoods import Neighbourhoods, find_neighbourhoods
 from advgeom.manifold.reference import Reference
 from advgeom.manifold.result import NO_NEIGHBOUR, Trace
+from advgeom.manifold.subject import Subject, open_subject
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
-from advgeom.models.layers import Layer, list_layers
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Runner
-
-ACCURACY_SAMPLE = 200  # references that are classified, which is enough to notice accuracy near chance
-SMALL_BATCH = 16  # every layer's activations are copied, so passes are smaller than in an attack
+from advgeom.threat.constraints import Constraints
 
 SetName = tuple[Any, str | None]  # the user's name for a set, and which of its controls is meant, if any
 
@@ -39,6 +36,7 @@ def trace(
     labels: Any = None,
     clean: Any = None,
     rubbish: bool = False,
+    constraints: Constraints | None = None,
     layers: str | Iterable[str] | None = None,
     k: int = 100,
     controls: int | None = 100,
@@ -70,6 +68,9 @@ def trace(
         The inputs from which a batch of examples was made. They are needed for the controls.
     rubbish
         Whether a batch of examples has no original classes.
+    constraints
+        The rules that a batch of examples obeys. The noise control obeys them too, and distances between
+        inputs are in their units. An attack's result brings its own.
     layers
         Names or patterns of layers. The default is the input and every leaf module.
     k
@@ -115,29 +116,21 @@ def trace(
         if value is not None:
             require_count(option, value, 0)
     named = examples if isinstance(examples, Mapping) else {None: examples}
-    if not named:
-        raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
-    references = Reference(reference)
-    if k > len(references):
-        raise AdvgeomError(f"k is {k}, but there are only {len(references)} references. Lower k.")
-    spread = torch.arange(0, len(references), math.ceil(len(references) / ACCURACY_SAMPLE))
-    sample = references.take(spread)
-
-    with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as classifier:
-        classifier.require_independent_rows()
-        small = min(classifier.batch_size, classifier.default_batch_size(SMALL_BATCH))
-        classifier = classifier.with_batch_size(batch_size or small)
-        as_labels(references.labels, len(references), classifier.classes, "reference y")
-        chosen = list_layers(classifier.model, classifier.sample, layers)
-        warn_near_chance(classifier.predict(sample).cpu(), references.labels[spread], classifier.classes)
+    batch = BatchOptions(labels, clean, rubbish, constraints)
+    with open_subject(
+        model, named, reference, batch, layers=layers, output=output, batch_size=batch_size, seed=seed
+    ) as subject:
+        references = len(subject.reference)
+        if k > references:
+            raise AdvgeomError(f"k is {k}, but there are only {references} references. Lower k.")
         sets: dict[SetName, ExampleSet] = {}
-        for name, value in named.items():
-            sets[name, None] = example_set(classifier, value, labels, clean, rubbish)
-            sets |= {(name, kind): one for kind, one in sets[name, None].controls(controls, seed).items()}
-        joint = _JointTrace(classifier, references, chosen, sets, k, neighbours)
+        for name, one in subject.sets.items():
+            sets[name, None] = one
+            sets |= {(name, kind): control for kind, control in one.controls(controls, seed).items()}
+        joint = _JointTrace(subject, sets, k, neighbours)
         joint.measure(memory, Runner.current())
 
-    settings = {"k": k, "references": len(references), "seed": seed, "kinds": [one.kind for one in chosen]}
+    settings = {"k": k, "references": references, "seed": seed, "kinds": [one.kind for one in subject.layers]}
     results = {name: joint.result(name, images, settings) for name in named}
     return results if isinstance(examples, Mapping) else results[None]
 
@@ -145,33 +138,22 @@ def trace(
 class _JointTrace:
     """The traced rows of all sets and their controls, taken together as one batch of queries."""
 
-    def __init__(
-        self,
-        classifier: OpenClassifier,
-        reference: Reference,
-        layers: Sequence[Layer],
-        sets: Mapping[SetName, ExampleSet],
-        k: int,
-        neighbours: int,
-    ) -> None:
-        self.classifier = classifier
-        self.reference = reference
-        self.layers = layers
+    def __init__(self, subject: Subject, sets: Mapping[SetName, ExampleSet], k: int, neighbours: int) -> None:
+        self.classifier = classifier = subject.classifier
+        self.reference = subject.reference
+        self.layers = subject.layers
+        self.distinct = subject.distinct
+        self.columns = subject.columns
         self.sets = sets
         self.k = k
         self.neighbours = min(neighbours, k)
         self.dtype = working_type(classifier.sample)
 
-        # A layer that only passes values on shares the column of the layer that computed them.
-        firsts = {layer.origin: layer for layer in reversed(layers)}
-        self.distinct = [layer for layer in layers if firsts[layer.origin] is layer]
-        self.columns = [self.distinct.index(firsts[layer.origin]) for layer in layers]
-
         self.order = _query_order(list(sets.values()), classifier.classes)
         places = self.order.argsort().split([len(one.rows) for one in sets.values()])
         self.places = dict(zip(sets, places, strict=True))  # where each set's rows are among the queries
         self.pairs = torch.cat([one.pairs for one in sets.values()])[self.order]
-        _require_class_sizes(reference, self.pairs, k, classifier.classes)
+        _require_class_sizes(self.reference, self.pairs, k, classifier.classes)
 
         self.found = Neighbourhoods.empty(0, len(self.distinct), k, self.dtype)
         self.measures = dict.fromkeys(MEASURES, torch.empty(0, len(self.distinct), dtype=self.dtype))

@@ -1,14 +1,18 @@
 """The tables of Pócoš, Bečková and Farkaš (2022), and a test of each of their claims."""
 
+import math
 from collections import Counter
 from typing import Any
 
 from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
-from advgeom.manifold import Trace
+from advgeom.manifold import Entanglement, Trace
+from advgeom.manifold.entanglement_result import PAIR_WIDENING
+from advgeom.manifold.result import mean_curve
 from advgeom.papers.result import Case, Table, exceeds, mean
 from advgeom.report.words import NORMS as TITLES
+from advgeom.report.words import title
 from advgeom.threat.norms import NORMS
 
 # The paper's test accuracies, in percent.
@@ -23,6 +27,7 @@ CLAIMS = {
     "flips": "L∞ examples flip the most",
     "falls": "The distance to the predicted class falls with depth",
     "collapse": "Untargeted rubbish collapses onto one class",
+    "entangled": "Adversarial examples are more entangled with test inputs than rubbish is",
     "equal": "New: L∞ still flips the most when all attacks reach the same confidence",
 }
 
@@ -41,6 +46,7 @@ def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
         "collapse": [
             _collapse(name, start, studies[name]) for name in studies for start in ("uniform", "pixels")
         ],
+        "entangled": [_entangled(name, study["entanglement"]) for name, study in studies.items()],
         "equal": [
             _ahead(f"{name}, seed {paths['l2'].settings['seed']}", paths, ["l0", "l1", "l2"], ["linf"])
             for name, runs in found["equal"].items()
@@ -132,6 +138,16 @@ def _falls(name: str, path: Trace) -> Case:
         f"and {mean(last):.2f} at {path.layers[LAST_HIDDEN]}."
     )
     return Case(name, exceeds(start - last, 0) and exceeds(first - last, 0), evidence)
+
+
+def _entangled(name: str, found: Entanglement) -> Case:
+    """Test whether each attack's loss lies above each kind of rubbish's, averaged over the hidden layers."""
+    starts = ("uniform", "pixels")
+    terms = {key: found.losses[key][:, 1:-1].mean(1, keepdim=True) for key in (*NORMS, *starts)}
+    curves = {key: mean_curve(values, 0.95, 0, math.inf, PAIR_WIDENING) for key, values in terms.items()}
+    holds = all(bool(curves[key].low > curves[start].high) for key in NORMS for start in starts)
+    losses = ", ".join(f"{title(key)} {float(curve.mean):.2f}" for key, curve in curves.items())
+    return Case(name, holds, f"Mean soft nearest-neighbour loss over the hidden layers: {losses}.")
 
 
 def _collapse(name: str, start: str, study: dict[str, Any]) -> Case:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from advgeom import networks
@@ -22,7 +23,8 @@ from advgeom.attacks import (
 )
 from advgeom.attacks.result import Adversarial
 from advgeom.data import Data
-from advgeom.manifold import Trace, trace
+from advgeom.manifold import Entanglement, Trace, entanglement, trace
+from advgeom.manifold.maps import has_umap
 from advgeom.papers.inputs import correct, shuffled
 from advgeom.papers.workspace import Workspace
 from advgeom.threat.norms import NORMS
@@ -72,6 +74,8 @@ class Size:
         The epochs of training. None takes each network's default.
     effort
         The effort of the minimal attacks.
+    maps
+        Whether the layers are mapped, which needs umap-learn too.
     """
 
     images: dict[str, int]
@@ -82,6 +86,7 @@ class Size:
     equal_images: int
     epochs: int | None = None
     effort: float = 1
+    maps: bool = True
 
 
 SIZES = {
@@ -94,6 +99,7 @@ SIZES = {
         equal_images=8,
         epochs=4,
         effort=0.1,
+        maps=False,
     ),
     "standard": Size(images={"mnist": 2048, "cifar10": 320}, equal_images=250),
     "paper": Size(images={"mnist": 2048, "cifar10": 2048}, pairs=3, equal_images=2048),
@@ -154,6 +160,7 @@ class _Study:
             "pairs": pairs,
             "traces": traces,
             "clean": self._clean_control(attacks["l2"]),
+            "entanglement": self._entanglement(attacks, rubbish_sets, rows[:count]),
         }
 
     def at_equal_confidence(self) -> dict[str, Trace]:
@@ -230,6 +237,23 @@ class _Study:
             images=images,
             seed=self.seed,
         )
+
+    def _entanglement(
+        self, attacks: dict[str, Adversarial], rubbish_sets: dict[Any, Adversarial], attacked: Tensor
+    ) -> Entanglement:
+        """Place the examples and the targeted rubbish among the test inputs that were not attacked."""
+        others = torch.ones(len(self.data.y_test), dtype=torch.bool).index_fill(0, attacked, False)
+        rows = others.nonzero()[:, 0]
+        targeted_rubbish = {start: adv for (start, targeted), adv in rubbish_sets.items() if targeted}
+        with self.workspace.stage(f"{self.name}-entanglement"):
+            return entanglement(
+                self.model,
+                attacks | targeted_rubbish,
+                reference=(self.data.x_test[rows], self.data.y_test[rows]),
+                layers=LAYERS[self.name],
+                maps=self.size.maps and has_umap(),
+                seed=self.seed,
+            ).renumbered(rows)
 
     def _clean_control(self, adv: Adversarial) -> Trace:
         """Trace the clean inputs behind some examples, at the first hidden layer."""

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from advgeom.attacks import figures as attack_figures
 from advgeom.manifold import figures as trace_figures
+from advgeom.manifold import map_figures
 from advgeom.papers.blocks import Block, Row, figure
 from advgeom.report import canvas, images, words
 from advgeom.report.canvas import Drawing
@@ -16,6 +17,8 @@ TITLE = "The proximity of adversarial examples to class manifolds"
 AUTHORS = "Pócoš, Bečková and Farkaš (2022)"
 # The examples in one row of Figure 1, which is as many as fit across the page.
 PICTURED = 10
+# The layers whose maps are shown: the input, the first ReLU or the one after it, and the last hidden layer.
+MAPPED = (0, 2, -2)
 
 
 def headline(found: dict[str, Any]) -> list[Drawing]:
@@ -67,7 +70,8 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
             Block("", claim="falls"),
         ],
         "Rubbish": [
-            Block("", "Untargeted, each input goes to the class that already leads.", claim="collapse")
+            Block("", "Untargeted, each input goes to the class that already leads.", claim="collapse"),
+            *_entanglement(studies),
         ],
         "Beyond the paper": [
             figure("The smallest examples of 95% calibrated confidence", equal),
@@ -90,6 +94,26 @@ def _networks_and_examples(studies: dict[str, Any]) -> list[Block]:
     ]
 
 
+def _entanglement(studies: dict[str, Any]) -> list[Block]:
+    """Show the third analysis, which a reproduction by an earlier version lacks."""
+    found = {name: study["entanglement"] for name, study in studies.items() if "entanglement" in study}
+    if not found:
+        return []
+    losses = [(name, map_figures.entangled, one) for name, one in found.items()]
+    maps = [
+        (f"{name}, {one.layers[at]}", map_figures.layer_map, one, at, studies[name]["classes"])
+        for name, one in found.items()
+        for at in MAPPED
+        if one.coordinates is not None
+    ]
+    no_maps = "They are drawn at the standard and the paper's size, if the extra “maps” is installed."
+    return [
+        figure("Entanglement", losses, text="At the line a set cannot be told from test inputs."),
+        figure("UMAP maps", maps, text="Pale dots are test inputs, coloured by class." if maps else no_maps),
+        Block("", claim="entangled"),
+    ]
+
+
 def _neighbours(title: str, traces: dict[Any, Any]) -> Drawing:
     return title, trace_figures.ratio, {key: traces[key] for key in NORMS}, canvas.COLOURS
 
@@ -102,8 +126,8 @@ def _counted(title: str, paths: dict[str, Any]) -> str:
 def _distances(axes: Axes, paths: dict[str, Any]) -> None:
     for key, path in paths.items():
         colour = canvas.COLOURS[key]
-        trace_figures.curve(axes, path, "distance_predicted", None, color=colour, label=NORMS[key])
-        trace_figures.curve(axes, path, "distance_original", None, color=colour, linestyle="--")
+        trace_figures.draw_curve(axes, path.curve("distance_predicted"), color=colour, label=NORMS[key])
+        trace_figures.draw_curve(axes, path.curve("distance_original"), color=colour, linestyle="--")
     axes.set_ylabel("distance in input space")
     canvas.layer_axis(axes, path.layers)
 
