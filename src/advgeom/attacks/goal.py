@@ -29,11 +29,15 @@ class Goal:
         The probability that the new class must reach, or None.
     temperature
         Divides the logits before they become probabilities.
+    reject
+        The class with which the model declines to answer, or None. It is never a success, and the losses
+        treat it as a second label, which the wrong class must lead as well.
     """
 
     targeted: bool = False
     confidence: float | None = None
     temperature: float = 1.0
+    reject: int | None = None
 
     def met(self, scores: Scores, label: Tensor, target: Tensor | None) -> Tensor:
         """Mark the rows in which a model's answer meets the goal. This is the definition of success.
@@ -42,6 +46,8 @@ class Goal:
         """
         predicted = decide(scores.returned)
         met = (predicted != label) & (predicted >= 0) if target is None else predicted == target
+        if self.reject is not None:
+            met = met & (predicted != self.reject)
         return met if self.confidence is None else met & (self.certainty(scores.logits) >= self.confidence)
 
     def certainty(self, logits: Tensor) -> Tensor:
@@ -55,9 +61,11 @@ class Goal:
         Wagner 2017). With one, it is no larger than the lead of the target's log odds over those needed.
         """
         if not self.targeted and self.confidence is None:
-            wrong = _without(logits, label).amax(1) if target is None else _pick(logits, target)
-            return wrong - _pick(logits, label)
-        target = _without(logits, label).argmax(1) if target is None else target
+            wrong = self._wrong(logits, label).amax(1) if target is None else _pick(logits, target)
+            return wrong - (
+                _pick(logits, label) if self.reject is None else self._safe(logits, label).amax(1)
+            )
+        target = self._wrong(logits, label).argmax(1) if target is None else target
         lead = _pick(logits, target) - _without(logits, target).amax(1)
         if self.confidence is None:
             return lead
@@ -70,9 +78,11 @@ class Goal:
         Its gradient is that of the usual form divided by 1 - p. That is the same direction, but it does
         not vanish when the softmax saturates.
         """
-        if target is None and self.confidence is None:
+        if target is None and self.confidence is None and self.reject is None:
             return -self._log_odds(logits, label)
-        return self._log_odds(logits, _without(logits, label).argmax(1) if target is None else target)
+        if target is None and self.confidence is None:
+            return self._pooled(self._wrong(logits, label)) - self._pooled(self._safe(logits, label))
+        return self._log_odds(logits, self._wrong(logits, label).argmax(1) if target is None else target)
 
     def dlr(self, logits: Tensor, label: Tensor, target: Tensor | None) -> Tensor:
         """Return the targeted difference-of-logits ratio (Croce and Hein 2020).
@@ -85,17 +95,35 @@ class Goal:
         top = logits.topk(DLR_CLASSES).values
         return margin / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2).nan_to_num(posinf=1).clamp_min(1e-12)
 
+    def strongest_wrong_classes(self, logits: Tensor, label: Tensor, count: int) -> Tensor:
+        """Return each row's wrong classes of highest logit, at most `count` of them."""
+        available = logits.shape[1] - 1 - (self.reject in range(logits.shape[1]))
+        return self._wrong(logits, label).topk(min(count, available)).indices
+
+    def _wrong(self, logits: Tensor, label: Tensor) -> Tensor:
+        """Keep the logits of the classes that would count as fooled."""
+        return logits.masked_fill(self._is_safe(logits, label), -math.inf)
+
+    def _safe(self, logits: Tensor, label: Tensor) -> Tensor:
+        """Keep the logits of the label and the reject class."""
+        return logits.masked_fill(~self._is_safe(logits, label), -math.inf)
+
+    def _is_safe(self, logits: Tensor, label: Tensor) -> Tensor:
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        is_label = classes == label[:, None]
+        return is_label if self.reject is None else is_label | (classes == self.reject)
+
     def _log_odds(self, logits: Tensor, classes: Tensor) -> Tensor:
-        others = (_without(logits, classes) / self.temperature).logsumexp(1) * self.temperature
-        return _pick(logits, classes) - others
+        return _pick(logits, classes) - self._pooled(_without(logits, classes))
+
+    def _pooled(self, logits: Tensor) -> Tensor:
+        return (logits / self.temperature).logsumexp(1) * self.temperature
 
 
 Loss = Callable[[Goal, Tensor, Tensor, Tensor | None], Tensor]  # `Goal.margin`, `.cross_entropy` or `.dlr`
 
 
-def strongest_wrong_classes(logits: Tensor, label: Tensor, count: int) -> Tensor:
-    """Return each row's wrong classes of highest logit, at most `count` of them."""
-    return _without(logits, label).topk(min(count, logits.shape[1] - 1)).indices
+strongest_wrong_classes = Goal().strongest_wrong_classes
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def judge(
         met = goal.met(scores, label, target)
         return Judgement(met, decide(scores.returned), goal.certainty(scores.logits), scores.logits)
     passes = []
-    total = torch.zeros(len(x), classifier.classes, device=x.device)
+    total = torch.zeros((), device=x.device)
     for _ in range(FRESH_PASSES):
         scores = classifier.scores(x)
         passes.append(
@@ -104,7 +104,8 @@ class JudgedSearch:
         suspects = outcome.disagrees | (generator_states() != states)
         if not self.classifier.stochastic and suspects.any():
             points = outcome.points[suspects][: self.classifier.batch_size]
-            if self.classifier.varies(task.threat.unflatten(points)):
+            inputs = task.source[suspects][: len(points)]
+            if self.classifier.at(inputs).varies(task.threat.unflatten(points)):
                 return replace(self, classifier=self.classifier.as_stochastic()).run(task)
         outcome.batch_dependent = outcome.disagrees.clone()
         for _ in range(RETRIES):
@@ -177,7 +178,9 @@ class JudgedSearch:
         if self.classifier.stochastic:
             outcome = _outcome_of_fresh_passes(task, verdict)
         else:
-            other_batch = min(OTHER_BATCH, self.classifier.batch_size, math.ceil(len(task) / 2))
+            other_batch = min(self.classifier.batch_size, math.ceil(len(task) / 2))
+            if self.classifier.access == "gradients":  # any other model pays too much for each call
+                other_batch = min(OTHER_BATCH, other_batch)
             outcome = self._cross_check(task, points, verdict, other_batch)
             if outcome.disagrees.any() and task.search.classifier is self.classifier and other_batch > 1:
                 # The batch matters, so an example must also hold with no other row beside it.
@@ -225,7 +228,9 @@ class JudgedSearch:
         order = order.flip(0) if reverse else order
         rows = task[order]
         x = task.threat.unflatten(points[order])
-        verdict = judge(classifier or self.classifier, task.goal, x, rows.label, rows.target)
+        verdict = judge(
+            (classifier or self.classifier).at(rows.source), task.goal, x, rows.label, rows.target
+        )
         return Judgement(*(column[order] for column in verdict))
 
     def _step_past_jumps(self, task: Task, points: Tensor, verdict: Judgement) -> tuple[Tensor, Judgement]:
@@ -261,6 +266,7 @@ class JudgedSearch:
             nearer & task.best_so_far.only_just_met & (task.tolerance > 0) & (task.threat.budget == math.inf)
         )
         if hidden.any():
+            task.best_so_far.queries[hidden] += 1
             hidden[hidden.clone()] = self._judge(task[hidden], near_misses[hidden]).met
         return hidden
 

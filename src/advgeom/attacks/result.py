@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import RowResult
 from advgeom.threat import Constraints, ThreatModel
 from advgeom.threat.constraints import select_settings
@@ -53,11 +54,14 @@ class Adversarial(RowResult):
     examples
         The adversarial examples.
     labels
-        The true classes, or None for rubbish.
+        The true classes, or None for rubbish, a multi-label model and a margin of the user's. Every class is
+        an index, also where the model has labels of its own, which `settings["classes"]` then lists.
     targets
         The target classes, or None for an untargeted attack.
     predicted, confidence
         The model's class for each example, or -1 where its output is NaN, and the probability of that class.
+        For a multi-label model or a margin, they are the column that has flipped or is positive (else -1),
+        and NaN.
     status
         `Status` values.
     queries
@@ -76,6 +80,8 @@ class Adversarial(RowResult):
         0.2.
     stage
         For `Standard`, the index in `settings["attacks"]` of the attack that came closest. See `broken_by`.
+    abstained
+        The model gave its reject class for the clean input. It is None for a model without one.
     adaptations
         What was done about gradient masking, such as "BPDA through rounding" or "EOT over 16 passes".
     notes
@@ -96,6 +102,7 @@ class Adversarial(RowResult):
     rejected: Tensor | None = None
     spread: Tensor | None = None
     stage: Tensor | None = None
+    abstained: Tensor | None = None
     adaptations: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -150,12 +157,28 @@ class Adversarial(RowResult):
         return self.success & self.threat.within(distance, budgets[..., None])
 
     def accuracy(self, budget: Any) -> Tensor:
-        """Return the share of inputs that were not fooled within each budget, on the CPU."""
-        return (~self.fooled_within(budget)).cpu().double().mean(-1)
+        """Return the share of inputs that were not fooled within each budget, on the CPU.
+
+        An input that the model rejects although it is clean has no correct answer at any budget.
+        """
+        lost = self.fooled_within(budget) | (False if self.abstained is None else self.abstained)
+        return (~lost).cpu().double().mean(-1)
+
+    def require_plain_goal(self, use: str) -> None:
+        """Refuse a `use` of this result that would need the margin or the further inputs, which it lacks."""
+        if "goal" in self.settings or "extra_inputs" in self.settings:
+            raise AdvgeomError(
+                f"This result comes from a multi-label goal, a margin or a model with extra_inputs. {use} "
+                "needs a model with one input and classes. Call advgeom.attack with another method instead."
+            )
 
     def nearest(self, *others: "Adversarial") -> "Adversarial":
         """Take each input's nearest example in this norm, among results with one model, inputs and goal."""
         results = [self, *others]  # this one first, to win ties
+        if len({(result.settings.get("reject"), result.settings.get("goal")) for result in results}) > 1:
+            raise AdvgeomError(
+                "These results have different goals. Use one Classifier, with its reject class."
+            )
         best = torch.stack([result.distances[NAMES[self.norm]] for result in results]).argmin(0)
         rows = torch.arange(len(best), device=best.device)
         chosen: dict[str, Any] = {
@@ -198,9 +221,12 @@ class Adversarial(RowResult):
         """Sentences on why these results may overstate robustness. `attack` gives them as a warning."""
         doubts = []
         if self.no_gradient is not None and (count := int(self.no_gradient.sum())):
+            advice = "Run advgeom.check, then attacks.strengthen."
+            if "access" in self.settings:
+                advice = f"The model gives only {self.settings['access']}, so use attacks.DecisionBased."
             doubts.append(
                 f"The gradient was zero or missing for {count} of {len(self)} inputs, so their results are "
-                "unreliable and say nothing about robustness. Run advgeom.check, then attacks.strengthen."
+                f"unreliable and say nothing about robustness. {advice}"
             )
         if self.fell_back is not None and (count := int((self.fell_back & ~self.success).sum())):
             doubts.append(f"No input that meets the goal could be found for {count} of {len(self)} inputs.")

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks import row_noise
+from advgeom.attacks.arguments import for_classes, for_margins, inputs_and_rules
 from advgeom.attacks.best_so_far import BestSoFar
 from advgeom.attacks.fallback import fall_back
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.judging import JudgedSearch, judge
+from advgeom.attacks.margin_goals import margin_goal, restated
 from advgeom.attacks.method import Method
 from advgeom.attacks.references import References
 from advgeom.attacks.result import Adversarial, Status
@@ -24,15 +26,17 @@ from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError, UnreliableAttackWarning
 from advgeom.core.validation import (
     Bounds,
-    as_inputs,
-    as_labels,
     as_tensor,
     require_positive,
     warn_near_chance,
 )
-from advgeom.data.objects import labelled
-from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import (
+    OpenClassifier,
+    as_classifier,
+    open_classifier,
+)
+from advgeom.models.conditions import Margin, as_extra_inputs
+from advgeom.models.margins import MarginReader
 from advgeom.models.outputs import Selector, magnitude
 from advgeom.runtime.runner import Job, Runner
 from advgeom.threat.constraints import Constraints, select_inputs
@@ -55,7 +59,7 @@ Outcome = dict[str, Any]
 
 
 def attack(
-    model: Model,
+    model: Any,
     x: Any,
     y: Any,
     method: Method,
@@ -67,6 +71,8 @@ def attack(
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
     constraints: Constraints | None = None,
+    extra_inputs: Any = None,
+    margin: Margin | None = None,
     reference: Any = None,
     fallback: bool = True,
     batch_size: int | None = None,
@@ -78,13 +84,15 @@ def attack(
     Parameters
     ----------
     model
-        A module, a function or a `Classifier`. It is left as it was.
+        A module, a function, an estimator or a `Classifier`. It is left as it was.
     x, y
-        The inputs, of shape (n, ...), and their classes.
+        The inputs, of shape (n, ...), and their classes. An estimator's classes go by its own labels. A
+        multi-label model has a row of zeros and ones for each input.
     method
         The attack, such as `attacks.Minimal(norm=2)` or `attacks.Standard(8 / 255)`.
     target
-        One class, one per input, or "random" for a wrong class each. None accepts any wrong class.
+        One class, one per input, or "random" for a wrong class each. None accepts any wrong class. For a
+        multi-label model, it is the column of the label that must flip.
     confidence
         The probability that the new class must reach.
     temperature
@@ -98,6 +106,12 @@ def attack(
         the first of three axes, or the last if the shape is that of a channels-last image.
     constraints
         Masks, units and discrete columns that every example obeys.
+    extra_inputs
+        The model's further inputs, which stay fixed: a tensor, a tuple of tensors, or a dict of keyword
+        arguments. Each has one row per input.
+    margin
+        A goal of your own, as a function `margin(output, y)` of a batch. It returns one value or one row per
+        input, and the attack succeeds where a value is above zero. `y` then holds whatever it needs.
     reference
         Labelled inputs, as (x, y), a `Dataset` or a `DataLoader`, from which the fallback starts.
     fallback
@@ -129,9 +143,15 @@ def attack(
     >>> round(result.distance.item(), 3)
     0.6
     """
-    if y is None:
+    if y is None and margin is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    x = as_inputs(x, missing=Constraints.of(constraints).missing)
+    model = as_classifier(model, output)
+    x, constraints = inputs_and_rules(model, x, constraints)
+    goal = margin_goal(model, len(x), y, margin, target, confidence)
+    conditions = replace(goal, extra_inputs=as_extra_inputs(extra_inputs, len(x)))
+    model, y, target, references = (
+        for_margins(model, x, reference) if goal else for_classes(model, x, y, target, reference)
+    )
     options = AttackOptions(
         target=target,
         confidence=confidence,
@@ -140,14 +160,14 @@ def attack(
         levels=levels,
         channel_axis=channel_axis,
         constraints=constraints,
-        references=None if reference is None else References(*labelled(reference, "reference")),
+        references=references,
         fallback=fallback,
         seed=seed,
     )
-    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
-        planned = PlannedAttack(classifier, x, as_labels(y, len(x), classifier.classes), method, options)
+    with open_classifier(model, x, batch_size=batch_size, seed=seed, conditions=conditions) as classifier:
+        planned = PlannedAttack(classifier, x, classifier.as_labels(y, len(x)), method, options)
         planned.warn_about_inputs()
-        result = planned.run()
+        result = restated(planned.run(), goal) if goal else planned.run()
     if result.doubts:
         warnings.warn(" ".join(result.doubts), UnreliableAttackWarning, stacklevel=2)
     return result
@@ -177,6 +197,7 @@ class AttackOptions:
     @staticmethod
     def of(result: Adversarial) -> "AttackOptions":
         """Return the options with which a result was found, less its references."""
+        result.require_plain_goal("Attacking its inputs again")
         names = "confidence", "temperature", "bounds", "levels", "channel_axis", "seed"
         recorded = {name: result.settings[name] for name in names if name in result.settings}
         return AttackOptions(target=result.targets, constraints=result.constraints, **recorded)
@@ -243,19 +264,24 @@ class PlannedAttack:
         self.x = x.clone(memory_format=torch.contiguous_format)
         self.labelled = labels is not None
         self.labels = (
-            torch.full((len(x),), -1, device=x.device) if labels is None else labels.to(x.device, copy=True)
+            torch.full((len(x),), -1, device=x.device)
+            if labels is None
+            else classifier.as_labels(labels, len(x)).to(x.device, copy=True)
         )
         self.keys = row_noise.keys(self.x, options.seed)
-        self.targets = _targets(options.target, self.labels, classifier.classes, self.keys)
-        self.goal = Goal(self.targets is not None, options.confidence, options.temperature)
-        self.clean = judge(classifier, self.goal, self.x, self.labels, self.targets)
+        self.targets = _targets(options.target, self.labels, classifier, self.keys)
+        self.goal = Goal(
+            self.targets is not None, options.confidence, options.temperature, classifier.reject_class
+        )
+        self.clean = judge(classifier.at(torch.arange(len(x))), self.goal, self.x, self.labels, self.targets)
         pending = (~self.clean.met).nonzero()[:, 0]
         chunks = math.ceil(len(pending) / chunk_rows(classifier))
         self.parts = pending.tensor_split(chunks) if chunks else ()
 
     def warn_about_inputs(self) -> None:
         """Warn of inputs that are valid but probably not what was meant."""
-        warn_near_chance(self.clean.predicted, self.labels, self.classifier.classes)
+        if not isinstance(self.classifier.read, MarginReader):
+            warn_near_chance(self.clean.predicted, self.labels, self.classifier.classes)
         rows = self.threat.flatten(self.x[:LEVEL_TEST_ROWS])
         if self.threat.levels is not None and not self.threat[:LEVEL_TEST_ROWS].contains(rows, rows).all():
             levels = self.threat.levels
@@ -270,7 +296,7 @@ class PlannedAttack:
             parts=self.parts,
             compute=self._search,
             key=self._key,
-            replay=lambda _, outcome: self.classifier.logits(outcome["points"]),
+            replay=lambda rows, outcome: self.classifier.at(rows).logits(outcome["points"]),
             warm_start=lambda rows, outcome: self._search(rows, outcome["points"]),
             seed=self.options.seed,
         )
@@ -292,6 +318,7 @@ class PlannedAttack:
             threat=threat,
             best_so_far=BestSoFar(clean, self.method.strongest),
             rows=torch.arange(len(rows), device=device),
+            source=rows.to(device),
             clean=clean,
             logits=logits,
             label=self.labels[rows].to(device),
@@ -321,9 +348,10 @@ class PlannedAttack:
             targets=self.targets,
             norm=self.method.measure,
             **columns,
+            abstained=None if self.goal.reject is None else self.clean.predicted == self.goal.reject,
             adaptations=list(dict.fromkeys(adaptations)),
             notes=list(dict.fromkeys(notes)),
-            settings=self.method.describe() | self.options.settings(),
+            settings=self.method.describe() | self.options.settings() | self.classifier.settings(),
         )
         return self.method.finish(result)
 
@@ -410,16 +438,18 @@ def margin_tolerance(logits: Tensor, precision: float) -> Tensor:
     return share * magnitude(logits)
 
 
-def _targets(target: Any, labels: Tensor, classes: int, keys: Tensor) -> Tensor | None:
+def _targets(target: Any, labels: Tensor, classifier: OpenClassifier, keys: Tensor) -> Tensor | None:
     if target is None:
         return None
     if isinstance(target, str):
         if target != "random":
             raise AdvgeomError(f'target is {target!r}. Pass a class index, one per input, or "random".')
-        return (labels + 1 + (row_noise.draw(keys, 1, torch.float32)[:, 0] * (classes - 1)).long()) % classes
+        classes = classifier.real_classes.to(labels.device)
+        steps = 1 + (row_noise.draw(keys, 1, torch.float32)[:, 0] * (len(classes) - 1)).long()
+        return classes[(torch.searchsorted(classes, labels) + steps) % len(classes)]
     target = as_tensor(target, "target")
     target = target.expand(len(labels)) if target.ndim == 0 else target
-    return as_labels(target, len(labels), classes, "target").to(labels.device, copy=True)
+    return classifier.as_labels(target, len(labels), "target").to(labels.device, copy=True)
 
 
 def _storable(bound: Any) -> Tensor | float | None:

@@ -49,6 +49,11 @@ class SearchModel:
         """Return the logits of one batch."""
         return self.classifier(x)
 
+    def at(self, inputs: Tensor) -> "SearchModel":
+        """Return the same source for a batch that stands for these inputs. See `OpenClassifier.at`."""
+        classifier = self.classifier.at(inputs)
+        return self if classifier is self.classifier else replace(self, classifier=classifier)
+
     def without_scores(self) -> "SearchModel":
         """Return the same source for a method that reads only labels. An estimator is then called once."""
         return replace(self, classifier=self.classifier.without_scores())
@@ -78,7 +83,8 @@ class SearchModel:
         def look(rows: slice) -> None:
             # A model that takes gradients with `torch.func` cannot run under BPDA, and needs none.
             with suppress(RuntimeError), run_eagerly(), torch.enable_grad():
-                cuts.update(self._run_bridged(x[rows].detach().requires_grad_()).bridged)
+                batch = self.at(self.classifier.rows[rows])
+                cuts.update(batch._run_bridged(x[rows].detach().requires_grad_()).bridged)
 
         if self.classifier.open_surrogate is None and self.classifier.read.has_scores and not adapted:
             list(self.classifier.batches.map(look, len(x)))
@@ -97,9 +103,9 @@ class SearchModel:
 
     def _run_bridged(self, x: Tensor) -> Any:
         def run(inputs: Tensor) -> Any:
-            output = self.classifier.model(inputs)
+            output = model(inputs)
             return torch.tensor(output) if isinstance(output, np.ndarray) else output
 
         self.classifier.loan.restore_buffers()
-        model = self.classifier.model
+        model = self.classifier.bind(self.classifier.model)
         return run_with_bpda(model if isinstance(model, torch.nn.Module) else run, self.classifier.place(x))

@@ -17,7 +17,7 @@ from advgeom.attacks.search import SearchModel
 from advgeom.attacks.smoothing import TRUE_GRADIENT, SmoothedBackward, Smoothing
 from advgeom.threat import ThreatModel
 
-PER_ROW = ("rows", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
+PER_ROW = ("rows", "source", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
 MISSING_BOUND = 10  # times an input's largest value: the reach of methods that need a finite box
 
 
@@ -56,6 +56,8 @@ class Task:
         What has been found for each input. All tasks that are derived from this one share it.
     rows
         Each row's input, as an index into `best_so_far`.
+    source
+        Each row's input, as an index into all that are attacked. It selects the row's further inputs.
     clean
         The inputs, as (rows, features).
     logits, label
@@ -81,6 +83,7 @@ class Task:
     threat: ThreatModel
     best_so_far: BestSoFar
     rows: Tensor
+    source: Tensor
     clean: Tensor
     logits: Tensor
     label: Tensor
@@ -223,9 +226,11 @@ class Task:
         """Return the logits of each row's perturbed input. The query counts, but yields no candidate."""
         x = self.threat.unflatten(self.threat.nearest_valid(self.clean, perturbation))
         self.best_so_far.queries.index_add_(0, self.rows, torch.ones_like(self.rows))
-        return torch.cat(
-            [*self.search.classifier.batches.map(lambda rows: self.search.logits(x[rows]), len(x))]
-        )
+
+        def run(rows: slice) -> Tensor:
+            return self.search.at(self.source[rows]).logits(x[rows])
+
+        return torch.cat([*self.search.classifier.batches.map(run, len(x))])
 
     def fall_back(self) -> None:
         """Search from a point of another class for the inputs without a candidate, once for each."""
@@ -282,16 +287,17 @@ class Task:
     ) -> tuple[Tensor, Tensor, Tensor]:
         def run(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             x = self.threat.unflatten(point[rows])
+            search = self.search.at(self.source[rows])
             target = None if self.target is None else self.target[rows]
 
             def row_losses(logits: Tensor) -> Tensor:
                 return loss(self.goal, logits, self.label[rows], target)
 
             if not gradient:
-                logits = self.search.logits(x)
+                logits = search.logits(x)
                 return logits, row_losses(logits), point[rows, :0]
             smoothed = SmoothedBackward(smoothing, self.key[rows]) if smoothing.temperature else None
-            logits, value, slope = self.search.gradient(x, row_losses, smoothed)
+            logits, value, slope = search.gradient(x, row_losses, smoothed)
             return logits, value, self.threat.flatten(slope).contiguous().nan_to_num_(0, 0, 0)
 
         parts = list(self.search.classifier.batches.map(run, len(self)))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from advgeom.core.errors import AdvgeomError, InputShapeError, cause
 from advgeom.models.batches import out_of_memory
 from advgeom.models.borrowing import Loan, Model, placement
+from advgeom.models.conditions import Conditions
 
 Decode = Callable[[Tensor], Any]
 SCORE_METHODS = ("predict_proba", "decision_function")
@@ -44,18 +45,33 @@ class Adapter:
         Whether `score` returns probabilities.
     """
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
     convert: Decode
-    score: Callable[[Any], Any] | None = None
+    score: Callable[..., Any] | None = None
     probabilities: bool = False
 
-    def __call__(self, x: Tensor) -> Any:
-        x = x.detach().cpu()
+    def __call__(self, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Any:
+        def call(function: Callable[..., Any]) -> Any:
+            # Each call gets its own copy, since a transformer with copy=False writes to its input.
+            table = self.convert(x.detach().to("cpu", copy=True))
+            by_name = {name: values.cpu().numpy() for name, values in kwargs.items()}
+            return function(table, *(values.cpu().numpy() for values in args), **by_name)
+
         if self.score is None:
-            return self.function(self.convert(x))
-        # Each call gets its own copy, since a transformer with copy=False writes to its input.
-        labels = self.function(self.convert(x.clone()))
-        return Prediction(labels, self.score(self.convert(x)), self.probabilities)
+            return call(self.function)
+        return Prediction(call(self.function), call(self.score), self.probabilities)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few inputs with their further inputs, on which a model is tried."""
+
+    sample: Tensor
+    conditions: Conditions
+
+    def run(self, model: Model, device: torch.device, dtype: torch.dtype) -> Any:
+        """Return the model's output for a copy of them."""
+        return self.conditions.to(device, dtype).bind(model)(self.sample.to(device, dtype, copy=True))
 
 
 def is_estimator(model: Any) -> bool:
@@ -84,24 +100,24 @@ def estimator_classes(model: Any) -> list[Any] | None:
     return list(np.asarray(classes).tolist())
 
 
-def adapt(model: Any, sample: Tensor, loan: Loan, decode: Decode | None, *, selects: bool) -> Model:
+def adapt(model: Any, trial: Trial, loan: Loan, decode: Decode | None, *, plain: bool) -> Model:
     """Return the model as a function of tensors. One that takes tensors is returned as it is.
 
-    `selects` says that the user picks a part of the output, which for an estimator is that of `predict`.
+    With `plain`, an estimator gives what its `predict` returns and no scores, for the user's code to read.
     """
     if (estimator := estimator_behind(model)) is not None:
         convert = partial(_for_estimator, _column_names(estimator), hasattr(estimator, "get_params"), decode)
         if model is not estimator:
-            return _first_that_runs([Adapter(model, convert)], sample)
+            return _first_that_runs([Adapter(model, convert)], trial)
         first, *others = (name for name in METHODS if hasattr(estimator, name))
         adapter = Adapter(getattr(estimator, first), convert)
-        if first == "predict" and others and not selects:
+        if first == "predict" and others and not plain:
             score = getattr(estimator, others[0])
             adapter = replace(adapter, score=score, probabilities=others[0] == "predict_proba")
-        return _first_that_runs([adapter], sample)
+        return _first_that_runs([adapter], trial)
     if isinstance(getattr(model, "__self__", model), nn.Module | Adapter):
         return model
-    return _adapt_function(model, sample.to(*placement(model, sample)), loan, decode)
+    return _adapt_function(model, trial, loan, decode)
 
 
 def without_scores(model: Model) -> Model:
@@ -109,7 +125,7 @@ def without_scores(model: Model) -> Model:
     return replace(model, score=None) if isinstance(model, Adapter) else model
 
 
-def _adapt_function(function: Model, sample: Tensor, loan: Loan, decode: Decode | None) -> Model:
+def _adapt_function(function: Model, trial: Trial, loan: Loan, decode: Decode | None) -> Model:
     """Find out what a function takes.
 
     Much NumPy code happens to run on a tensor, and may then compute something else, as `x.std()` does. So
@@ -118,21 +134,22 @@ def _adapt_function(function: Model, sample: Tensor, loan: Loan, decode: Decode 
     adapters = [Adapter(function, convert) for convert in (decode, Tensor.numpy) if convert is not None]
     try:
         with warnings.catch_warnings(action="ignore"):
-            output = function(sample.clone())
+            output = trial.run(function, *placement(function, trial.sample))
     except Exception as error:  # a user's function may raise anything
         if out_of_memory(error) or loan.has_weights:
             return function  # Whoever runs it next reports the error.
-        return _first_that_runs([*adapters, function], sample)
+        return _first_that_runs([*adapters, function], trial)
     if loan.has_weights or _holds_tensor(output):
         return function
-    return _first_that_runs([*adapters, function], sample)
+    return _first_that_runs([*adapters, function], trial)
 
 
-def _first_that_runs(candidates: Sequence[Model], sample: Tensor) -> Model:
+def _first_that_runs(candidates: Sequence[Model], trial: Trial) -> Model:
+    sample = trial.sample
     failures = {}
     for candidate in candidates:
         try:
-            candidate(sample.clone())
+            trial.run(candidate, sample.device, sample.dtype)
         except AdvgeomError:
             raise
         except Exception as error:  # a user's function may raise anything

@@ -8,7 +8,9 @@ stands apart in `attacks/search.py`.
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
+from inspect import signature
 from typing import Any, Literal
 
 import torch
@@ -18,12 +20,15 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs
 from advgeom.core.seeding import generator_states, seeded
 from advgeom.core.validation import as_inputs, as_labels, require_count
-from advgeom.models.adapters import Adapter, Decode, adapt, estimator_classes, is_model, without_scores
-from advgeom.models.borrowing import Loan, Model, borrowed
-from advgeom.models.fingerprint import fingerprint_model
-from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError, answers_with_labels
+from advgeom.models.adapters import Adapter, Decode, Trial, adapt, estimator_classes, is_model, without_scores
+from advgeom.models.borrowing import Loan, Model, borrowed, placement
+from advgeom.models.conditions import Conditions, as_extra_inputs
+from advgeom.models.fingerprint import PROBE_INPUTS, fingerprint_model
+from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError
+from advgeom.models.margins import MarginReader, label_set_indices
 from advgeom.models.open_model import USUAL_BATCH, OpenModel, differentiate, first_rows
-from advgeom.models.outputs import OutputReader, Scores, Selector, decide, magnitude
+from advgeom.models.outputs import Scores, Selector, decide, magnitude
+from advgeom.models.readers import Reading, choose_reader, find_reject_class
 from advgeom.runtime.runner import Job, Runner
 
 Access = Literal["gradients", "scores", "labels"]
@@ -66,6 +71,14 @@ class Classifier:
         index in this list.
     decode
         Turns a batch into the data frame or array that an estimator or a function takes.
+    reject
+        The class or label with which the model declines to answer. It does not count as being fooled, and is
+        never a correct answer.
+    multi_label
+        Read each score as a label of its own, which is present or not.
+    threshold
+        For a multi-label model, the score above which a label is present: one number, or one per label. The
+        default is 0 for logits and 0.5 for probabilities.
 
     Raises
     ------
@@ -91,6 +104,9 @@ class Classifier:
         dropout: bool = False,
         classes: Sequence[Any] | int | None = None,
         decode: Decode | None = None,
+        reject: Any = None,
+        multi_label: bool = False,
+        threshold: Any = None,
     ) -> None:
         if not is_model(model):
             raise AdvgeomError(
@@ -106,6 +122,10 @@ class Classifier:
             raise AdvgeomError("The model is a Classifier already. Pass its .model, with all the options.")
         if eot_samples is not None:
             require_count("eot_samples", eot_samples)
+        if multi_label and (reject is not None or classes is not None):
+            raise AdvgeomError("A multi-label model has no classes, and no reject class. Leave them out.")
+        if threshold is not None and not multi_label:
+            raise AdvgeomError("threshold needs multi_label=True. Or apply the threshold inside the model.")
         self.model = model
         self.output = output
         self.surrogate = None if surrogate is None else unwrapped(surrogate)
@@ -113,29 +133,47 @@ class Classifier:
         self.dropout = dropout
         self.decode = decode
         self.listed_classes = classes
-        self.class_list = ClassList.of(estimator_classes(model), classes)
+        self.class_list = None if multi_label else ClassList.of(estimator_classes(model), classes)
+        self.reject = reject
+        self.multi_label = multi_label
+        self.threshold = threshold
 
-    def predict(self, x: Any) -> Tensor:
+    def predict(self, x: Any, extra_inputs: Any = None) -> Tensor:
         """Classify inputs by what the model really returns.
 
         Parameters
         ----------
         x
             A batch of shape (n, ...).
+        extra_inputs
+            The model's further inputs, as for `attack`.
 
         Returns
         -------
         Tensor
-            The index of each input's class, or -1 where a score is NaN. For a stochastic model it is the commonest
-            answer in `eot_samples` passes.
+            The index of each input's class. It is -1 where a score is NaN, or for a `reject` label that is
+            none of the classes. A multi-label model gives a row of booleans for each input. For a stochastic
+            model the answer is the commonest in `eot_samples` passes.
         """
-        x = as_inputs(x)
-        with open_classifier(self, x) as classifier:
-            return classifier.predict(x)
+        x = as_inputs(x, missing=True)
+        # Held against no labels, a label's margin is positive exactly where the label is present.
+        none_present = torch.zeros(len(x), dtype=torch.bool) if self.multi_label else None
+        conditions = Conditions(as_extra_inputs(extra_inputs, len(x)), none_present)
+        with open_classifier(self, x, conditions=conditions) as opened:
+            classifier = opened.at(torch.arange(len(x)))
+            if not self.multi_label:
+                return classifier.predict(x)
+            present = [classifier.logits(x)[:, 1:] > 0 for _ in range(classifier.draws)]
+            return 2 * torch.stack(present).sum(0) > len(present)
 
     def __call__(self, x: Tensor) -> Any:
         """Run the model itself, so that a classifier can stand wherever a function is expected."""
         return self.model(x) if callable(self.model) else self.predict(x)
+
+    @property
+    def reading(self) -> Reading:
+        """The options that say how the model's output is read."""
+        return Reading(self.output, self.class_list, self.reject, self.multi_label, self.threshold)
 
     def with_model(self, model: Model, surrogate: Model | None = None) -> "Classifier":
         """Return a classifier with the same options around another model, and another surrogate if given."""
@@ -143,8 +181,8 @@ class Classifier:
 
     def with_options(self, **changes: Any) -> "Classifier":
         """Return a classifier in which some of the constructor's arguments have other values."""
-        kept = {name: getattr(self, name) for name in ("model", "output", "surrogate", "eot_samples")}
-        kept |= {"dropout": self.dropout, "classes": self.listed_classes, "decode": self.decode}
+        kept = {name: getattr(self, name) for name in signature(Classifier).parameters if name != "classes"}
+        kept["classes"] = self.listed_classes
         return Classifier(**kept | changes)
 
 
@@ -162,22 +200,44 @@ class OpenClassifier(OpenModel, Classifier):
         gradients. So does a network whose graph is cut, since BPDA may bridge the cut.
     class_list
         The model's own labels, or None if they are just its indices.
+    reject_class
+        The index of the reject class, or None. It is -1 for a label that is none of the classes.
+    conditions
+        What belongs to each of the inputs that it was opened for, or None if nothing does.
+    rows
+        With conditions, which of those inputs the next batch stands for. At first it is the sample. See `at`.
     """
 
-    def __init__(self, classifier: Classifier, loan: Loan, x: Tensor, batch_size: int | None) -> None:
+    def __init__(
+        self,
+        classifier: Classifier,
+        loan: Loan,
+        x: Tensor,
+        batch_size: int | None,
+        conditions: Conditions | None = None,
+    ) -> None:
         vars(self).update(vars(classifier))
         self.given = classifier
+        self.open_surrogate: OpenClassifier | None = None
+        self.independent_rows = False  # whether `require_independent_rows` has passed
+        self.optimised_copies: dict[Any, Model] = {}
         sample = first_rows(x, batch_size)
-        model = adapt(classifier.model, sample, loan, self.decode, selects=self.output is not None)
+        self.conditions = conditions or None
+        self.rows = torch.arange(len(sample))
+        trial = Trial(sample, self._conditions_of_rows())
+        plain = self.output is not None or self.multi_label or trial.conditions.margin is not None
+        model = adapt(classifier.model, trial, loan, self.decode, plain=plain)
         OpenModel.__init__(self, model, loan, x, batch_size)
-        self.read = self._choose_reader()
+        self.read = choose_reader(self.run, self.sample, self._placed_conditions(), classifier.reading)
+        self.reject_class = find_reject_class(self.read, classifier.reading)
         self.access = self._find_access()
         if self.access != "gradients":
             self._size_without_gradients(batch_size, estimator=not callable(classifier.model))
         self.precision = max(self.read.precision, torch.finfo(self.dtype).eps)
-        self.open_surrogate: OpenClassifier | None = None
-        self.independent_rows = False  # whether `require_independent_rows` has passed
-        self.optimised_copies: dict[Any, Model] = {}
+        if self.conditions is not None:  # The test needs the sample's rows, which `at` replaces.
+            self.stochastic = self.stochastic
+        if isinstance(self.read, MarginReader) and self.classes == len(sample) + 1:
+            self.at(self.rows[:1])(self.sample[:1])  # The reader refuses a margin for each pair of inputs.
 
     @property
     def classes(self) -> int:
@@ -188,10 +248,41 @@ class OpenClassifier(OpenModel, Classifier):
         """Check n class indices against the model. One that returns only labels learns of these classes."""
         if isinstance(self.read, LabelReader):
             self.read.include(as_labels(indices, n, None, name))
-        return as_labels(indices, n, self.classes, name)
+        labels = as_labels(indices, n, self.classes, name)
+        if self.reject_class is not None and (labels == self.reject_class).any():
+            raise AdvgeomError(
+                f"{name} holds the reject class {self.reject!r}, which is no answer. Leave out those inputs."
+            )
+        return labels
 
-    def predict(self, x: Inputs) -> Tensor:
+    @property
+    def real_classes(self) -> Tensor:
+        """The indices of all classes but the reject class."""
+        return torch.tensor([index for index in range(self.classes) if index != self.reject_class])
+
+    def at(self, rows: Tensor) -> "OpenClassifier":
+        """Return this classifier for a batch whose rows stand for these of the inputs it was opened for.
+
+        Every pass must say so, since further inputs and a margin's `y` differ from input to input.
+        """
+        if self.conditions is None:
+            return self
+        other = copy.copy(self)
+        other.rows = rows
+        if isinstance(self.read, MarginReader):
+            other.read = replace(self.read, conditions=other._placed_conditions())
+        if self.open_surrogate is not None:
+            other.open_surrogate = self.open_surrogate.at(rows)
+        return other
+
+    def bind(self, model: Model) -> Model:
+        """Give the model, or a copy of it, the further inputs of `rows`."""
+        return model if self.conditions is None else self._placed_conditions().bind(model)
+
+    def predict(self, x: Inputs, extra_inputs: Any = None) -> Tensor:
         """Classify any number of inputs by what the model really returns. See `Classifier.predict`."""
+        if extra_inputs is not None:
+            return self.given.predict(x, extra_inputs)
         return self.answers(x).mode(0).values
 
     def answers(self, x: Inputs) -> Tensor:
@@ -209,10 +300,10 @@ class OpenClassifier(OpenModel, Classifier):
             return self._scores_in_batches(x[:])
 
         def compute(rows: slice) -> tuple[Tensor, ...]:
-            return tuple(part.cpu() for part in self._scores_in_batches(x[rows]))
+            return tuple(part.cpu() for part in self.at(self.rows[rows])._scores_in_batches(x[rows]))
 
         parts = [slice(start, start + size) for start in range(0, len(x), size)]
-        if self.stochastic:  # a saved chunk would give every pass the same draw
+        if self.stochastic or self.conditions is not None:  # a saved chunk would not fit another pass
             outcomes = map(compute, parts)
         else:
             job = Job(
@@ -293,7 +384,8 @@ class OpenClassifier(OpenModel, Classifier):
         allowed = BATCH_SPREAD * (leading.values.max() - leading.values.min())
         allowed += 8 * self.precision * magnitude(together).max()
         for row in range(min(2, len(self.sample))):
-            apart = self(self.sample[row].expand_as(self.sample))[row].nan_to_num(0, 0, 0)
+            copies = torch.full((len(self.sample),), row)
+            apart = self.at(copies)(self.sample[copies])[row].nan_to_num(0, 0, 0)
             if (apart - together[row])[leading.indices[row]].diff().abs() > allowed:
                 raise AdvgeomError(
                     "The model's answer for one input depends on the other inputs in its batch, as with "
@@ -318,29 +410,37 @@ class OpenClassifier(OpenModel, Classifier):
             )
         return notes
 
+    def settings(self) -> dict[str, Any]:
+        """Return what a result records of how the model was read, where that is not the plain way."""
+        entries = {
+            "access": None if self.access == "gradients" else self.access,
+            "classes": self.class_list and list(self.class_list.places),
+            "reject": self.reject_class,
+            "extra_inputs": self.conditions and (len(self.conditions.extra_inputs) or None),
+        }
+        return {name: value for name, value in entries.items() if value is not None}
+
     @property
     def fingerprint(self) -> tuple[Any, ...]:
         """Everything that decides the scores and gradients, for the key of a job."""
-        surrogate = None if self.surrogate is None else fingerprint_model(self.surrogate, self.sample)
-        labels = self.class_list and self.class_list.labels
-        return super().fingerprint, self.output, surrogate, self.eot_samples, self.dropout, labels
+        bind = self.at(self.rows[:PROBE_INPUTS]).bind
+        models = [
+            fingerprint_model(one, self.sample, bind)
+            for one in (self.model, self.surrogate)
+            if one is not None
+        ]
+        return models, self.reading, self.batch_size, self.eot_samples, self.dropout, self.conditions
+
+    def _conditions_of_rows(self) -> Conditions:
+        return Conditions() if self.conditions is None else self.conditions[self.rows]
+
+    def _placed_conditions(self) -> Conditions:
+        return self._conditions_of_rows().to(self.device, self.dtype)
 
     def _placement(self, sample: Tensor) -> tuple[torch.device, torch.dtype]:
         if isinstance(self.model, Adapter):
             return torch.device("cpu"), sample.dtype
         return super()._placement(sample)
-
-    def _choose_reader(self) -> OutputReader | LabelReader:
-        output = self.run(self.sample)
-        if answers_with_labels(self.run, self.sample, output, self.output, self.class_list):
-            return LabelReader(output, len(self.sample), self.output, self.class_list)
-        reader = OutputReader(self.run, self.sample, self.output)
-        if self.class_list is not None and len(self.class_list.labels) != reader.classes:
-            raise AdvgeomError(
-                f"The model gives scores for {reader.classes} classes, but its classes are listed as "
-                f"{self.class_list}. List one class for each score."
-            )
-        return reader
 
     def _find_access(self) -> Access:
         if self.surrogate is not None:
@@ -355,7 +455,8 @@ class OpenClassifier(OpenModel, Classifier):
 
     def _size_without_gradients(self, batch_size: int | None, *, estimator: bool) -> None:
         """Use large batches, since calls are costly, and a small sample, since queries are counted."""
-        self.sample = self.sample[:2]
+        if self.conditions is None:
+            self.sample = self.sample[:2]
         if estimator:
             self.row_bytes = ESTIMATOR_ACTIVATIONS * self.sample[0].nbytes
         self.largest_batch = LARGEST_BATCH_WITHOUT_GRADIENTS
@@ -364,7 +465,8 @@ class OpenClassifier(OpenModel, Classifier):
     def _scores_in_batches(self, x: Tensor) -> Scores:
         def run(rows: slice) -> Scores:
             self.loan.restore_buffers(compare_values=True)
-            return self.read(self.run, x[rows])
+            batch = self.at(self.rows[rows])
+            return batch.read(batch.run, x[rows])
 
         if not len(x):
             empty = torch.zeros(0, self.classes + self.read.open_ended, device=x.device)
@@ -392,7 +494,7 @@ def as_classifier(model: Model, output: Selector = None) -> Classifier:
 def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Selector = None) -> Classifier:
     """Give a function the data's class names, if it returns labels that are no indices and lists none."""
     classifier = as_classifier(model, output)
-    if classifier.class_list is not None or isinstance(classifier.model, torch.nn.Module):
+    if classifier.class_list or classifier.multi_label or isinstance(classifier.model, torch.nn.Module):
         return classifier
     signed = any(str(name).startswith("-") for name in names)  # A few answers may all be 1, and none -1.
     with suppress(UnknownLabelError), open_classifier(classifier, x) as opened:
@@ -403,16 +505,28 @@ def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Select
 
 def class_indices(model: Any, y: Any, name: str = "y") -> Any:
     """Turn a user's labels into class indices. An open classifier is given indices already."""
-    known = None if isinstance(model, OpenClassifier) else as_classifier(model).class_list
-    return y if known is None or y is None else known.indices(y, name)
+    if isinstance(model, OpenClassifier) or y is None:
+        return y
+    classifier = as_classifier(model)
+    if classifier.multi_label:
+        return label_set_indices(y, name)
+    return y if classifier.class_list is None else classifier.class_list.indices(y, name)
 
 
 @contextmanager
 def open_classifier(
-    model: Model, x: Tensor, *, output: Selector = None, batch_size: int | None = None, seed: int = 0
+    model: Model,
+    x: Tensor,
+    *,
+    output: Selector = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    conditions: Conditions | None = None,
 ) -> Iterator[OpenClassifier]:
     """Borrow a model for inputs like `x`. A classifier that is open already only gets a new random stream."""
     classifier = as_classifier(model, output)
+    if isinstance(classifier, OpenClassifier) and conditions:
+        classifier = classifier.given
     if isinstance(classifier, OpenClassifier):
         require_count("seed", seed, 0)
         with seeded(seed):
@@ -421,7 +535,7 @@ def open_classifier(
     with ExitStack() as stack:
         runnable = classifier.model if callable(classifier.model) else classifier
         loan = stack.enter_context(borrowed(runnable, seed, keep_dropout=classifier.dropout))
-        opened = OpenClassifier(classifier, loan, x, batch_size)
+        opened = OpenClassifier(classifier, loan, x, batch_size, conditions)
         if classifier.surrogate is not None:
             opened.open_surrogate = stack.enter_context(_open_surrogate(opened, classifier.surrogate, seed))
         yield opened
@@ -431,9 +545,15 @@ def open_classifier(
 def _open_surrogate(classifier: OpenClassifier, surrogate: Model, seed: int) -> Iterator[OpenClassifier]:
     """Open a surrogate, which may return plain scores even if its model needs a selector."""
     with borrowed(surrogate, seed, keep_dropout=classifier.dropout) as loan:
-        plain = isinstance(OpenModel(surrogate, loan, classifier.sample, None).run(classifier.sample), Tensor)
+        sample, conditions = classifier.sample, classifier.conditions
+        trial = Trial(sample, (conditions or Conditions())[classifier.rows])
+        try:
+            plain = isinstance(trial.run(surrogate, *placement(surrogate, sample)), Tensor)
+        except (RuntimeError, ValueError):  # Opening it names the cause.
+            plain = False
         output = None if plain and not callable(classifier.output) else classifier.output
-        opened = OpenClassifier(Classifier(surrogate, output), loan, classifier.sample, classifier.batch_size)
+        given = Classifier(surrogate, output, multi_label=classifier.multi_label)
+        opened = OpenClassifier(given, loan, sample, classifier.batch_size, conditions)
         if isinstance(classifier.read, LabelReader):
             classifier.read.close(opened.classes)
         if opened.classes != classifier.classes:

@@ -1,6 +1,7 @@
 """Hashes that identify a model, so that saved work is never taken for that of another."""
 
 import warnings
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -13,7 +14,9 @@ from advgeom.runtime.hashing import Inventory, digest, own_weights
 PROBE_INPUTS = 2
 
 
-def fingerprint_model(model: Model, sample: Tensor) -> str:
+def fingerprint_model(
+    model: Model, sample: Tensor, bind: Callable[[Model], Model] = lambda model: model
+) -> str:
     """Hash a model's weights, attributes and source, and its outputs on a few inputs.
 
     Weights and attributes are those of every module and tensor that the model holds, or that a function
@@ -29,6 +32,8 @@ def fingerprint_model(model: Model, sample: Tensor) -> str:
         A module or a function. It is run twice, and left as it was.
     sample
         A batch of inputs, of which the first two are used.
+    bind
+        Gives the model any further inputs that belong to those two.
 
     Returns
     -------
@@ -38,9 +43,9 @@ def fingerprint_model(model: Model, sample: Tensor) -> str:
     x = sample[:PROBE_INPUTS].to(*placement(model, sample))
     # A compiled model would be compiled anew for this batch size.
     with borrowed(model), seeded(0), run_eagerly(), warnings.catch_warnings(action="ignore"):
-        model(x.clone())  # This pass fills whatever the model caches.
+        bind(model)(x.clone())  # This pass fills whatever the model caches.
         before = Inventory(model)
-        output = model(x.clone())
+        output = bind(model)(x.clone())
         after = Inventory(model, before)
     steady = sorted(set(before.variables) & set(after.variables))
     return digest(steady, after.sources(), output, x.device)

@@ -73,6 +73,18 @@ def label_text(label: Any) -> str:
     return str(int(label)) if isinstance(label, float) and label.is_integer() else str(label)
 
 
+def names_among(*labels: Any) -> list[Any] | None:
+    """Return the distinct labels in some arrays if they are text or some are negative, and so no indices."""
+    values = np.concatenate(
+        [np.ravel(y.detach().cpu().float() if isinstance(y, Tensor) else y) for y in labels]
+    )
+    if values.dtype.kind in "OU":
+        return list(np.unique(values.astype(str)).tolist())
+    if values.dtype.kind in "if" and (values < 0).any():
+        return [label_text(value) for value in np.unique(values).tolist()]
+    return None
+
+
 class LabelReader:
     """Turns labels, and an estimator's scores if it has any, into `Scores`.
 
@@ -85,14 +97,17 @@ class LabelReader:
         The number of classes, or the lower bound.
     open_ended
         Whether it is a lower bound.
+    reject
+        The text of a label for "no answer" that is none of the classes, or None. It is read as -1.
     has_scores
         Whether the logits come from scores. Otherwise they are 1 for the label and 0 elsewhere.
     """
 
-    single = False
     precision = torch.finfo(torch.float32).eps
 
-    def __init__(self, output: Any, n: int, selector: Selector, known: ClassList | None) -> None:
+    def __init__(self, output: Any, n: int, selector: Selector, known: ClassList | None, reject: Any) -> None:
+        is_class = label_text(reject) in known.places if known else _is_index(reject)
+        self.reject = None if reject is None or is_class else label_text(reject)
         self.selector = selector
         self.has_scores = isinstance(output, Prediction)
         self.probabilities = self.has_scores and output.probabilities
@@ -123,7 +138,8 @@ class LabelReader:
         chosen = labels.clamp_max(width - 1)[:, None] == torch.arange(width, device=x.device)
         if not isinstance(output, Prediction):
             return Scores(labels, chosen.float())
-        return Scores(labels, _overruled(self._logits(output, len(x)).to(x.device), chosen))
+        logits = _overruled(self._logits(output, len(x)).to(x.device), chosen)
+        return Scores(labels, logits * chosen.any(1, keepdim=True))
 
     def require_consistent(self, scores: Scores) -> None:
         """Do nothing, since labels are checked as they are read."""
@@ -135,6 +151,15 @@ class LabelReader:
                 f"The model returned one label per input at first, but does not for these {n} inputs. If it "
                 "gives a score, return two columns, as with output=lambda z: torch.stack([0 * z, z], 1)."
             )
+        if self.reject is None:
+            return self._class_indices(labels)
+        answered = np.array([label_text(label) != self.reject for label in labels.tolist()])
+        indices = torch.full((n,), -1)
+        if answered.any():
+            indices[answered] = self._class_indices(labels[answered])
+        return indices
+
+    def _class_indices(self, labels: np.ndarray) -> Tensor:
         if self.known is not None:
             return self._listed(labels, self.known)
         if labels.dtype.kind not in "biuf" or labels.min() < 0 or labels.max() >= MOST_CLASSES:
@@ -180,6 +205,10 @@ def answers_with_labels(
         with suppress(Exception):  # the model may refuse inputs outside its range
             seen.append(_labels_in(model(sample * factor), len(sample), selector))
     return all(part is not None and part.min() >= 0 for part in seen) and max(map(np.max, seen)) > 1
+
+
+def _is_index(label: Any) -> bool:
+    return label_text(label).isdecimal()
 
 
 def _labels_in(output: Any, n: int, selector: Selector) -> np.ndarray | None:

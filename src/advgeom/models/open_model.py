@@ -62,6 +62,11 @@ class OpenModel:
                 f"The model fails on inputs of shape {tuple(x.shape)} and type {self.dtype} "
                 f"({cause(error)}). Pass inputs shaped and typed as in training."
             ) from error
+        except TypeError as error:
+            raise InputShapeError(
+                f"The model fails on one tensor of inputs ({cause(error)}). If it takes further inputs, pass "
+                "them to advgeom.attack as extra_inputs, or wrap it in a function that supplies them."
+            ) from error
         self.batch_size = batch_size or self.default_batch_size(USUAL_BATCH)
         self.batches = Batches(self.batch_size)
 
@@ -72,7 +77,11 @@ class OpenModel:
     def run(self, x: Tensor) -> Any:
         """Return the model's output for one batch, as if no earlier pass had touched its buffers."""
         self.loan.restore_buffers()
-        return self.model(self.place(x))
+        return self.bind(self.model)(self.place(x))
+
+    def bind(self, model: Model) -> Model:
+        """Return the model, or a copy of it, as a function of one tensor."""
+        return model
 
     def default_batch_size(self, at_least: int) -> int:
         """Choose how many inputs to run at once.

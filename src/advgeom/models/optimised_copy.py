@@ -24,6 +24,7 @@ from advgeom.core.private_api import has_forward_hooks, is_compiled
 from advgeom.models import gray_convolution
 from advgeom.models.borrowing import Model, owner
 from advgeom.models.classifier import OpenClassifier
+from advgeom.models.converted import in_torch
 from advgeom.models.layers import Layer, capture
 from advgeom.models.open_model import differentiate
 
@@ -38,7 +39,7 @@ def optimised_copy(original: OpenClassifier, layers: Sequence[Layer] = ()) -> Op
     """
     wanted = tuple(layers)
     if wanted not in original.optimised_copies:
-        original.optimised_copies[wanted] = _build(original, wanted)
+        original.optimised_copies[wanted] = _build(in_torch(original), wanted)
     if original.optimised_copies[wanted] is original.model:
         return original
     fast = copy.copy(original)
@@ -55,16 +56,17 @@ def prefers_channels_last(classifier: OpenClassifier) -> bool:
 def _build(classifier: OpenClassifier, layers: Sequence[Layer]) -> Model:
     """Return the first copy that runs and agrees on the sample, or else the model itself."""
 
+    def logits(model: Model, x: Tensor) -> Tensor:
+        return classifier.read(classifier.bind(model), x.clone()).logits
+
     def values(model: Model) -> list[Tensor]:
         if layers:
             return capture(model, classifier.sample, layers)
-        return [classifier.read(model, classifier.sample.clone()).logits]
+        return [logits(model, classifier.sample)]
 
     def has_gradient(model: Model) -> bool:
         """A custom backward pass may fail on the other layout, which would look like a flat model."""
-        return (
-            differentiate(lambda x: classifier.read(model, x.clone()).logits, classifier.sample) is not None
-        )
+        return differentiate(partial(logits, model), classifier.sample) is not None
 
     model = classifier.model
     channels_last = prefers_channels_last(classifier)
@@ -169,6 +171,8 @@ class _ViewAsReshape(TorchFunctionMode):
         return (Tensor.reshape if func is Tensor.view else func)(*args, **(kwargs or {}))
 
 
-def _run_channels_last(forward: Callable[[], Any], replace_views: bool, x: Tensor) -> Any:
+def _run_channels_last(
+    forward: Callable[[], Any], replace_views: bool, x: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     with _ViewAsReshape() if replace_views else nullcontext():
-        return forward()(_channels_last(x))
+        return forward()(_channels_last(x), *args, **kwargs)

@@ -32,7 +32,7 @@ class Scores(NamedTuple):
 
 
 def decide(scores: Tensor) -> Tensor:
-    """Return the class of the highest score in each row, or -1 where a score is NaN. Classes stay as they are."""
+    """Return the class of the highest score in each row, or -1 where a score is NaN. Labels pass through."""
     if not scores.is_floating_point():
         return scores
     return scores.argmax(-1).masked_fill(scores.isnan().any(-1), -1)
@@ -56,8 +56,7 @@ class OutputReader:
     a reject rule or a prior correction, they are the logarithms of what the model returned.
     """
 
-    has_scores = True
-    open_ended = False
+    multi_label = open_ended = False
 
     def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
         self.selector = selector
@@ -65,12 +64,22 @@ class OutputReader:
             output = model(sample)
         scores = select(output, len(sample), selector)
         self.precision = torch.finfo(scores.dtype).eps
-        self.single = scores.shape[1] == 1
+        self.width = scores.shape[1]
+        self.single = self.multi_label or self.width == 1
         self.classes = max(2, scores.shape[1])
+        self.has_scores = not (self.multi_label and _holds_whole_numbers(follow(output, selector)))
         self.watches_squash = squash.fits(scores)
         self.probabilities = self._holds_probabilities(model, sample, scores, squash)
 
     def __call__(self, model: Model, x: Tensor) -> Scores:
+        returned, logits = self.read_columns(model, x)
+        if not self.single:
+            return Scores(returned, logits)
+        threshold = torch.full_like(returned, 0.5 if self.probabilities else 0)
+        return Scores(torch.cat([threshold, returned], 1), torch.cat([torch.zeros_like(logits), logits], 1))
+
+    def read_columns(self, model: Model, x: Tensor) -> Scores:
+        """Return the scores and their logits, with as many columns as the model has."""
         squash = _LastSquash()
         if self.watches_squash:
             with squash:
@@ -82,10 +91,7 @@ class OutputReader:
         logits = self._from_probabilities(returned) if self.probabilities else returned
         if squash.fits(scores):
             logits = self._from_before(squash, scores, logits)
-        if not self.single:
-            return Scores(returned, logits)
-        threshold = torch.full_like(returned, 0.5 if self.probabilities else 0)
-        return Scores(torch.cat([threshold, returned], 1), torch.cat([torch.zeros_like(logits), logits], 1))
+        return Scores(returned, logits)
 
     def require_consistent(self, scores: Scores) -> None:
         """Refuse a single score that was read as a probability and has left [0, 1]."""
@@ -158,7 +164,8 @@ def select(output: Any, n: int, selector: Selector) -> Tensor:
         output = output.logits
     elif isinstance(output, Mapping | tuple | list) and not _is_list_of_rows(output, n):
         output = _only_scores(output, n)
-    output = _as_scores(output)
+    output = tensor_of(output)
+    output = output.float() if _holds_whole_numbers(output) else output
     if not _holds_scores(output, n):
         got = f"{output.dtype} of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
         raise AdvgeomError(
@@ -175,13 +182,19 @@ def _is_list_of_rows(output: Any, n: int) -> bool:
     return all(not isinstance(row, Tensor | Mapping) and np.ndim(row) <= 1 for row in output)
 
 
-def _as_scores(output: Any) -> Any:
-    """Make a tensor of an array, a data frame or a list. Votes for each class become floating point."""
-    if not isinstance(output, Tensor) and (isinstance(output, list) or hasattr(output, "__array__")):
+def tensor_of(output: Any) -> Any:
+    """Make a tensor of an array, a data frame or a list of numbers, and leave anything else as it is."""
+    is_plain_list = isinstance(output, list) and not any(isinstance(part, Tensor) for part in output)
+    if is_plain_list or (hasattr(output, "__array__") and not isinstance(output, Tensor)):
         with suppress(TypeError, ValueError):  # It holds something other than numbers.
-            output = torch.from_numpy(np.array(output))
-    holds_votes = isinstance(output, Tensor) and not output.is_floating_point() and output.shape[1:] > (1,)
-    return output.float() if holds_votes else output
+            return torch.from_numpy(np.array(output))
+    return output
+
+
+def _holds_whole_numbers(output: Any) -> bool:
+    """Say whether an output is a table of integers or booleans, such as votes or flags."""
+    output = tensor_of(output)
+    return isinstance(output, Tensor) and not output.is_floating_point() and output.shape[1:] > (1,)
 
 
 def _only_scores(output: Mapping[Any, Any] | tuple[Any, ...] | list[Any], n: int) -> Any:

@@ -180,6 +180,10 @@ def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
             if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__"):
                 with suppress(AttributeError):  # The slot is empty.
                     yield name, member.__get__(holder)
+    # Compiled objects, such as decision trees and boosters, show their contents only this way.
+    if kind.__getstate__ is not object.__getstate__ and not (isinstance(holder, nn.Module) or is_users(kind)):
+        with suppress(Exception):  # Many objects refuse, each with an error of its own.
+            yield "__getstate__", holder.__getstate__()
 
 
 def own_weights(module: nn.Module) -> dict[str, Any]:
