@@ -23,12 +23,15 @@ from advgeom.core.storage import PathLike
 from advgeom.loading.checkpoints import read_checkpoint
 from advgeom.loading.hubs import HUBS, from_hub
 from advgeom.loading.state_dicts import ChosenWeights, choose_weights, load_weights
+from advgeom.models.adapters import is_model
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, unwrapped
+from advgeom.models.converted import imported
 from advgeom.models.fingerprint import weights_hash
 from advgeom.models.preprocessing import preparation, root
 
 Statistic = float | Sequence[float] | None
+PICKLES = (".pkl", ".pickle", ".joblib", ".sav")  # as estimators are usually saved
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,9 @@ def load_model(
     Parameters
     ----------
     model
-        A file that `train` wrote; "file.py:factory" or "module:factory", where the factory is called without
-        arguments; or "hf:", "timm:" or "torchvision:" and a name there. A hub's model takes pixels in [0, 1].
-        A module, function or `Classifier` is taken as it is.
+        A file that `train` wrote; an .onnx file; "file.py:factory" or "module:factory", where the factory is
+        called without arguments; or "hf:", "timm:" or "torchvision:" and a name there. A hub's model takes
+        pixels in [0, 1]. A module, function, estimator or `Classifier` is taken as it is.
     weights
         A safetensors file or a checkpoint from `torch.save`, for a factory or a hub's architecture. It is
         read without running any code.
@@ -127,6 +130,7 @@ def load_with_notes(
     """
     normalise = mean is not None or std is not None
     loaded = _build(model, None if weights is None else Path(weights).expanduser(), normalise)
+    loaded = replace(loaded, notes=(*loaded.notes, *imported(loaded.model).notes))
     if normalise:
         loaded = replace(loaded, model=_normalised(loaded.model, mean, std))
     prepared = unwrapped(loaded.model)
@@ -138,7 +142,7 @@ def load_with_notes(
 def model_name(model: Model | PathLike) -> str:
     """Make a short name for titles, from a model's file, function or class."""
     if isinstance(model, str | os.PathLike):
-        return Path(model).name.removesuffix(".safetensors")
+        return Path(model).name.removesuffix(".safetensors").removesuffix(".onnx")
     model = unwrapped(model)
     return getattr(model, "__name__", type(root(model) if isinstance(model, Prepared) else model).__name__)
 
@@ -165,14 +169,29 @@ def _refuse_weights(weights: Path | None) -> None:
         raise AdvgeomError("This model has its own weights. Leave out --weights, or name a file.py:factory.")
 
 
-def _from_file(path: Path, weights: Path | None) -> nn.Module:
+def _from_file(path: Path, weights: Path | None) -> Model:
+    if path.suffix.lower() in PICKLES:
+        raise AdvgeomError(
+            f"{path} is a pickle, which can run any code as it is opened, so advgeom never opens one. If you "
+            "trust it, load it in a function and name that as file.py:factory."
+        )
     if path.suffix == ".py" or is_zipfile(path):
         raise AdvgeomError(
             f"{path} is not a whole model. Name the function that builds the model as file.py:factory, "
             "and its state dict with --weights."
         )
     _refuse_weights(weights)
-    return networks.load(path)
+    return _from_onnx(path) if path.suffix.lower() == ".onnx" else networks.load(path)
+
+
+def _from_onnx(path: Path) -> Model:
+    try:
+        from advgeom.loading.onnx.files import load_onnx
+    except ImportError as error:
+        raise AdvgeomError(
+            f"ONNX files need packages that cannot be imported ({error}). Run: pip install 'advgeom[onnx]'"
+        ) from error
+    return load_onnx(path)
 
 
 def _from_code(
@@ -217,13 +236,13 @@ def _call_factory(name: str) -> Model:
     if not source or not factory or (in_file and not Path(source).is_file()):
         raise AdvgeomError(
             f"There is no file {source if in_file else name}. Name a file that `advgeom train` wrote, "
-            "file.py:factory, module:factory, or hf:, timm: or torchvision: and a name."
+            "an .onnx file, file.py:factory, module:factory, or hf:, timm: or torchvision: and a name."
         )
     with _users_code(name, Path(source).parent if in_file else Path()):
         module = _import_file(Path(source)) if in_file else import_module(source)
         make = attrgetter(factory)(module)
         model = make if isinstance(make, nn.Module) else make()
-    if not callable(model):
+    if not is_model(model):
         raise AdvgeomError(f"{name} returns a {type(model).__name__}. Make it return the model alone.")
     return model
 
