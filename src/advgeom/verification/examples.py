@@ -53,4 +53,5 @@ class NearestExample:
         scores = self.classifier.scores(self.threat.unflatten(points))
         labels = self.label.to(points.device).expand(len(points))
         tolerance = margin_tolerance(scores.logits, self.classifier.precision)
-        return Goal().met(scores, labels, None) & (Goal().margin(scores.logits, labels, None) >= tolerance)
+        goal = Goal(reject=self.classifier.reject_class)
+        return goal.met(scores, labels, None) & (goal.margin(scores.logits, labels, None) >= tolerance)

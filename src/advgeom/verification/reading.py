@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from advgeom.core.errors import cause
 from advgeom.core.seeding import generator_states
+from advgeom.models.adapters import Adapter
 from advgeom.models.borrowing import owner
 from advgeom.models.classifier import OpenClassifier
+from advgeom.models.converted import Converted, in_torch
 from advgeom.models.open_model import is_compiled
-from advgeom.models.outputs import select
+from advgeom.models.outputs import OutputReader, select
 from advgeom.verification import rules
 from advgeom.verification.call_log import CallLog
 from advgeom.verification.errors import UnsupportedModelError
@@ -56,7 +58,8 @@ def read_graph(classifier: OpenClassifier) -> Graph:
 
     It is recorded twice, in a batch and alone, and both graphs must agree in every number. That exposes
     a model that keeps state between passes, or that draws from a random generator of its own. A third pass,
-    on real values, must make the same calls as the first.
+    on real values, must make the same calls as the first. Of an ONNX model the conversion is read, provided
+    that each of its operations has agreed closely with the runtime's.
 
     Raises
     ------
@@ -64,8 +67,15 @@ def read_graph(classifier: OpenClassifier) -> Graph:
         If the model does anything that the graph cannot express. The message names it.
     """
     for module in owner(classifier.model).modules():
+        if isinstance(module, Converted) and module.obstacle is not None:
+            raise UnsupportedModelError(module.obstacle)
         if isinstance(module, torch.jit.ScriptModule) or is_compiled(module):
             raise UnsupportedModelError("it is compiled or TorchScript, and the plain module is needed")
+    if classifier.multi_label:
+        raise UnsupportedModelError("it is multi-label, and proofs need one class for each input")
+    if isinstance(classifier.model, Adapter) or not isinstance(classifier.read, OutputReader):
+        raise UnsupportedModelError("it does not compute class scores in torch")
+    classifier = in_torch(classifier)
     if classifier.classes > MOST_CLASSES:
         raise UnsupportedModelError(f"it is too large: it has over {MOST_CLASSES:,} classes")
     batch = classifier.sample

@@ -11,9 +11,9 @@ from advgeom.attacks import Adversarial, Minimal
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.validation import Bounds, as_inputs, as_labels, require_positive, warn_near_chance
+from advgeom.core.validation import Bounds, as_inputs, require_positive, warn_near_chance
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import OpenClassifier, class_indices, open_classifier
 from advgeom.models.outputs import Scores, Selector
 from advgeom.runtime.runner import Job, Runner
 from advgeom.threat import Constraints, ThreatModel
@@ -110,7 +110,7 @@ def certify(
     x = as_inputs(x)
     options = ProofOptions(norm=norm, budget=budget, effort=effort, method=method)
     with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
-        labels = as_labels(y, len(x), classifier.classes).to(x.device, copy=True)
+        labels = classifier.as_labels(class_indices(model, y), len(x)).to(x.device, copy=True)
         rules = AttackOptions(bounds=bounds, constraints=constraints, seed=seed)
         verifier = Verifier(classifier, read_graph(classifier), options, rules)
         warn_near_chance(classifier.predict(x), labels, classifier.classes)
@@ -215,11 +215,11 @@ class Verifier:
         clean, points = threat.flatten(x), threat.flatten(examples)
         misclassified = Goal().met(self._require_agreement(x), labels, None)
         valid = replace(threat, budget=math.inf).contains(clean, points)
-        fooled = valid & Goal().met(self._require_agreement(examples), labels, None) & ~misclassified
+        goal = Goal(reject=self.classifier.reject_class)
+        fooled = valid & goal.met(self._require_agreement(examples), labels, None) & ~misclassified
         points = points.where(fooled[:, None], clean)
-        return points, threat.distance(threat.perturbation(clean, points)).where(
-            fooled | misclassified, math.inf
-        )
+        distance = threat.distance(threat.perturbation(clean, points))
+        return points, distance.where(fooled | misclassified, math.inf)
 
     def _require_agreement(self, x: Tensor) -> Scores:
         """Return the model's scores, after checking that the graph gives the same up to rounding."""

@@ -108,7 +108,9 @@ def convert(model: onnx.ModelProto, trials: dict[str, np.ndarray], rows: int) ->
         if not exact and result.doubt is None:
             result.doubt = f"{title} is not converted exactly"
         writes = list(filter(None, proto.output))
-        frees = [name for name in dict.fromkeys(reads) if last_read[name] == index and name not in result.outputs]
+        frees = [
+            name for name in dict.fromkeys(reads) if last_read[name] == index and name not in result.outputs
+        ]
         values = {name: value for name, value in values.items() if name not in frees}
         values |= zip(writes, written, strict=True)
         alone = sum(value.follows_input for value in values.values()) == 1 and written[0].follows_input
@@ -148,7 +150,9 @@ def _convert_node(node: Node, given: Sequence[Value], rows: int) -> tuple[nn.Mod
     follows = any(value.follows_input for value in given) and not isinstance(module, Shape)
     alone = [value.first for value in given]
     if rows > 1 and follows:
-        modules = (as_module(variant, alone, follows_input=first_follows) for variant in _variants(node, rows))
+        modules = (
+            as_module(variant, alone, follows_input=first_follows) for variant in _variants(node, rows)
+        )
         module = _for_one_input(modules, alone, in_batch, rows)
     first = in_batch if rows == 1 else call(module, alone)
     second = call(module, [value.second for value in given]) if follows else first
@@ -211,7 +215,8 @@ def _variants(node: Node, rows: int) -> Iterator[Node]:
     for axis in (0, 1):  # Sequence models put the batch second.
         spelt_out = {at: one for at, one in node.weights.items() if one.shape[axis : axis + 1] == (rows,)}
         cut = {at: one.narrow(axis, 0, 1) for at, one in spelt_out.items()}
-        yield replace(node, constants={**node.constants, **cut})
+        repeated = {at: one for at, one in cut.items() if (spelt_out[at] == one).all()}
+        yield replace(node, constants={**node.constants, **repeated})
 
 
 def _for_one_input(

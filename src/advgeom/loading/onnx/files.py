@@ -43,7 +43,9 @@ def load_onnx(path: Path) -> Any:
     if not scores:
         raise AdvgeomError(f"{path} returns neither scores nor one label per input. Export a classifier.")
     module = _module(path, graph.with_outputs(model, [one.source for one in scores]), scores)
-    return module if classes in (None, list(range(len(classes or ())))) else Classifier(module, classes=classes)
+    return (
+        module if classes in (None, list(range(len(classes or ())))) else Classifier(module, classes=classes)
+    )
 
 
 def _module(path: Path, model: onnx.ModelProto, scores: Sequence[ScoreOutput]) -> OnnxModel:
@@ -91,7 +93,9 @@ def _estimator(
 
 
 def _without_gradients(reason: str) -> str:
-    return f"The ONNX model runs in ONNX Runtime alone, without gradients, layers or proofs, because {reason}."
+    return (
+        f"The ONNX model runs in ONNX Runtime alone, without gradients, layers or proofs, because {reason}."
+    )
 
 
 def _open(path: Path, model: onnx.ModelProto) -> Runtime:
@@ -126,4 +130,5 @@ def _trial_inputs(runtime: Runtime) -> dict[str, np.ndarray] | None:
 def _random(wanted: Input, side: int) -> np.ndarray:
     """Draw two values for an input of the graph: in [0, 1], or 0 and 1 if it takes no fractions."""
     values = np.random.default_rng(0).random((2, *(one or side for one in (wanted.shape or ())[1:])))
+    values[1] *= values[1]  # a darker one, since a deep network makes nearly the same of two like noises
     return (values if wanted.dtype.kind == "f" else values.round()).astype(wanted.dtype)

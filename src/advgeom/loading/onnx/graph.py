@@ -112,7 +112,9 @@ def label_output(model: onnx.ModelProto, scores: Sequence[ScoreOutput]) -> Label
     ranks = node.op_type == "ArgMax" and attributes(node).get("axis") in (1, -1)
     ranked = _origin(model, node.input[0], ("Identity",))[0] if ranks else None
     is_highest = any(ranked in (one.source, one.value) for one in scores)
-    return LabelOutput(output.name, node.op_type, is_highest and not attributes(node).get("select_last_index"))
+    return LabelOutput(
+        output.name, node.op_type, is_highest and not attributes(node).get("select_last_index")
+    )
 
 
 def _holds_labels(output: ValueInfoProto) -> bool:

@@ -49,7 +49,9 @@ class OnnxModel(Converted, Block):
         Computes the same in torch, or is None for a graph without gradients.
     """
 
-    def __init__(self, runtime: Runtime, scores: Sequence[ScoreOutput], conversion: Conversion | None) -> None:
+    def __init__(
+        self, runtime: Runtime, scores: Sequence[ScoreOutput], conversion: Conversion | None
+    ) -> None:
         super().__init__()
         self.runtime = runtime
         self.scores = list(scores)
@@ -146,7 +148,9 @@ class OnnxEstimator(Imported):
         self.classes_ = classes
         if score_method is not None:
             setattr(self, score_method, self._scores)
-        if len(runtime.inputs) > 1:  # A pipeline that was fitted on a data frame has an input for each column.
+        if (
+            len(runtime.inputs) > 1
+        ):  # A pipeline that was fitted on a data frame has an input for each column.
             self.feature_names_in_ = [wanted.name for wanted in runtime.inputs]
 
     def predict(self, table: Any) -> np.ndarray:

@@ -105,7 +105,9 @@ class Operation(nn.Module):
         weights = [getattr(self, name) for name in self.weight_names]
         if self.mapped is None:
             return self.function.run(*values, *weights)
-        apart = [one.unflatten(0, (n, -1)) if axes else one for one, axes in zip(values, self.mapped, strict=True)]
+        apart = [
+            one.unflatten(0, (n, -1)) if axes else one for one, axes in zip(values, self.mapped, strict=True)
+        ]
         in_dims = tuple(None if axes is None else 0 for axes in self.mapped)
         result = torch.vmap(lambda *own: self.function.run(*own, *weights), in_dims)(*apart)
         return _together(result) if isinstance(result, Tensor) else tuple(map(_together, result))
