@@ -11,6 +11,7 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs, subset
 from advgeom.core.validation import as_inputs, as_labels, as_tensor, channels_last
+from advgeom.data.origins import Origins
 
 MAX_VALUES = 1 << 31  # The most values that are held in memory at once: 8 GB as float32.
 TEST_EVERY = 5  # Without a given split, a fifth of the inputs is for testing.
@@ -27,6 +28,7 @@ class LabelledSet:
     y: Tensor
     notes: tuple[str, ...] = ()
     unscaled_bytes: bool = False  # The inputs were uint8, and were not taken for pixels.
+    origins: Origins | None = None  # None stands for the inputs' places.
 
     @staticmethod
     def stored_as(stored: Tensor, x: Inputs, y: Tensor) -> "LabelledSet":
@@ -61,8 +63,10 @@ class LabelledSet:
             testing = torch.zeros(len(self.y), dtype=torch.bool)
             testing[self.y.cpu().argsort(stable=True)[::TEST_EVERY]] = True
             notes += (SPLIT_NOTE,)
+        origins = self.origins or Origins.counted(len(self.y))
         train, test = (
-            replace(self, x=subset(self.x, rows), y=self.y[rows], notes=notes) for rows in (~testing, testing)
+            replace(self, x=subset(self.x, rows), y=self.y[rows], notes=notes, origins=origins[rows])
+            for rows in (~testing, testing)
         )
         return train, test
 

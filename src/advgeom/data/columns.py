@@ -1,7 +1,8 @@
 """One column of a table: what is known about it, and how its cells become numbers and back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Kind = Literal["continuous", "whole number", "one-hot", "category", "constant"]
 LARGEST_EXACT = 1 << 53  # Past this, float64 does not hold every whole number.
 NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")  # As pandas infers them.
+ARROW_ALIASES = {"string[pyarrow]": "utf8[pyarrow]"}  # pandas reads the first name as another type.
 
 
 class Column(NamedTuple):
@@ -89,30 +91,11 @@ class Column(NamedTuple):
         known = pd.Index(list(map(_restored, self.values)), dtype=object)
         return np.where(cells.isna(), math.nan, known.get_indexer(cells.astype(object)))
 
-    def decode(self, numbers: np.ndarray) -> Any:
-        """Convert float64 numbers to an array of the original type, or keep them if it cannot hold them."""
-        import pandas as pd
-
+    def decoder(self) -> Callable[[np.ndarray], Any]:
+        """Make the function that converts float64 numbers to an array of the original type."""
         if self.values:
-            codes = np.where(np.isnan(numbers), -1, numbers.round().clip(0, len(self.values) - 1))
-            return self._categories().take(codes.astype(np.intp))
-        if self.dtype == "category":
-            cells = pd.Categorical(self._among_declared(numbers), self._pandas_type().categories, self.ordered)
-            return cells if (cells.isna() == np.isnan(numbers)).all() else numbers
-        dtype = self._pandas_type()
-        plain = np.dtype(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)))
-        gaps = np.isnan(numbers)
-        if plain.kind in "biu":
-            with np.errstate(invalid="ignore"):
-                fits = numbers.astype(plain) == numbers
-            if not (fits if isinstance(dtype, np.dtype) else fits | gaps).all():
-                return numbers
-        if plain.kind == "O":
-            return np.where(gaps, self._blank(), numbers.astype(object))
-        return numbers.astype(dtype) if isinstance(dtype, np.dtype) else pd.array(numbers, dtype)
-
-    def _among_declared(self, numbers: np.ndarray) -> np.ndarray:
-        return np.where(np.isin(numbers, self.declared), numbers, math.nan)
+            return partial(_decode_codes, self._categories(), len(self.values))
+        return partial(_decode_numbers, self._pandas_type(), self._blank())
 
     def _categories(self) -> Any:
         """Give the value of each code in the original type, followed by a missing one if the type has any."""
@@ -129,12 +112,39 @@ class Column(NamedTuple):
 
         if self.dtype == "category":
             return pd.CategoricalDtype(list(map(_restored, self.declared)), self.ordered)
-        return pd.api.types.pandas_dtype(self.dtype)
+        return pd.api.types.pandas_dtype(ARROW_ALIASES.get(self.dtype, self.dtype))
 
     def _blank(self) -> Any:
         import pandas as pd
 
         return {"nan": math.nan, "None": None, "NA": pd.NA}[self.blank]
+
+
+def _decode_codes(categories: Any, count: int, codes: np.ndarray) -> Any:
+    return categories.take(np.where(np.isnan(codes), -1, codes.round().clip(0, count - 1)).astype(np.intp))
+
+
+def _decode_numbers(dtype: Any, blank: Any, numbers: np.ndarray) -> Any:
+    """Convert numbers to a NumPy or pandas type, or keep them as they are if that cannot hold them."""
+    import pandas as pd
+
+    gaps = np.isnan(numbers)
+    if isinstance(dtype, pd.CategoricalDtype):
+        codes = pd.Index(dtype.categories.to_numpy(np.float64)).get_indexer(numbers)
+        return pd.Categorical.from_codes(codes, dtype=dtype) if ((codes < 0) == gaps).all() else numbers
+    plain = np.dtype(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)))
+    is_numpy = isinstance(dtype, np.dtype)
+    if plain.kind == "O":
+        return np.where(gaps, blank, numbers.astype(object))
+    with np.errstate(invalid="ignore"):
+        values = numbers.astype(plain)
+    if plain.kind != "f" and not ((values == numbers) | (gaps & (not is_numpy))).all():
+        return numbers
+    return (
+        values
+        if is_numpy
+        else pd.array(np.where(gaps, np.array(None), values) if gaps.any() else values, dtype)
+    )
 
 
 def read_column(parts: Sequence["pd.Series"], *, as_codes: bool = False, plain: bool = False) -> Column:
@@ -145,9 +155,8 @@ def read_column(parts: Sequence["pd.Series"], *, as_codes: bool = False, plain: 
     """
     import pandas as pd
 
-    first = parts[0]
-    cells = first if len(parts) == 1 else pd.concat(parts, ignore_index=True)
-    column = Column(first.name, str(cells.dtype))
+    cells = _joined(parts)
+    column = Column(parts[0].name, str(cells.dtype))
     if cells.dtype.kind in "biuf":
         is_large = cells.dtype.kind in "iu" and ((cells > LARGEST_EXACT) | (cells < -LARGEST_EXACT)).any()
         return column if plain or not (as_codes or is_large) else _with_values(column, cells)
@@ -165,6 +174,17 @@ def read_column(parts: Sequence["pd.Series"], *, as_codes: bool = False, plain: 
         if plain or not (as_codes or is_large):
             return column if cells.dtype == object else column._replace(dtype="float64")
     return _with_values(column, cells)
+
+
+def _joined(parts: Sequence["pd.Series"]) -> "pd.Series":
+    """Join a column's splits. It stays a categorical if it is one for training, with new categories last."""
+    import pandas as pd
+
+    cells, dtype = pd.concat(parts, ignore_index=True), parts[0].dtype
+    if not isinstance(dtype, pd.CategoricalDtype):
+        return cells
+    categories = list(dict.fromkeys([*dtype.categories, *cells.dropna().unique()]))
+    return cells.astype(object).astype(pd.CategoricalDtype(categories, dtype.ordered))
 
 
 def _with_values(column: Column, cells: "pd.Series") -> Column:

@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
+import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs, excerpt, mapped
 from advgeom.data.arrays import BYTES_NOTE, LabelledSet, count_values, require_memory
+from advgeom.data.origins import Origins
+from advgeom.data.schema import Schema
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 PARTS = ("x_train", "y_train", "x_test", "y_test")
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # In order of preference.
 MAX_CLASSES = 100_000  # Larger labels are far more often identifiers than class indices.
 
+Split = Literal["train", "test"]
 X = TypeVar("X", bound=Inputs, covariant=True)
 
 
@@ -26,6 +33,8 @@ class Doubts:
     pixel_scale: bool = False  # The inputs were flat uint8 arrays, which may or may not be pixels.
     gray_as_colour: bool = False  # Gray image files were repeated as three channels.
     case_sensitive: "Data[Any] | None" = None  # The same data if `A` and `a` are two classes.
+    # A table's training and test rows with their exact values, to be encoded as a model takes them.
+    frames: "tuple[pd.DataFrame, pd.DataFrame] | None" = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -45,6 +54,13 @@ class Data(Generic[X]):
         A name for each class index.
     features
         A table's column names, if it has a header.
+    schema
+        For a table file or a DataFrame, what is known about its columns. Its text is then encoded as codes,
+        and its missing values as NaN. For all other data it is None.
+    published
+        Whether this is one of the public data sets that are known by name.
+    origin_keys
+        What `origins` reads, for the training and the test inputs.
     numbered
         Whether the source gave the class indices. Otherwise they follow the sorted names.
     notes
@@ -60,6 +76,9 @@ class Data(Generic[X]):
     y_test: Tensor
     classes: tuple[str, ...]
     features: tuple[str, ...] = ()
+    schema: Schema | None = None
+    published: bool = False
+    origin_keys: tuple[Origins | None, Origins | None] = (None, None)
     numbered: bool = True
     notes: tuple[str, ...] = ()
     doubts: Doubts = Doubts()
@@ -115,6 +134,39 @@ class Data(Generic[X]):
         """The shape of one input."""
         return tuple(self.x_train.shape[1:])
 
+    def origins(self, split: Split = "test", rows: Any = None) -> list[str]:
+        """Name inputs as they are found in their source.
+
+        Parameters
+        ----------
+        split
+            "train" or "test".
+        rows
+            Indices into that split, or a mask. The default is all of it.
+
+        Returns
+        -------
+        list of str
+            For each input, its path within the image folder, its line in the table file, its label in the
+            DataFrame's index, or its place in the array or `Dataset`. No name is an absolute path.
+
+        Raises
+        ------
+        AdvgeomError
+            If `split` is neither of the two.
+
+        Examples
+        --------
+        >>> import advgeom as ag
+        >>> ag.data.load(([[0.1], [0.2], [0.3]], [1, 0, 1])).origins("train")
+        ['row 0', 'row 2']
+        """
+        origins = split_origins(self, split)
+        if rows is None:
+            return origins.names()
+        chosen = torch.as_tensor(rows).flatten()
+        return origins[chosen if chosen.dtype == torch.bool else chosen.long()].names()
+
     def __repr__(self) -> str:
         return (
             f"Data({self.name!r}, train={len(self.x_train)}, test={len(self.x_test)}, "
@@ -150,9 +202,19 @@ def from_splits(
         x_test=test.x,
         y_test=test.y,
         classes=tuple(map(str, range(count) if classes is None else classes)),
+        origin_keys=(train.origins, test.origins),
         notes=tuple(dict.fromkeys(train.notes + test.notes)),
         doubts=Doubts(pixel_scale=train.unscaled_bytes),
     )
+
+
+def split_origins(data: Data, split: Split) -> Origins:
+    """Give the origins of one split. Inputs without any, or that were since replaced, go by their places."""
+    if split not in ("train", "test"):
+        raise AdvgeomError(f"split is {split!r}, but must be 'train' or 'test'.")
+    known = data.origin_keys[split == "test"]
+    count = len(data.y_test if split == "test" else data.y_train)
+    return known if known is not None and len(known) == count else Origins.counted(count, f"{split} row ")
 
 
 def with_notes(data: Data, *notes: str) -> Data:

@@ -19,6 +19,7 @@ from advgeom.data.arrays import SPLIT_NOTE, TEST_EVERY
 from advgeom.data.dataset import TEST_NAMES, TRAIN_NAMES, Data
 from advgeom.data.images import SUFFIXES, ImageHeader, describe_image, read_image
 from advgeom.data.labels import from_text_labels, listing
+from advgeom.data.origins import Origins
 
 HEADERS_FOR_SIZE = 100_000  # At most so many evenly spread images decide the default size.
 HEADERS_FOR_NOTES = 1_000  # With a given size, fewer will do to say what happens to the images.
@@ -60,7 +61,9 @@ def read_folder(
     notes = found.notes + _conversion_notes(headers, len(files), shape, colour, framed=framing is not None)
     x = _decoded_on_demand(files, shape, framing)
     testing = torch.tensor(found.testing)
-    data = from_text_labels(x, found.labels, testing, name=folder.resolve().name, notes=notes)
+    origins = Origins.named("/".join(file.parts[len(folder.parts) :]) for file in files)
+    name = folder.resolve().name
+    data = from_text_labels(x, found.labels, testing, name=name, notes=notes, origins=origins)
     return replace(data, doubts=replace(data.doubts, gray_as_colour=shape[0] == 3 and not colour))
 
 

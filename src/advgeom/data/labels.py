@@ -13,6 +13,7 @@ from torch import Tensor
 from advgeom.core.rows import Inputs
 from advgeom.data.arrays import LabelledSet
 from advgeom.data.dataset import Data, Doubts, from_splits, renumbered, with_notes
+from advgeom.data.origins import Origins
 
 CLASS_INDEX = re.compile(r"0|[1-9][0-9]{0,3}")  # Longer numbers are codes, and are treated as names.
 WHOLE_NUMBER = re.compile(r"-?[0-9]+")
@@ -21,7 +22,13 @@ ALPHABET = 10  # So many single letters in both cases are a set of characters, a
 
 
 def from_text_labels(
-    x: Inputs, labels: Sequence[str], testing: Tensor | None, *, name: str, notes: Sequence[str]
+    x: Inputs,
+    labels: Sequence[str],
+    testing: Tensor | None,
+    *,
+    name: str,
+    notes: Sequence[str],
+    origins: Origins | None = None,
 ) -> Data[Any]:
     """Make a data set from inputs with one text label each.
 
@@ -29,7 +36,7 @@ def from_text_labels(
     in letter case are one class. `testing` marks the test inputs; None holds out every fifth.
     """
     written, numbered = _sorted_classes(set(labels))
-    train, test = LabelledSet(x, _indices(labels, written), tuple(notes)).split(testing)
+    train, test = LabelledSet(x, _indices(labels, written), tuple(notes), origins=origins).split(testing)
     data = from_splits(train, test, name=name, classes=written)
     data = replace(data, numbered=numbered, doubts=Doubts(class_order=True))
     usual = _usual_spellings(labels)
@@ -40,6 +47,12 @@ def from_text_labels(
     pairs = listing(f"{rare!r} is {common!r}" for rare, common in usual.items())
     merged = replace(merged, doubts=Doubts(class_order=True, case_sensitive=data))
     return with_notes(merged, f"{CASE_NOTE}: {pairs}.")
+
+
+def numbered_labels(splits: Sequence[Sequence[str]]) -> tuple[list[Tensor], list[str]]:
+    """Number the text labels of several splits alike, and give the name of each class index."""
+    classes, _ = _sorted_classes({label for labels in splits for label in labels})
+    return [_indices(labels, classes) for labels in splits], classes
 
 
 def case_sensitive(data: Data) -> Data:

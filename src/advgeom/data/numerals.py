@@ -47,7 +47,10 @@ def parse_numbers(cells: Iterable[str], delimiter: str) -> dict[str, float]:
     }
     mark = min(misfits, key=lambda mark: len(misfits[mark]))
     if misfits[mark]:
-        cure = "Write the plain number that the model takes, or remove the row or column."
+        cure = (
+            "Write the plain number that the model takes, or remove the row or column. "
+            "Only the audit of an estimator reads text and missing values."
+        )
         raise UnreadableCellError(misfits[mark][0], cure)
     marked = [cell for cell in texts if "." in cell or "," in cell]
     if marked and delimiter != "," and not any(misfits.values()):

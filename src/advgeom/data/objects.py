@@ -1,19 +1,21 @@
 """Reading labelled inputs from Python objects: arrays, a `Dataset`, a `DataLoader` or batches."""
 
+import re
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
@@ -21,21 +23,48 @@ from advgeom.core.rows import Inputs, Rows
 from advgeom.core.validation import as_inputs, as_labels, as_tensor
 from advgeom.data.arrays import LabelledSet, as_features, count_values, require_memory
 from advgeom.data.dataset import PARTS, Data, Doubts, from_splits
+from advgeom.data.frames import is_frame
+from advgeom.data.labels import numbered_labels
+from advgeom.data.numerals import class_name
+from advgeom.data.origins import Origins, without_location
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "x")  # Of a dict item, in order of preference.
 LABEL_KEYS = ("label", "labels", "target", "y")
+FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}$")  # Other text beside a label may be private, and names nothing.
 
 
-def read_objects(source: Any) -> Data:
-    """Make a data set from four arrays, from (train, test), or from one set that is then split."""
+def read_objects(source: Any, signed_labels: bool = False) -> Data:
+    """Make a data set from four arrays, from (train, test), or from one set that is then split.
+
+    Labels in arrays may be text, and with `signed_labels` negative numbers, as an estimator's often are.
+    """
     listed = isinstance(source, tuple | list)
     if listed and len(source) == len(PARTS) and not all(map(_is_pair, source)):
-        source = source[:2], source[2:]
-    elif not listed or len(source) != 2 or _is_pair(source):
-        return _with_class_names(*_read_set(source, "data").split(), source)
-    require_memory(sum(count_values(part[0]) for part in source if _in_memory(part)), "The inputs")
-    train, test = source
-    return _with_class_names(_read_set(train, "train"), _read_set(test, "test"), test)
+        sets = [source[:2], source[2:]]
+    else:
+        sets = list(source) if listed and len(source) == 2 and not _is_pair(source) else [source]
+    require_memory(sum(count_values(part[0]) for part in sets if _in_memory(part)), "The inputs")
+    if not all(map(_is_pair, sets)) or not any(_are_names(y, signed_labels) for _, y in sets):
+        return _with_class_names(*_read_splits(sets), sets[-1])
+    texts = [[class_name(str(label)) or str(label) for label in np.ravel(y).tolist()] for _, y in sets]
+    indices, classes = numbered_labels(texts)
+    splits = _read_splits([(x, y) for (x, _), y in zip(sets, indices, strict=True)])
+    data = from_splits(*splits, classes=classes)
+    return replace(data, numbered=False, doubts=replace(data.doubts, class_order=True))
+
+
+def _read_splits(sets: list[Any]) -> tuple[LabelledSet, LabelledSet]:
+    if len(sets) == 1:
+        return _read_set(sets[0], "data").split()
+    return _read_set(sets[0], "train"), _read_set(sets[1], "test")
+
+
+def _are_names(labels: Any, signed: bool) -> bool:
+    """Tell whether labels are text, or with `signed` whole numbers of which some are negative."""
+    values = np.asarray(labels.detach().cpu().float() if isinstance(labels, Tensor) else labels)
+    if values.dtype.kind in "OU":
+        return all(isinstance(label, str) for label in values.ravel().tolist())
+    return signed and values.dtype.kind in "if" and bool((values < 0).any() and (values % 1 == 0).all())
 
 
 def labelled(value: Any, name: str, *, missing: bool = False) -> tuple[Inputs, Tensor]:
@@ -62,7 +91,7 @@ def labelled(value: Any, name: str, *, missing: bool = False) -> tuple[Inputs, T
         If `value` has none of these forms, or its inputs are integers whose scale is in doubt.
     """
     if _in_memory(value):
-        x = as_inputs(value[0], f"{name} x", missing=missing)
+        x = as_inputs(_as_numbers(value[0], name), f"{name} x", missing=missing)
         return x, as_labels(value[1], len(x), name=f"{name} y").cpu()
     found = _read_set(value, name)
     if found.unscaled_bytes:
@@ -71,6 +100,17 @@ def labelled(value: Any, name: str, *, missing: bool = False) -> tuple[Inputs, T
             "Convert it to floating point, on the scale that the model takes."
         )
     return found.x, found.y.cpu()
+
+
+def _as_numbers(x: Any, name: str) -> Any:
+    """Convert a DataFrame of whole numbers, truth values and fractions to one array. Leave all else alone."""
+    if not is_frame(x):
+        return x
+    if text := [key for key, dtype in x.dtypes.items() if dtype.kind not in "biuf"]:
+        raise AdvgeomError(
+            f"{name} has no plain numbers under {text[0]!r}. Encode it with a schema's encode."
+        )
+    return x.to_numpy(np.float32 if (x.dtypes == np.float32).all() else np.float64, na_value=np.nan)
 
 
 def _read_set(value: Any, name: str) -> LabelledSet:
@@ -160,13 +200,15 @@ def _copy_to_disk(source: Any, name: str) -> LabelledSet:
     """
     file, first, notes = None, torch.empty(0), tuple[str, ...]()
     labels: list[int] = []
-    for stored, y, note in _batches(source, name):
+    paths: list[str] = []
+    ordered, places = _in_known_order(source)
+    for stored, y, item in _batches(ordered, name):
         x = as_features(stored, f"{name} x").cpu()
         if file is None:
             _require_disk_space(source, x, name)
             file = _RowFile(x)
             first = stored[:0]
-            notes = (note,) if note else ()
+            notes = (item.note,) if item.note else ()
         elif x.shape[1:] != file.like.shape[1:]:
             raise AdvgeomError(
                 f"Input {len(labels)} of {name} has shape {tuple(x.shape[1:])}, and those before it "
@@ -174,11 +216,51 @@ def _copy_to_disk(source: Any, name: str) -> LabelledSet:
             )
         file.append(x)
         labels += as_labels(y, len(x), name=f"{name} y").tolist()
+        paths += filter(FILE_NAME.search, map(str, item.names))
     if file is None:
         raise AdvgeomError(f"{name} is empty, or is an iterator that has been read already. Pass a new one.")
     inputs = Rows(file.read, torch.arange(len(labels)), file.like)
     found = LabelledSet.stored_as(first, inputs, torch.tensor(labels))
-    return replace(found, notes=notes + found.notes)
+    origins = Origins.named(map(without_location, paths)) if paths else _origins(source, places)
+    is_whole = origins is not None and len(origins) == len(labels)  # A loader may drop or add inputs.
+    return replace(found, notes=notes + found.notes, origins=origins if is_whole else None)
+
+
+def _in_known_order(source: Any) -> tuple[Any, list[int] | None]:
+    """Give what to read, and the index in its data set of each input that it will yield, if there is one."""
+    if _is_indexed(source):
+        return source, list(range(len(source)))
+    if not isinstance(source, DataLoader) or not _is_indexed(source.dataset):
+        return source, None
+    options = {name: getattr(source, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
+    if _only_shuffles(
+        source
+    ):  # Its data set's own order is what gives the indices in a result their meaning.
+        source = DataLoader(source.dataset, source.batch_size, **options)
+    if type(source) is not DataLoader or source.batch_sampler is None:
+        return source, None
+    batches = [list(batch) for batch in source.batch_sampler]
+    places = [place for batch in batches for place in batch]
+    are_indices = all(isinstance(place, int | np.integer | Tensor) for place in places)
+    return DataLoader(source.dataset, batch_sampler=batches, **options), list(
+        map(int, places)
+    ) if are_indices else None
+
+
+def _origins(source: Any, places: list[int] | None) -> Origins | None:
+    """Name inputs by their files if a data set lists those, and else by their indices before any `Subset`."""
+    if places is None:
+        return None
+    dataset: Any = source.dataset if isinstance(source, DataLoader) else source
+    while isinstance(dataset, Subset):
+        places = [int(dataset.indices[place]) for place in places]
+        dataset = dataset.dataset
+    if not (hasattr(dataset, "find_classes") and len(getattr(dataset, "samples", ())) == len(dataset)):
+        return Origins("item ", np.array(places))
+    root = PurePath(getattr(dataset, "root", ""))
+    files = (PurePath(dataset.samples[place][0]) for place in places)  # As an ImageFolder keeps them.
+    inside = (file.relative_to(root.parent) if file.is_relative_to(root) else file for file in files)
+    return Origins.named(without_location(file.as_posix()) for file in inside)
 
 
 def _require_disk_space(source: Any, batch: Tensor, name: str) -> None:
@@ -195,20 +277,26 @@ def _require_disk_space(source: Any, batch: Tensor, name: str) -> None:
         )
 
 
-def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Tensor, str | None]]:
-    """Yield each batch's inputs as they are stored, its labels, and a note on how they were picked out."""
+@dataclass(frozen=True)
+class _Item:
+    """What a data set yields for one input or one batch, with a note on how that was picked out."""
+
+    inputs: Any
+    labels: Any
+    note: str | None = None
+    names: Sequence[str] = ()
+
+
+def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Tensor, _Item]]:
+    """Yield each batch's inputs as they are stored, its labels, and the item that held them."""
     indexed = _is_indexed(source)
     one_at_a_time = indexed or isinstance(source, Dataset)
     if indexed:
         source = map(source.__getitem__, range(len(source)))
-    elif isinstance(source, DataLoader) and _only_shuffles(source):
-        # Its data set's own order is what gives the indices in a result their meaning.
-        options = ("batch_size", "num_workers", "collate_fn", "worker_init_fn")
-        source = DataLoader(source.dataset, **{option: getattr(source, option) for option in options})
-    for item in source:
-        inputs, labels, note = _unpack(item, name)
-        x = as_tensor(_image_as_array(inputs), f"{name} x")
-        y = as_tensor(labels, f"{name} y")
+    for yielded in source:
+        item = _unpack(yielded, name)
+        x = as_tensor(_image_as_array(item.inputs), f"{name} x")
+        y = as_tensor(item.labels, f"{name} y")
         if y.ndim == 0 or (one_at_a_time and y.shape == (1,)):  # One input, and not a batch.
             x, y = x[None], y.reshape(1)
         elif indexed:
@@ -216,24 +304,26 @@ def _batches(source: Any, name: str) -> Iterator[tuple[Tensor, Tensor, str | Non
                 f"{name} has a label of shape {tuple(y.shape)}. Give each input one class index."
             )
         if len(x):
-            yield x, y, note
+            yield x, y, item
 
 
-def _unpack(item: Any, name: str) -> tuple[Any, Any, str | None]:
+def _unpack(item: Any, name: str) -> _Item:
     """Pick the input and the label out of an item, with a note if it holds more than those."""
     if isinstance(item, Mapping):
         keys = [next((key for key in known if key in item), None) for known in (INPUT_KEYS, LABEL_KEYS)]
         if None not in keys:
             note = f"Of each item, {keys[0]!r} is the input and {keys[1]!r} the label. The rest is ignored."
-            return item[keys[0]], item[keys[1]], note if len(item) > 2 else None
+            return _Item(item[keys[0]], item[keys[1]], note if len(item) > 2 else None)
     elif isinstance(item, tuple | list) and len(item) >= 2:
         if not all(map(_is_text, item[2:])):
             raise AdvgeomError(
                 f"{name} yields {len(item)} values at a time, and it is ambiguous which is the label and "
                 "what the model needs. Make it yield (input, label) pairs."
             )
+        if len(item) == 2:
+            return _Item(*item)
         note = "Each item is read as (input, label), and the text after those is ignored."
-        return item[0], item[1], note if len(item) > 2 else None
+        return _Item(item[0], item[1], note, item[2] if isinstance(item[2], tuple | list) else [item[2]])
     raise AdvgeomError(f"{name} yields a {type(item).__name__}. Make it yield (input, label) pairs.")
 
 

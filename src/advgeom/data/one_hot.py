@@ -91,7 +91,11 @@ def _by_name(free: _FreeColumns, names: Sequence[str]) -> Iterator[Group]:
             sharing[names[place][: match.start()]].append(place)
     for prefix in sorted(sharing, key=len):
         places = [place for place in sharing[prefix] if place in free.bits]
-        if len(places) > 1 and free.exclusive(places) and (free.complete(places) or free.beyond_chance(places)):
+        if (
+            len(places) > 1
+            and free.exclusive(places)
+            and (free.complete(places) or free.beyond_chance(places))
+        ):
             yield free.take(places)
 
 
@@ -117,7 +121,7 @@ def _by_cover(free: _FreeColumns) -> Iterator[Group]:
 
     for start in list(free.bits):
         if start in free.bits and steps <= SEARCH_STEPS:
-            nearest_first = sorted(free.bits, key=lambda place: abs(place - start))  # noqa: B023
+            nearest_first = sorted(free.bits, key=lambda place: abs(place - start))
             places = extend([start], free.bits[start], nearest_first)
             if places and free.beyond_chance(places):
                 yield free.take(places)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 
 import numpy as np
 from torch import Tensor
@@ -44,5 +45,13 @@ class Origins:
 
     def with_ids(self, column: str, ids: Iterable[object]) -> "Origins":
         """Add the value that each input has in a table's column of identifiers."""
-        pairs = zip(self.keys.tolist(), ids, strict=True)
+        pairs = zip(self.keys.tolist(), map(without_location, ids), strict=True)
         return Origins(self.prefix, np.fromiter((f"{key} ({column} {one})" for key, one in pairs), object))
+
+
+def without_location(name: object) -> str:
+    """Write a name, but of an absolute path only the file and its folder, since reports get passed on."""
+    text = str(name)
+    if not (text.startswith(("/", "\\")) or text[1:3] in (":\\", ":/")):
+        return text
+    return "/".join(PureWindowsPath(text).parts[1:][-2:])  # It reads the paths of every system.

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -66,7 +67,7 @@ class Schema(Result):
     observed: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "entries", tuple(map(lambda entry: Column(*entry), self.entries)))  # noqa: C417
+        object.__setattr__(self, "entries", tuple(Column(*entry) for entry in self.entries))
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -113,9 +114,8 @@ class Schema(Result):
             for column, dtype in zip(self.entries, frame.dtypes, strict=True)
         ]
         x = np.empty(frame.shape)
-        x[:, slice(None) if all(is_plain) else is_plain] = frame.loc[:, is_plain].to_numpy(
-            np.float64, na_value=math.nan
-        )
+        plain = slice(None) if all(is_plain) else is_plain
+        x[:, plain] = frame.iloc[:, plain].to_numpy(np.float64, na_value=math.nan)
         for place in np.flatnonzero(np.logical_not(is_plain)).tolist():
             column, cells = self.entries[place], frame.iloc[:, place]
             x[:, place] = column.encode(cells)
@@ -151,35 +151,39 @@ class Schema(Result):
         if all(column.dtype == "float64" and not column.values for column in self.entries):
             return pd.DataFrame(numbers, columns=[column.key for column in self.entries], copy=True)
         cells = {}
-        for column, values in zip(self.entries, numbers.T.copy(), strict=True):
-            decoded = column.decode(values)
+        for column, decode, values in zip(self.entries, self._decoders, numbers.T.copy(), strict=True):
+            decoded = decode(values)
             # pandas would otherwise infer a type of its own for Python objects.
             cells[column.key] = pd.Series(decoded, dtype=object) if decoded.dtype == object else decoded
         return pd.DataFrame(cells, copy=False)
 
-    def describe(self, x: Any) -> dict[str, str]:
+    def describe(self, x: Any, most: int | None = None) -> dict[str, str]:
         """Write one encoded row in the table's own units and words.
 
         Parameters
         ----------
         x
             One row, of shape (columns,).
+        most
+            Write only so many of the first features.
 
         Returns
         -------
         dict
             The value of each feature. That of a one-hot group is the name of its level.
         """
-        row = self._rows(as_tensor(x, "x").reshape(1, -1))[0].tolist()
-        return {name: self._write(places, row) for name, places in self.features.items()}
+        row = self._rows(as_tensor(x, "x").reshape(1, -1))[0].numpy()
+        return {name: self._write(places, row) for name, places in self._feature_list[:most]}
 
-    def changes(self, clean: Any, example: Any) -> list[Change]:
+    def changes(self, clean: Any, example: Any, most: int | None = None) -> list[Change]:
         """List what an adversarial example changes, in the table's own units and words.
 
         Parameters
         ----------
         clean, example
             One encoded row each.
+        most
+            List only so many of the largest changes.
 
         Returns
         -------
@@ -187,15 +191,16 @@ class Schema(Result):
             Each changed feature, with its value before and after, the largest change first.
         """
         before, after = (self._rows(as_tensor(x, "x").reshape(1, -1)) for x in (clean, example))
-        sizes = self._sizes(before, after)[0].tolist()
-        rows = before[0].tolist(), after[0].tolist()
+        sizes = self._sizes(before, after)[0]
+        changed = sizes.nonzero()[:, 0]
+        rows = before[0].numpy(), after[0].numpy()
         changes = []
-        for (name, places), size in zip(self.features.items(), sizes, strict=True):
-            if size > 0:
-                texts = ([self._write(places, row, digits) for row in rows] for digits in SHOWN_DIGITS)
-                old, new = next((pair for pair in texts if pair[0] != pair[1]), ("", ""))
-                changes.append(Change(name, old, new, size))
-        return sorted(changes, key=lambda change: -change.size)
+        for feature in changed[sizes[changed].argsort(descending=True, stable=True)][:most].tolist():
+            name, places = self._feature_list[feature]
+            texts = ([self._write(places, row, digits) for row in rows] for digits in SHOWN_DIGITS)
+            old, new = next((pair for pair in texts if pair[0] != pair[1]), ("", ""))
+            changes.append(Change(name, old, new, float(sizes[feature])))
+        return changes
 
     def exploited(self, clean: Any, examples: Any) -> list[FeatureUse]:
         """Rank the features by how much adversarial examples rely on them.
@@ -234,17 +239,34 @@ class Schema(Result):
             )
         return rows
 
+    @cached_property
+    def _feature_list(self) -> list[tuple[str, list[int]]]:
+        return list(self.features.items())
+
+    @cached_property
+    def _feature_of_column(self) -> Tensor:
+        index = {name: feature for feature, name in enumerate(self.features)}
+        return torch.tensor([index[column.group or column.name] for column in self.entries])
+
+    @cached_property
+    def _is_category(self) -> Tensor:
+        return torch.tensor([column.kind == "category" for column in self.entries])
+
+    @cached_property
+    def _decoders(self) -> list[Callable[[np.ndarray], Any]]:
+        return [column.decoder() for column in self.entries]
+
     def _sizes(self, clean: Tensor, examples: Tensor) -> Tensor:
         """Measure each feature's change as an L2 distance, with shape (n, features)."""
         steps = (examples - clean).nan_to_num(0).abs()
-        is_category = torch.tensor([column.kind == "category" for column in self.entries])
-        squares = (torch.where(is_category, steps.sign(), steps) / self.scale).square()
-        return torch.stack([squares[:, places].sum(1) for places in self.features.values()], 1).sqrt()
+        squares = (torch.where(self._is_category, steps.sign(), steps) / self.scale).square()
+        sums = squares.new_zeros(len(squares), len(self.features))
+        return sums.index_add_(1, self._feature_of_column, squares).sqrt()
 
-    def _write(self, places: list[int], row: list[float], digits: int = SHOWN_DIGITS[0]) -> str:
+    def _write(self, places: list[int], row: np.ndarray, digits: int = SHOWN_DIGITS[0]) -> str:
         first = self.entries[places[0]]
         if not first.group:
-            return first.write(row[places[0]], digits)
-        levels = [self.names[place] for place in places if row[place] > 0.5]
+            return first.write(float(row[places[0]]), digits)
+        levels = [self.names[places[level]] for level in np.flatnonzero(row[places] > 0.5)]
         short = [name[len(first.group) + 1 :] if name.startswith(first.group) else name for name in levels]
         return ", ".join(short) or "none of these"

@@ -2,14 +2,16 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from charset_normalizer import from_bytes
@@ -17,12 +19,19 @@ from charset_normalizer import from_bytes
 from advgeom.core.errors import AdvgeomError
 from advgeom.data.arrays import require_memory
 from advgeom.data.numerals import UnreadableCellError, is_number, is_word, parse_numbers
+from advgeom.data.origins import Origins
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_BYTES = 200_000_000  # Parsing takes many times a table's size in memory.
 HEAD_LINES = 200  # So many lines show the delimiter, the title and the header.
 DELIMITERS = "\t;|,"  # In order of preference. The comma is last, because it may be a decimal mark.
 COMMENT = "# "
 EMPTY_LINE = re.compile(r'[\s,;|"]*|"?sep=.*')  # Excel may name its delimiter in a line of its own.
+MISSING = {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?"}
+# Among text, `?` is a category and `None` is missing. So pandas reads them, and so estimators were fitted.
+MISSING_TEXT = ["", "None", *MISSING - {"?"}]
 
 Lines = dict[int, str]  # By line number, counted from 1.
 
@@ -65,32 +74,67 @@ class Sheet:
         """Give the text of one column."""
         return [cell.strip() for cell in self._read(usecols=[column], dtype=object).iloc[:, 0].tolist()]
 
-    def numbers(self, columns: Sequence[int]) -> np.ndarray:
-        """Give some columns as a float32 array of shape (rows, columns), or refuse a cell by its line."""
-        parsed = self._parsed.iloc[:, list(columns)]
-        # Between semicolons, `1.250` may have a thousands mark, so pandas' reading is not trusted.
-        if self.delimiter != ";" and all(dtype.kind in "biuf" for dtype in parsed.dtypes):
-            with np.errstate(over="ignore"):
-                x = parsed.to_numpy(np.float32)
-            if np.isfinite(x).all():
-                return np.array(x, order="C")
-        import pandas as pd
+    @cached_property
+    def origins(self) -> Origins:
+        """The line on which each row starts. A quoted cell may run over several lines."""
+        numbers = list(self.lines)
+        if len(numbers) != len(self._parsed):
+            numbers = list(_split_rows(self.lines, self.delimiter))
+        return Origins(f"{self.path.name}, line ", np.array(numbers))
 
-        text = self._read(usecols=list(columns), dtype=object).to_numpy()
-        codes, distinct = pd.factorize(text.ravel())
-        cells = [cell.strip() for cell in distinct]
-        try:
-            values = parse_numbers(cells, self.delimiter)
-        except UnreadableCellError as error:
-            place = int(np.argmax(codes == cells.index(error.cell))) % len(columns)
-            raise self.refusal(columns[place], error.cell, error.cure) from None
-        return np.array([values[cell] for cell in cells], np.float32)[codes].reshape(text.shape)
+    def is_text(self, column: int) -> bool:
+        """Tell whether a column holds any word, other than a mark for a missing value."""
+        cells = self._parsed.iloc[:, column]
+        if cells.dtype.kind in "biuf":
+            return False
+        return any(is_word(cell) and cell not in MISSING for cell in map(str.strip, map(str, cells.unique())))
+
+    def frame(self, columns: Sequence[int], mixed: bool = False) -> "pd.DataFrame":
+        """Give some columns as a data frame whose column labels are their places.
+
+        With `mixed`, they may hold text and missing values. Otherwise such a cell is refused by its line.
+        """
+        frame = self._parsed.iloc[:, list(columns)].set_axis(list(columns), axis=1)
+        text = []
+        for column, dtype in zip(columns, frame.dtypes, strict=True):
+            if mixed and dtype.kind not in "biuf":
+                cells = frame[column].astype(str).str.strip()
+                numbers = _plain_numbers(cells.mask(cells.isin(["", *MISSING])))
+                if numbers is not None:
+                    frame[column] = numbers
+                elif self.is_text(column):
+                    frame[column] = cells.mask(cells.isin(MISSING_TEXT))
+                    text.append(column)
+        numeric = frame.drop(columns=text)
+        # Between semicolons, `1.250` may have a thousands mark, so pandas' reading is not trusted.
+        is_read = self.delimiter != ";" and all(dtype.kind in "biuf" for dtype in numeric.dtypes)
+        if numeric.empty or (is_read and not np.isinf(numeric.to_numpy(np.float64)).any()):
+            return frame
+        values = self._numbers_by_cell(numeric.columns.tolist(), mixed)
+        is_exact = np.array([dtype.kind in "biu" for dtype in numeric.dtypes])
+        frame[numeric.columns[~is_exact]] = values[:, ~is_exact]
+        return frame
 
     def refusal(self, column: int, cell: str, cure: str) -> AdvgeomError:
         """Make the error for the first line that has `cell` in `column`."""
-        line = list(self.lines)[self.cells(column).index(cell)]
+        line = self.origins.keys[self.cells(column).index(cell)]
         found = repr(cell[:40]) if cell else "nothing"
         return AdvgeomError(f"{self.path}, line {line}, has {found} under {self.names[column]!r}. {cure}")
+
+    def _numbers_by_cell(self, columns: list[int], gaps: bool) -> np.ndarray:
+        """Read numbers as spreadsheets write them, under the one decimal mark that fits all columns."""
+        import pandas as pd
+
+        text = self._read(usecols=columns, dtype=object).to_numpy()
+        codes, distinct = pd.factorize(text.ravel())
+        cells = [cell.strip() for cell in distinct]
+        values = dict.fromkeys(["", *MISSING] if gaps else [], math.nan)
+        try:
+            values |= parse_numbers([cell for cell in cells if cell not in values], self.delimiter)
+        except UnreadableCellError as error:
+            place = int(np.argmax(codes == cells.index(error.cell))) % len(columns)
+            raise self.refusal(columns[place], error.cell, error.cure) from None
+        return np.array([values[cell] for cell in cells])[codes].reshape(text.shape)
 
     @cached_property
     def _parsed(self) -> Any:
@@ -145,6 +189,16 @@ def read_sheet(path: Path, label_names: Collection[str]) -> Sheet:
     return Sheet(path, delimiter, [" ".join(name.split()) for name in head[first]], below, tuple(notes))
 
 
+def _plain_numbers(cells: "pd.Series") -> "pd.Series | None":
+    """Read text as numbers if Python can read every cell, and otherwise return None."""
+    import pandas as pd
+
+    try:
+        return pd.to_numeric(cells.astype(object))
+    except ValueError:
+        return None
+
+
 def _read_lines(path: Path) -> Lines:
     size = path.stat().st_size
     if size > MAX_BYTES:
@@ -160,8 +214,12 @@ def _read_lines(path: Path) -> Lines:
 
 
 def _split_head(lines: Lines, delimiter: str) -> dict[int, list[str]]:
-    """Split the first rows into cells, by the number of the line on which each row starts."""
-    numbers = list(lines)[:HEAD_LINES]
+    return _split_rows(dict(islice(lines.items(), HEAD_LINES)), delimiter)
+
+
+def _split_rows(lines: Lines, delimiter: str) -> dict[int, list[str]]:
+    """Split rows into cells, by the number of the line on which each row starts."""
+    numbers = list(lines)
     reader = csv.reader(
         (lines[number] + "\n" for number in numbers), delimiter=delimiter, skipinitialspace=True
     )
@@ -202,8 +260,11 @@ def _is_header(row: list[str], below: Sheet, label_names: Collection[str]) -> bo
     if not words:
         numbered = row if row[0] else row[1:]  # pandas leaves its index without a name.
         return numbered == [str(column) for column in range(len(numbered))]
-    if len(words) > 1 or not below.lines:
+    if not below.lines:
         return True
+    if len(words) > 1:  # A row with text categories has numbers too, and its words come again below.
+        repeated = (word in below.cells(column) for column, word in words.items())
+        return not (any(map(is_number, row)) and any(repeated))
     ((column, word),) = words.items()
     others = {cell.casefold() for cell in below.cells(column)}
     if word.casefold() in others:

@@ -26,6 +26,8 @@ from advgeom.data.folders import read_folder
 from advgeom.data.natural import gray
 from advgeom.data.objects import read_objects
 from advgeom.data.published import PUBLISHED
+from advgeom.data.roles import Reading
+from advgeom.data.table_models import match_table
 
 Source = str | PathLike[str] | Data | Dataset | Iterable[Any]
 RESIDENT_VALUES = 1 << 26  # An image folder of up to 256 MB is decoded once, and not in every pass.
@@ -39,10 +41,10 @@ def load(source: Source, *, shape: Sequence[int] | None = None, label: str | Non
     source
         A name: "mnist", "fashion-mnist" or "cifar10", which are downloaded on first use,
         "gray-cifar10", or "digits", which is 5,000 MNIST digits that come with the package.
-        Or a path: an `.npz` file, a CSV table, an image folder or torchvision's data folder.
+        Or a path: an `.npz` file, a CSV or Parquet table, an image folder or torchvision's data folder.
         Or objects: (x_train, y_train, x_test, y_test), (train, test), or one set, of which every
-        fifth input is then for testing. A set is (x, y), a `Dataset`, a `DataLoader` or any iterable
-        of batches.
+        fifth input is then for testing. A set is (x, y), a `Dataset`, a `DataLoader`, any iterable of
+        batches, or a DataFrame. That holds its labels, or comes as (frame, labels or their column's name).
     shape
         The (channels, height, width) to which a folder's images are scaled and cropped. The default
         is their commonest size.
@@ -73,7 +75,7 @@ def load_for_training(source: Source) -> Data[Tensor]:
 
     They are divided by 255 if they reach 255, with a warning, since training has no report for notes.
     """
-    stored = load(source)
+    stored, _ = match_table(load(source))
     data = guess_pixel_scale(stored)
     if data is not stored:
         warnings.warn(
@@ -110,40 +112,48 @@ def stream(
     AdvgeomError
         If the source is missing, damaged or ambiguous.
     """
+    return read_source(source, shape, Reading(label), framing)
+
+
+def read_source(
+    source: Source, shape: Sequence[int] | None, reading: Reading, framing: Framing | None
+) -> Data:
+    """Open a data set as `stream` does, with what its models say about how to read a table."""
     if isinstance(source, Data):
         return source
     if not isinstance(source, str | PathLike):
-        return read_objects(source)
+        frames = tables.frame_sets(source)
+        return tables.read_frames(frames, reading) if frames else read_objects(source, reading.mixed)
     if source in ("digits", "gray-cifar10", *PUBLISHED):
         return _read_named(str(source))
     path = Path(source).expanduser()
     if path.is_dir():
-        return _read_directory(path, shape, label, framing)
+        return _read_directory(path, shape, reading, framing)
     if not path.is_file():
         raise AdvgeomError(
             f"The data is {str(source)!r}, which is no file, folder or known name. Give an .npz file, a CSV "
-            f"table, an image folder, or one of: digits, {', '.join(PUBLISHED)}, gray-cifar10."
+            f"or Parquet table, an image folder, or one of: digits, {', '.join(PUBLISHED)}, gray-cifar10."
         )
     if path.suffix.lower() in tables.SUFFIXES:
-        return tables.read_tables([path], path.stem, label)
+        return tables.read_tables([path], path.stem, reading)
     return _read_npz(path)
 
 
 def _read_named(name: str) -> Data:
     """Read a data set that is known by name. Its format is known too, so it has no notes."""
     if name == "gray-cifar10":
-        return gray(load("cifar10"))
+        return replace(gray(load("cifar10")), published=True)
     data = (
         PUBLISHED[name].load(name) if name in PUBLISHED else _read_npz(Path(__file__).with_name("digits.npz"))
     )
-    return replace(data, notes=())
+    return replace(data, notes=(), published=True)
 
 
 def _read_directory(
-    path: Path, shape: Sequence[int] | None, label: str | None, framing: Framing | None
+    path: Path, shape: Sequence[int] | None, reading: Reading, framing: Framing | None
 ) -> Data:
     if files := tables.table_files(path):
-        return tables.read_tables(files, path.resolve().name, label)
+        return tables.read_tables(files, path.resolve().name, reading)
     if places := torchvision_files.find(path):
         return _read_torchvision(places)
     data = read_folder(path, shape, framing)

@@ -92,7 +92,11 @@ def _with_statistics(columns: list[Column], parts: list[np.ndarray]) -> list[Col
 
     described = []
     for place, column in enumerate(columns):
-        facts: dict[str, Any] = {"low": low[place].item(), "high": high[place].item(), "std": std[place].item()}
+        facts: dict[str, Any] = {
+            "low": low[place].item(),
+            "high": high[place].item(),
+            "std": std[place].item(),
+        }
         kind: Kind = "continuous" if fractional[place] else "whole number"
         if not low[place] < high[place]:
             kind, facts["std"], facts["change"] = "constant", 0.0, "fixed"

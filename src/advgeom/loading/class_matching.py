@@ -62,6 +62,8 @@ def match_classes(data: Data, classifier: OpenClassifier, names: Sequence[str] |
     matched = match_names(data, outputs, names)
     if matched is not None:
         return matched
+    if classifier.class_list is not None:
+        _require_indices(data, list(classifier.class_list.places))
     if data.doubts.class_order:
         data = _in_fitting_order(data, classifier)
     if names is not None and all(name.isdecimal() for name in data.classes):
@@ -72,6 +74,17 @@ def match_classes(data: Data, classifier: OpenClassifier, names: Sequence[str] |
         )
     unnamed = map(str, range(len(data.classes), outputs))
     return replace(data, classes=(*data.classes, *unnamed)[:outputs])
+
+
+def _require_indices(data: Data, own: list[str]) -> None:
+    """Refuse to read labels as indices if some of them are an estimator's own labels, and others are not."""
+    labels = [data.classes[index] for index in used_classes(data)]
+    unknown = [label for label in labels if label not in own]
+    if unknown and len(unknown) < len(labels):
+        raise AdvgeomError(
+            f"The data has the class {unknown[0]!r}, but the model's classes are {listing(own, 12)}. "
+            "Label the data as in the model's training, or drop the rows of that class."
+        )
 
 
 def _with_case_if_needed(data: Data, outputs: int, names: Sequence[str] | None) -> Data:

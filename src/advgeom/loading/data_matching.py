@@ -4,24 +4,41 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import cast
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from advgeom import networks
-from advgeom.core.errors import AdvgeomError
-from advgeom.core.rows import excerpt
-from advgeom.core.validation import Bounds, as_box, as_labels
-from advgeom.data import Data, Source, stream
-from advgeom.data.dataset import guess_pixel_scale
+from advgeom.core.errors import AdvgeomError, InputShapeError
+from advgeom.core.rows import Inputs, excerpt, subset
+from advgeom.core.validation import Bounds, as_box
+from advgeom.data import Data, Source
+from advgeom.data.dataset import Split, guess_pixel_scale, split_origins
+from advgeom.data.limits import (
+    AutoBounds,
+    Limits,
+    Rules,
+    Units,
+    as_column_rules,
+    is_auto,
+    require_no_column_rules,
+    table_limits,
+)
+from advgeom.data.roles import Reading
+from advgeom.data.sources import read_source
+from advgeom.data.table_models import match_table, reading_for
 from advgeom.loading.class_matching import ClassOrderError, Names, match_classes, own_names, read_names
 from advgeom.loading.input_matching import Opener, match_layout, match_pixel_scale, running_on
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import Classifier, as_classifier, open_classifier, unwrapped
+from advgeom.models.classifier import Classifier, as_classifier, open_classifier, unwrapped, with_class_names
 from advgeom.models.preprocessing import preparation, root
+from advgeom.threat.constraints import select_inputs
 
 __all__ = [
     "AutoBounds",
+    "Limits",
     "Matched",
     "Names",
     "known_shape",
@@ -29,9 +46,8 @@ __all__ = [
     "match_twin",
     "read_for",
     "settle_bounds",
+    "settle_limits",
 ]
-
-AutoBounds = Bounds | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,7 @@ class Matched:
         Its `notes` name every guess that was made in reading and matching it.
     models
         The classifiers in the order given. If the images are gray, a model that takes colour is wrapped,
-        and so is its surrogate.
+        and so is its surrogate. One that takes a table as a DataFrame has its decoder.
     """
 
     data: Data
@@ -59,6 +75,7 @@ def match_data(
     shape: Sequence[int] | None = None,
     label: str | None = None,
     classes: Names = None,
+    constraints: Rules = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Matched:
@@ -73,6 +90,8 @@ def match_data(
     classes
         The names of the models' outputs, in order: a list, a text with commas, or a file with one name
         per line. The default is a model's own names, if it has any.
+    constraints
+        The rules for a table. An estimator's categorical columns are encoded by the values that occur.
     batch_size, seed
         How the models are run, as for `attack`.
 
@@ -91,7 +110,11 @@ def match_data(
     names = read_names(classes)
     opened = partial(open_classifier, batch_size=batch_size, seed=seed)
     shaped = next((model for model in classifiers if known_shape(model)), classifiers[0])
-    data, classifiers = match_layout(_read(shaped, source, shape, label), classifiers, opened)
+    data = _read(shaped, source, shape, reading_for(classifiers, label))
+    data, classifiers = match_table(data, classifiers, constraints)
+    with suppress(InputShapeError):  # The layout is matched next, and a failure is reported there.
+        classifiers = [with_class_names(one, data.x_test[:2], names or data.classes) for one in classifiers]
+    data, classifiers = match_layout(data, classifiers, opened)
 
     readings, undecided = [], []
     for model in classifiers:
@@ -133,9 +156,13 @@ def match_twin(twin: Model, data: Data) -> Model:
 def _match_one(data: Data, model: Classifier, names: Sequence[str] | None, opened: Opener) -> Data:
     """Settle the classes and the scale for one model."""
     with opened(model, data.x_test[:2]) as classifier:
-        names = names or own_names(model.model, classifier.classes)
+        if classifier.read.open_ended:  # A function that returns only labels has the data's classes.
+            count = len(names or data.classes)
+            classifier.as_labels(torch.arange(count), count)
+        own = None if classifier.class_list is None else list(classifier.class_list.places)
+        names = names or own or own_names(model.model, classifier.classes)
         matched = match_classes(data, classifier, names)
-        as_labels(matched.y_test, len(matched.y_test), classifier.classes, "y_test")
+        classifier.as_labels(matched.y_test, len(matched.y_test), "y_test")
         return match_pixel_scale(matched, classifier) if data.doubts.pixel_scale else matched
 
 
@@ -180,7 +207,7 @@ def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: s
         The data, with its notes. Flat uint8 inputs are divided by 255 if the model classifies them
         clearly better that way, or, if it does not classify them at all, if they reach 255.
     """
-    data = _read(model, source, shape, label)
+    data, _ = match_table(_read(model, source, shape, Reading(label)))
     if data.doubts.pixel_scale:
         with suppress(AdvgeomError), open_classifier(model, data.x_test[:2]) as classifier:
             if classifier.classes == len(data.classes):
@@ -188,12 +215,73 @@ def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: s
     return guess_pixel_scale(data)
 
 
-def _read(model: Model, source: Source, shape: Sequence[int] | None, label: str | None) -> Data:
+def _read(model: Model, source: Source, shape: Sequence[int] | None, reading: Reading) -> Data:
     prepared = preparation(unwrapped(model))
     own = known_shape(model)
     if shape is None and own is not None and len(own) == 3:
         shape = own
-    return stream(source, shape=shape, label=label, framing=prepared.framing if prepared else None)
+    return read_source(source, shape, reading, prepared.framing if prepared else None)
+
+
+def settle_limits(
+    data: Data,
+    rows: Tensor | None = None,
+    bounds: AutoBounds = "auto",
+    constraints: Rules = None,
+    units: Units | None = None,
+    split: Split = "test",
+) -> Limits:
+    """Work out which examples are valid for some inputs, and check those inputs against that.
+
+    Parameters
+    ----------
+    data
+        The data from `match_data`.
+    rows, split
+        The indices of the inputs in that split. None stands for all of them.
+    bounds
+        A pair (lower, upper), None for no bounds, or "auto". For a table, that is each column's observed
+        range. For arrays it is (0, 1), or None for features and signals that leave this range.
+    constraints
+        `Constraints`, or for a table also `ColumnRules`, which go on top of its defaults. Like the bounds,
+        a mask may have a row for each input of the split.
+    units
+        For a table, "std" or None measures distances in standard deviations, and "raw" in its own units.
+
+    Returns
+    -------
+    Limits
+        The constraints and bounds for those rows, and the sentences that state them.
+
+    Raises
+    ------
+    AdvgeomError
+        If a rule names an unknown column or contradicts another, or an input breaks the rules.
+    """
+    x = data.x_test if split == "test" else data.x_train
+    origins = split_origins(data, split)
+    if rows is not None:
+        like = torch.empty(()).expand(x.shape)
+        bounds, constraints = select_inputs(bounds, rows, like), select_inputs(constraints, rows, like)
+        x, origins = subset(x, rows), origins[rows]
+    note = None
+    if is_auto(bounds) and (data.schema is None or not as_column_rules(data.schema, constraints).defaults):
+        bounds, note = settle_bounds(bounds, data)
+    if data.schema is not None:
+        return table_limits(data.schema, x[:], origins, bounds, constraints, units)
+    if units == "std":
+        raise AdvgeomError("Only a table file or a DataFrame has the units 'std'. Give Constraints a scale.")
+    given = cast(Bounds, bounds)
+    if not _differs_by_input(given, x):
+        settle_bounds(given, data)
+    return Limits(
+        constraints=require_no_column_rules(constraints), bounds=given, notes=(note,) if note else ()
+    )
+
+
+def _differs_by_input(bounds: Bounds, x: Inputs) -> bool:
+    """Tell whether bounds have a row for each input. The attack itself then checks them."""
+    return isinstance(bounds, tuple | list) and any(np.ndim(side) == len(x.shape) for side in bounds)
 
 
 def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
@@ -221,8 +309,8 @@ def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
     splits = [excerpt(data.x_test), excerpt(data.x_train)]
     note = None
     if isinstance(bounds, str) and bounds == "auto":
-        low = min(float(x.min()) for x in splits)
-        high = max(float(x.max()) for x in splits)
+        low = min(float(np.nanmin(x.cpu().float())) for x in splits)
+        high = max(float(np.nanmax(x.cpu().float())) for x in splits)
         flat_images = (low, high) == (0, 255) and not data.features and not splits[0].frac().any()
         is_image = len(data.shape) >= 3 or (flat_images and not data.doubts.pixel_scale)
         bounds = (0, 1)

@@ -1,0 +1,255 @@
+"""Bringing a table to the models that run on it: its columns, its encoding and its precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from advgeom.core.errors import AdvgeomError, cause
+from advgeom.data.columns import Column
+from advgeom.data.dataset import Data, split_origins
+from advgeom.data.limits import Rules, as_column_rules
+from advgeom.data.numerals import is_number
+from advgeom.data.origins import Origins
+from advgeom.data.roles import Reading, name_key, near_names, quoted, unused_note
+from advgeom.data.rules import find_columns
+from advgeom.data.schema import Schema
+from advgeom.data.survey import survey
+from advgeom.models.adapters import Adapter, estimator_behind
+from advgeom.models.borrowing import placement
+from advgeom.models.classifier import Classifier, open_classifier
+from advgeom.models.labels import UnknownLabelError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+NUMBERS_ONLY = "a PyTorch model takes only numbers. Encode the table as in the model's training."
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    """Turns encoded rows into the DataFrame that one model takes, from the columns `places`."""
+
+    schema: Schema
+    places: list[int]
+
+    def __call__(self, x: Tensor) -> "pd.DataFrame":
+        return self.schema.decode(x[:, self.places])
+
+
+@dataclass(frozen=True, eq=False)
+class FittedTable:
+    """A table's splits as tensors, and the models that take those."""
+
+    schema: Schema
+    splits: list[Tensor]
+    models: list[Classifier]
+    notes: list[str]
+
+
+def reading_for(models: Sequence[Classifier], label: str | None) -> Reading:
+    """Say what the models tell about the table that is to be read for them."""
+    names = list(map(_fitted_names, models))
+    wanted = tuple(name for own in names for name in own) if all(names) else ()
+    return Reading(label, wanted, mixed=not any(map(_is_module, models)))
+
+
+def match_table(
+    data: Data, models: Sequence[Classifier] = (), constraints: Rules = None
+) -> tuple[Data, list[Classifier]]:
+    """Encode a table as the models take it, or without any as plain numbers. Other data is left as it is."""
+    if data.schema is None or data.shape != (len(data.schema.names),):
+        return replace(data, schema=None), list(models)
+    origins = split_origins(data, "train"), split_origins(data, "test")
+    fitted = fit_table(_exact_frames(data, data.schema), origins, models, constraints)
+    matched = replace(
+        data,
+        x_train=fitted.splits[0],
+        x_test=fitted.splits[1],
+        features=fitted.schema.names if data.features else (),
+        schema=fitted.schema,
+        notes=(*data.notes, *fitted.notes),
+        doubts=replace(data.doubts, frames=None),
+    )
+    return matched, fitted.models
+
+
+def fit_table(
+    frames: Sequence["pd.DataFrame"], origins: Sequence[Origins], models: Sequence[Classifier], rules: Rules
+) -> FittedTable:
+    """Encode a table's splits for some models, and give each model the decoder that it needs.
+
+    The columns keep the table's order, less any that no model was fitted on. Estimators get float64, so
+    that every value reaches them unchanged.
+    """
+    names = list(map(str, frames[0].columns))
+    taken = [_places(names, _fitted_names(model)) for model in models]
+    kept = sorted({place for places in taken for place in places} or range(len(names)))
+    unused = [names[place] for place in sorted(set(range(len(names))).difference(kept))]
+    frames = [frame.iloc[:, kept] for frame in frames]
+
+    all_estimators = bool(models) and all(estimator_behind(model.model) is not None for model in models)
+    schema, splits = survey(frames, plain=not all_estimators)
+    if all_estimators and (coded := find_columns(schema, as_column_rules(schema, rules).categorical)):
+        schema, splits = survey(frames, as_codes=[schema.names[place] for place in coded])
+    cells = _Cells(schema, splits, origins)
+    if not models or any(map(_is_module, models)):
+        cells.refuse_text(NUMBERS_ONLY)
+        cells.refuse_missing(NUMBERS_ONLY)
+
+    new_place = {old: new for new, old in enumerate(kept)}
+    sample = splits[-1][:2]
+    fitted = [
+        _with_decoder(model, schema, [new_place[place] for place in places], sample)
+        for model, places in zip(models, taken, strict=True)
+    ]
+    dtype = torch.float64 if all_estimators or _take_float64(fitted, sample) else torch.float32
+    cells.refuse_overflow(dtype)
+    for model in fitted:
+        cells.require_taken_by(model, dtype)
+    return FittedTable(schema, [x.to(dtype) for x in splits], fitted, [unused_note(unused)] if unused else [])
+
+
+def _exact_frames(data: Data, schema: Schema) -> Sequence["pd.DataFrame"]:
+    """Give the table as it was read, or else, if its tensors have been changed since, what those now hold."""
+    splits = data.x_train[:].cpu(), data.x_test[:].cpu()
+
+    def holds(frame: "pd.DataFrame", x: Tensor) -> bool:
+        return len(frame) == len(x) and torch.allclose(schema.encode(frame).to(x), x, 0, 0, equal_nan=True)
+
+    frames = data.doubts.frames or (None, None)
+    return [
+        frame if frame is not None and holds(frame, x) else schema.decode(x)
+        for frame, x in zip(frames, splits, strict=True)
+    ]
+
+
+def _is_module(model: Classifier) -> bool:
+    return isinstance(getattr(model.model, "__self__", model.model), nn.Module)
+
+
+def _fitted_names(model: Classifier) -> list[str]:
+    return list(map(str, getattr(estimator_behind(model.model), "feature_names_in_", ())))
+
+
+def _places(names: list[str], wanted: list[str]) -> list[int]:
+    """Find the columns that a model was fitted on. A table without names is taken to have them in order."""
+    unnamed = all(name.removeprefix("column ").isdecimal() for name in names)
+    if not wanted or (unnamed and len(names) == len(wanted) and set(names) != set(wanted)):
+        return list(range(len(names)))
+    exact = {name: place for place, name in enumerate(names)}
+    loose = {name_key(name): place for place, name in enumerate(names)}
+    if missing := [name for name in wanted if name_key(name) not in loose]:
+        others = [name for name in names if name not in set(wanted)]
+        raise AdvgeomError(
+            f"The model was fitted on {quoted(missing)}, which the table lacks. "
+            f"{near_names(missing[0], others or names)} Give it every column that the model takes."
+        )
+    return [exact.get(name, loose[name_key(name)]) for name in wanted]
+
+
+def _with_decoder(model: Classifier, schema: Schema, places: list[int], sample: Tensor) -> Classifier:
+    """Have a model that is no module receive DataFrames, under the column names that it was fitted on."""
+    if _is_module(model) or (model.decode is not None and not isinstance(model.decode, Decoder)):
+        return model
+    keys = _fitted_names(model) or [schema.entries[place].key for place in places]
+    entries = tuple(schema.entries[place]._replace(key=key) for place, key in zip(places, keys, strict=True))
+    decoded = model.with_options(decode=Decoder(Schema(entries=entries), places))
+    # An estimator that does not record its columns may be written for arrays.
+    is_open = estimator_behind(model.model) is not None and not _fitted_names(model)
+    if is_open and not any(column.values for column in entries) and _failure(decoded, sample):
+        return model.with_options(decode=None)
+    return decoded
+
+
+def _take_float64(models: Sequence[Classifier], sample: Tensor) -> bool:
+    """Tell whether all models run on float64, which a module does if its weights have that type."""
+    return bool(models) and all(
+        placement(model.model, sample.float())[1] == torch.float64
+        if _is_module(model)
+        else not _failure(model, sample)
+        for model in models
+    )
+
+
+def _failure(model: Classifier, x: Tensor, *, needs_frames: bool = False) -> str | None:
+    """Say why a model gives no class for some rows, or return None if it does."""
+    try:
+        with open_classifier(model, x) as opened:
+            if needs_frames and (
+                not isinstance(opened.model, Adapter) or opened.model.convert is Tensor.numpy
+            ):
+                return "it takes only numbers"
+            return "its scores are NaN" if (opened.predict(x) < 0).any() else None
+    except UnknownLabelError:  # It runs, and is told its classes later.
+        return None
+    except Exception as error:  # A user's function may raise anything.
+        return cause(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+
+
+@dataclass(frozen=True, eq=False)
+class _Cells:
+    """An encoded table, with errors that name a cell by its column and its row's origin."""
+
+    schema: Schema
+    splits: Sequence[Tensor]
+    origins: Sequence[Origins]
+
+    def require_taken_by(self, model: Classifier, dtype: torch.dtype) -> None:
+        """Run a model that is no module on the table's text and gaps, and name what it does not take."""
+        gaps = [place for place, column in enumerate(self.schema.entries) if column.missing]
+        if _is_module(model) or not (self.text or gaps):
+            return
+        rows = torch.cat(list(self.splits)).to(dtype)
+        rows = rows[rows.isnan().sum(1).argsort(stable=True)]  # Rows without gaps come first.
+        words = [int((rows[:, place] == code).byte().argmax()) for place, code in self.text.items()]
+        failure = _failure(model, rows[[0, *words]], needs_frames=bool(self.text))
+        if failure:
+            self.refuse_text(f"the model fails on the table ({failure}). Encode it as in its training.")
+        if failure and not rows[0].isnan().any():
+            return  # It fails for another reason, which the caller reports.
+        for place in gaps:
+            if failure := _failure(model, rows[rows[:, place].isnan()][:2]):
+                cure = f"the model fails on missing values ({failure}). Fill them in, or drop those rows."
+                self.refuse_missing(cure, [place])
+
+    @cached_property
+    def text(self) -> dict[int, int]:
+        """The code of one word in each column of text. Words among numbers come first, as likely slips."""
+        columns = self.schema.entries
+        places = [place for place, column in enumerate(columns) if column.text_codes]
+        places.sort(key=lambda place: not any(is_number(str(value)) for value in columns[place].values))
+        return {place: columns[place].text_codes[0] for place in places}
+
+    def refuse_text(self, reason: str) -> None:
+        for place, code in self.text.items():
+            others = [self.schema.names[other] for other in self.text if other != place]
+            also = f" Text is also under {quoted(others)}." if others else ""
+            self._refuse(
+                self.schema.entries[place], [x[:, place] == code for x in self.splits], reason + also
+            )
+
+    def refuse_missing(self, reason: str, places: Sequence[int] | None = None) -> None:
+        for place in places or range(len(self.schema.entries)):
+            if self.schema.entries[place].missing:
+                self._refuse(self.schema.entries[place], [x[:, place].isnan() for x in self.splits], reason)
+
+    def refuse_overflow(self, dtype: torch.dtype) -> None:
+        for x in self.splits:
+            for place in x.to(dtype).isinf().any(0).nonzero()[:, 0].tolist():
+                too_large = [x[:, place].to(dtype).isinf() for x in self.splits]
+                self._refuse(
+                    self.schema.entries[place], too_large, f"that is too large for {dtype}. Scale it."
+                )
+
+    def _refuse(self, column: Column, found: list[Tensor], reason: str) -> None:
+        place = self.schema.names.index(column.name)
+        for x, origins, marks in zip(self.splits, self.origins, found, strict=True):
+            for row in marks.nonzero()[:1, 0].tolist():
+                value = "no value" if x[row, place].isnan() else repr(column.write(float(x[row, place]))[:40])
+                raise AdvgeomError(
+                    f"The input at {origins.name(row)} has {value} under {column.name!r}, and {reason}"
+                )
