@@ -2,6 +2,7 @@
 
 from advgeom.attacks.adversarial_training import worst_case
 from advgeom.attacks.apgd import APGD
+from advgeom.attacks.decision import DecisionBased
 from advgeom.attacks.diagnostics.calibration import Calibration, calibrate
 from advgeom.attacks.diagnostics.check import Check, check
 from advgeom.attacks.goal import Goal
@@ -25,6 +26,7 @@ __all__ = [
     "Calibration",
     "CarliniWagner",
     "Check",
+    "DecisionBased",
     "ElasticNet",
     "Evaluation",
     "Goal",

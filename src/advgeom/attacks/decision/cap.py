@@ -1,0 +1,79 @@
+"""Judging under a cap on queries, where the judge's own passes count too."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from advgeom.attacks.judging import FRESH_PASSES, JudgedSearch
+from advgeom.attacks.method import State
+from advgeom.attacks.task import Task
+from advgeom.core.errors import AdvgeomError
+
+# Each input sets this many queries aside for opening the model and classifying the clean input. Its true
+# share falls as there are more inputs, which must not change its search.
+OPENING = 16
+CONFIRMATION = 4  # the most passes that the judge takes for one point of a deterministic model
+# A decision has no margin to show that rounding cannot undo it, so the judge gets the best example stretched
+# by the first factor. The others follow where it rejects that, while queries remain.
+STRETCHES = (1.0002, 1.03, 1.3, 1)
+STOCHASTIC_STRETCHES = (1.1, 1.5, 3)  # the search has kept its luckiest draws
+RESERVED_CONFIRMATIONS = 3
+SMALL_CAP_SHARE = 1 / 8  # the most that a small cap gives to each reserve, beyond what is sure to be needed
+
+
+@dataclass(frozen=True)
+class CappedSearch(JudgedSearch):
+    """The search of a method with the field `queries`, and the judge's last word, all within that cap.
+
+    It has no optimised copy, fallback or second search, since those would spend queries unasked. `spent` is
+    the most that one input has cost before the search.
+    """
+
+    spent: int = 1
+
+    def run(self, task: Task) -> State:
+        """Search with the queries that the judge leaves, and have it confirm each input's best example."""
+        cap = self.method.query_cap
+        assert cap is not None
+        stochastic = self.classifier.stochastic
+        each = FRESH_PASSES if stochastic else CONFIRMATION
+        opening = max(self.spent, int(min(OPENING + FRESH_PASSES * stochastic, SMALL_CAP_SHARE * cap)))
+        reserve = max(each, int(min(RESERVED_CONFIRMATIONS * each, SMALL_CAP_SHARE * cap)))
+        task = replace(task.afresh(), search=self._search_model(task))
+        if (least := opening + reserve + task.search.draws) > cap:
+            raise AdvgeomError(
+                f"queries is {cap}, but opening this model and confirming an example leave none of them for "
+                f"the search. Pass at least {2 * least}."
+            )
+        labels_suffice = task.goal.confidence is None
+        searched = replace(task, search=task.search.without_scores()) if labels_suffice else task
+        replace(self.method, queries=cap - opening - reserve).run(searched)  # type: ignore[call-arg]
+
+        first, *others = STOCHASTIC_STRETCHES if stochastic else STRETCHES
+        outcome = self._confirm_stretched(task, first)
+        for stretch in others:
+            room = opening + task.best_so_far.queries + each <= cap
+            if len(rows := (task.found & ~outcome.success & room).nonzero()[:, 0]):
+                for name, values in vars(self._confirm_stretched(task[rows], stretch)).items():
+                    getattr(outcome, name)[rows] = values
+        best = task.best_so_far
+        outcome.queries, outcome.stage, outcome.spread = best.queries, best.stage, best.spread
+        outcome.rejected = task.found & ~outcome.success
+        outcome.stochastic = torch.full_like(outcome.success, stochastic)
+        outcome.no_gradient = outcome.fell_back = outcome.batch_dependent = best.fell_back
+        return outcome
+
+    def _confirm_stretched(self, task: Task, stretch: float) -> State:
+        """Judge each row's best example at a multiple of its size, and count the passes."""
+        trial = task.afresh()
+        point = task.threat.nearest_valid(task.clean, task.best * _factors(task, stretch))
+        trial.best_so_far.offer(trial.rows, point, task.best_score, task.found)
+        outcome = self._confirm(trial)
+        task.best_so_far.queries[task.rows] += outcome.queries
+        return outcome
+
+
+def _factors(task: Task, stretch: float) -> torch.Tensor | float:
+    """Return the stretch of each feature, which leaves discrete columns as they are."""
+    columns = task.threat.columns
+    return stretch if columns is None else torch.where(columns.whole, 1, stretch).to(task.clean)

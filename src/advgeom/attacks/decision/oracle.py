@@ -1,0 +1,136 @@
+"""The model as a decision-based search sees it: yes or no for each point, and only so many times."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advgeom.attacks.task import Task
+
+TIDINESS = 1e-4  # the weight of the L2 size in an Linf cost, so that needless changes are undone
+
+
+class Answer(NamedTuple):
+    """The valid perturbations that were tried, and their costs, which are infinite where they failed."""
+
+    perturbation: Tensor
+    cost: Tensor
+
+    @property
+    def met(self) -> Tensor:
+        """Which points meet the goal."""
+        return self.cost < math.inf
+
+
+class Oracle:
+    """Asks the model about several points for each input in one call, and keeps the best.
+
+    Perturbations have the shape (inputs, points, features). No score leaves this class, and it refuses every
+    question past an input's allowance, so no search can break either promise.
+
+    Attributes
+    ----------
+    task
+        The inputs, one row for each.
+    left
+        How many more points each input may ask about.
+    """
+
+    def __init__(self, task: Task, queries: int) -> None:
+        self.task = task
+        self.left = torch.full_like(task.rows, queries // task.search.draws)
+        self._repeated: dict[int, Task] = {}
+
+    @cached_property
+    def box(self) -> tuple[Tensor, Tensor]:
+        """The least and greatest perturbation of each feature, as (inputs, 1, features)."""
+        low, high = self.task.box
+        return low[:, None], high[:, None]
+
+    @cached_property
+    def unordered(self) -> Tensor:
+        """Marks the columns that hold a category, which cannot change by a little."""
+        if (columns := self.task.threat.columns) is None:
+            return torch.zeros_like(self.task.clean[0], dtype=torch.bool)
+        return columns.codes | (columns.group >= 0)
+
+    @cached_property
+    def ordered(self) -> Tensor:
+        """Marks each input's other features, if they may change, as (inputs, 1, features)."""
+        low, high = self.box
+        return (low < high) & ~self.unordered
+
+    def repeated(self, times: int) -> Task:
+        """Return the task with each row several times over, each time with its own random numbers."""
+        if times not in self._repeated:
+            task = self.task.repeat(times)
+            self._repeated[times] = task.fork(torch.arange(len(task), device=task.key.device) % times)
+        return self._repeated[times]
+
+    def uniform(self, points: int, count: int, draw: int) -> Tensor:
+        """Return (inputs, points, count) numbers in (0, 1). The same `draw` gives the same numbers."""
+        return self.repeated(points).uniform(count, draw).unflatten(0, (-1, points))
+
+    def valid(self, perturbation: Tensor) -> Tensor:
+        """Clip and round perturbations as a question would, without asking it."""
+        task = self.repeated(perturbation.shape[1])
+        point = task.threat.nearest_valid(task.clean, perturbation.flatten(0, 1))
+        return task.toward(point).view_as(perturbation)
+
+    def distance(self, perturbation: Tensor) -> Tensor:
+        """Measure perturbations, as (inputs, points)."""
+        threat = self.repeated(perturbation.shape[1]).threat
+        return threat.distance(perturbation.flatten(0, 1)).view(perturbation.shape[:2])
+
+    def cost(self, perturbation: Tensor) -> Tensor:
+        """Return what the search minimises, which is the distance up to ties."""
+        distance = self.distance(perturbation)
+        if self.task.threat.norm == 2:
+            return distance
+        threat = self.repeated(perturbation.shape[1]).threat
+        spread = threat.distance(perturbation.flatten(0, 1), 2).view_as(distance)
+        return distance + TIDINESS * spread / math.sqrt(perturbation.shape[2])
+
+    def ask(self, perturbation: Tensor, wanted: Tensor) -> Answer:
+        """Try the perturbations that `wanted` marks, as far as each input's allowance goes."""
+        inputs, points, _ = perturbation.shape
+        task = self.repeated(points)
+        wanted = wanted.view(inputs, -1).expand(-1, points)
+        wanted = wanted & (wanted.cumsum(1) <= self.left[:, None])
+        self.left -= wanted.sum(1)
+        task.best_so_far.queries.index_add_(0, self.task.rows, task.search.draws * wanted.sum(1))
+
+        point = task.threat.nearest_valid(task.clean, perturbation.flatten(0, 1))
+        met = torch.zeros_like(wanted).flatten()
+        if len(rows := wanted.flatten().nonzero()[:, 0]):
+            met[rows] = _meets_goal(task, rows, point[rows])
+        tried = task.toward(point).view_as(perturbation)
+        cost = self.cost(tried).where(met.view_as(wanted), math.inf)
+        task.best_so_far.offer(task.rows, point, cost.flatten(), met)
+        return Answer(tried, cost)
+
+
+def _meets_goal(task: Task, rows: Tensor, points: Tensor) -> Tensor:
+    """Run the points of some rows. A stochastic model must be fooled in enough of its draws."""
+    search, label = task.search, task.label[rows]
+    target = None if task.target is None else task.target[rows]
+
+    def run(part: slice) -> Tensor:
+        scores = search.classifier.scores(task.threat.unflatten(points[part]))
+        return task.goal.met(scores, label[part], None if target is None else target[part])
+
+    passes = [torch.cat([*search.classifier.batches.map(run, len(rows))]) for _ in range(search.draws)]
+    return torch.stack(passes).sum(0) >= search.fooled_share * search.draws
+
+
+def choose(weights: Tensor, chance: Tensor) -> Tensor:
+    """Draw indices along the last axis in proportion to `weights`, one for each uniform number."""
+    total = weights.cumsum(-1)
+    return torch.searchsorted(total, chance * total[..., -1:]).clamp_max_(weights.shape[-1] - 1)
+
+
+def take(perturbations: Tensor, index: Tensor) -> Tensor:
+    """Pick among each input's points by an index of shape (inputs, picks)."""
+    return perturbations.take_along_dim(index[..., None], 1)
