@@ -2,6 +2,7 @@
 
 from advgeom.attacks.adversarial_training import worst_case
 from advgeom.attacks.apgd import APGD
+from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.decision import DecisionBased
 from advgeom.attacks.diagnostics.calibration import Calibration, calibrate
 from advgeom.attacks.diagnostics.check import Check, check
@@ -14,6 +15,7 @@ from advgeom.attacks.pgd import PGD, SignDescent, Sweep
 from advgeom.attacks.result import Adversarial, Status
 from advgeom.attacks.rubbish import rubbish
 from advgeom.attacks.run import attack
+from advgeom.attacks.spatial import Spatial, Transformed
 from advgeom.attacks.square import Square
 from advgeom.attacks.standard import Standard
 from advgeom.attacks.strengthen import strengthen, transfer
@@ -26,6 +28,7 @@ __all__ = [
     "Calibration",
     "CarliniWagner",
     "Check",
+    "Corruptions",
     "DecisionBased",
     "ElasticNet",
     "Evaluation",
@@ -34,15 +37,18 @@ __all__ = [
     "Method",
     "Minimal",
     "SignDescent",
+    "Spatial",
     "Square",
     "Standard",
     "State",
     "Status",
     "Sweep",
     "Task",
+    "Transformed",
     "attack",
     "calibrate",
     "check",
+    "corruptions",
     "iterate",
     "rubbish",
     "strengthen",

@@ -98,10 +98,14 @@ class FeatureSearch:
         met = answer.met[..., None]
         chosen &= shrinks & active[:, None, None]
         alone = chosen & (chosen.sum(2, keepdim=True) == 1)
-        floor = chains.floor.where(~alone, torch.where(met, chains.floor / share, share).nan_to_num(-1, -1, -1))
+        floor = chains.floor.where(
+            ~alone, torch.where(met, chains.floor / share, share).nan_to_num(-1, -1, -1)
+        )
         chains.floor = floor.masked_fill(met & ~shrinks, -1)
         undid = (chosen & (share == 0)).any(2)
-        chains.stride = (chains.stride * torch.where(answer.met, 1.5, 0.5)).clamp_min(1).where(undid, chains.stride)
+        chains.stride = (
+            (chains.stride * torch.where(answer.met, 1.5, 0.5)).clamp_min(1).where(undid, chains.stride)
+        )
         chains.perturbation = answer.perturbation.where(met, chains.perturbation)
         chains.cost = answer.cost.minimum(chains.cost)
 
@@ -160,7 +164,9 @@ class FeatureSearch:
             return self._truncated(stretched).where(~oracle.unordered, proposal)
         for scaled in (flexible, flexible & ~self.whole):
             room = radius.square() - oracle.distance(proposal * ~scaled)[..., None].square()
-            factor = (room.clamp_min(0).sqrt() / (proposal * scaled).norm(dim=2, keepdim=True)).nan_to_num(0, 0)
+            factor = (room.clamp_min(0).sqrt() / (proposal * scaled).norm(dim=2, keepdim=True)).nan_to_num(
+                0, 0
+            )
             proposal = self._truncated((proposal * factor).clamp(*oracle.box)).where(scaled, proposal)
         return proposal
 
