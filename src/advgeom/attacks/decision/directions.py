@@ -53,7 +53,7 @@ class Directions:
             rows[members] = self._families[number](rows[members])
         if len(self) > self._from_data:  # the references are in the user's units
             in_units = task.threat.perturbation(torch.zeros_like(rows), rows)
-            rows = in_units.where(family.view(-1, 1) >= self._from_data, rows)
+            rows = in_units.where(family.reshape(-1, 1) >= self._from_data, rows)
         return unit_length(rows.unflatten(0, family.shape) * self.oracle.ordered)
 
     def success_rate(self, family: Tensor) -> Tensor:
