@@ -114,11 +114,11 @@ class Oracle:
 
 def _meets_goal(task: Task, rows: Tensor, points: Tensor) -> Tensor:
     """Run the points of some rows. A stochastic model must be fooled in enough of its draws."""
-    search, label = task.search, task.label[rows]
+    search, source, label = task.search, task.source[rows], task.label[rows]
     target = None if task.target is None else task.target[rows]
 
     def run(part: slice) -> Tensor:
-        scores = search.classifier.scores(task.threat.unflatten(points[part]))
+        scores = search.classifier.at(source[part]).scores(task.threat.unflatten(points[part]))
         return task.goal.met(scores, label[part], None if target is None else target[part])
 
     passes = [torch.cat([*search.classifier.batches.map(run, len(rows))]) for _ in range(search.draws)]
