@@ -36,4 +36,4 @@ def search_adaptively(method: Method, task: Task) -> set[str]:
 
 def _cuts_at(task: Task, points: Tensor) -> set[str]:
     task.best_so_far.queries[task.rows] += 1
-    return task.search.gradient_cuts(task.threat.unflatten(points))
+    return task.search.at(task.source).gradient_cuts(task.threat.unflatten(points))

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from advgeom.attacks.goal import Goal, strongest_wrong_classes
+from advgeom.attacks.goal import Goal
 from advgeom.attacks.method import Method, State, iterate, require_norm
 from advgeom.attacks.steps import random_start, steepest_ascent
 from advgeom.attacks.task import Task
@@ -77,7 +77,8 @@ class APGD(Method):
             iterate(self, task.fork(self.loss == "dlr")[~task.found])
             return
         # The strongest class fools most of what can be fooled. The others then share their passes.
-        for classes in strongest_wrong_classes(task.logits, task.label, self.targets).tensor_split([1], 1):
+        wrong = task.goal.strongest_wrong_classes(task.logits, task.label, self.targets)
+        for classes in wrong.tensor_split([1], 1):
             aimed = task.repeat(classes.shape[1]).aim(classes.flatten())
             iterate(self, aimed.fork(classes.flatten() + 1)[~aimed.found])
 

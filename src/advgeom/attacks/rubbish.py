@@ -81,10 +81,13 @@ def rubbish(
     if not len(like) or confidence is None:
         raise AdvgeomError("Rubbish needs at least one input in `like`, and a confidence such as 0.95.")
     with open_classifier(model, like, output=output, batch_size=batch_size, seed=seed) as classifier:
+        if classifier.access == "labels":
+            raise AdvgeomError("Rubbish needs the model's confidence, and this one gives only labels.")
+        classes = classifier.real_classes
         threat = ThreatModel.of(like, bounds=bounds, levels=levels, constraints=constraints)
         x, width = _draw_noise(like, threat, n, start, seed)
         options = AttackOptions(
-            target=torch.arange(n) % classifier.classes if targeted else None,
+            target=classes[torch.arange(n) % len(classes)] if targeted else None,
             confidence=confidence,
             temperature=temperature,
             bounds=bounds,

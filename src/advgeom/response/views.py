@@ -75,6 +75,10 @@ def margins(model: Model, *, output: Selector = None) -> nn.Module:
     tensor([[-4.,  2., -2.]])
     """
     classifier = as_classifier(model, output)
+    if classifier.multi_label or classifier.reject is not None:
+        raise AdvgeomError(
+            "Margins need one plain class per input. Pass the model without its goal's options."
+        )
     return _MarginView(classifier.model, classifier.output)
 
 

@@ -11,12 +11,14 @@ from advgeom.attacks import Adversarial, Minimal
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.validation import Bounds, as_inputs, require_positive, warn_near_chance
+from advgeom.core.validation import as_inputs, require_positive, warn_near_chance
+from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.table_inputs import read_inputs
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, class_indices, open_classifier
 from advgeom.models.outputs import Scores, Selector
 from advgeom.runtime.runner import Job, Runner
-from advgeom.threat import Constraints, ThreatModel
+from advgeom.threat import ThreatModel
 from advgeom.verification.crown import Crown, OutOfRangeError
 from advgeom.verification.domain import Domain
 from advgeom.verification.errors import UnsupportedModelError
@@ -40,12 +42,13 @@ def certify(
     y: Any,
     norm: float = math.inf,
     budget: float | None = None,
-    bounds: Bounds = (0, 1),
-    constraints: Constraints | None = None,
+    bounds: AutoBounds = "auto",
+    constraints: Rules = None,
     effort: float = 1,
     *,
     method: Method = "branch-and-bound",
     attack: Adversarial | bool = True,
+    reference: Any = None,
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
@@ -76,6 +79,8 @@ def certify(
     attack
         The examples that cap the search. True runs `attacks.Minimal`, and False runs no attack. The result of
         an earlier attack on the same inputs saves that time.
+    reference
+        If `x` is a DataFrame, the training rows as (frame, labels), which give the units and bounds.
     batch_size
         Inputs per pass of the model. By default it follows from the model's size.
     seed
@@ -107,11 +112,14 @@ def certify(
     """
     if y is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    x = as_inputs(x)
+    given = read_inputs(
+        model, x, y, reference=reference, bounds=bounds, constraints=constraints, output=output
+    )
+    x = as_inputs(given.x)
     options = ProofOptions(norm=norm, budget=budget, effort=effort, method=method)
-    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
-        labels = classifier.as_labels(class_indices(model, y), len(x)).to(x.device, copy=True)
-        rules = AttackOptions(bounds=bounds, constraints=constraints, seed=seed)
+    with open_classifier(given.model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
+        labels = classifier.as_labels(class_indices(given.model, given.y), len(x)).to(x.device, copy=True)
+        rules = AttackOptions(bounds=given.bounds, constraints=given.constraints, seed=seed)
         verifier = Verifier(classifier, read_graph(classifier), options, rules)
         warn_near_chance(classifier.predict(x), labels, classifier.classes)
         if attack is True:

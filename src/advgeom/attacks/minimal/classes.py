@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from advgeom.attacks.goal import strongest_wrong_classes
 from advgeom.attacks.task import Task
 
 SHORTLIST = 16  # classes that are linearised, however many the model has; each costs a backward pass
@@ -23,7 +22,7 @@ def shortlist(task: Task) -> Tensor:
     """
     if task.target is not None:
         return task.target[:, None]
-    by_logit = strongest_wrong_classes(task.logits, task.label, SHORTLIST)
+    by_logit = task.goal.strongest_wrong_classes(task.logits, task.label, SHORTLIST)
     if task.logits.shape[1] <= SHORTLIST + 1:
         return by_logit
     gaps = _gaps(task, task.logits)
@@ -32,7 +31,7 @@ def shortlist(task: Task) -> Tensor:
         noise = PROBE_SIZE * task.scale * task.normal(task.clean.shape[1], draw)
         squares += (_gaps(task, task.logits_at(noise)) - gaps).square().nan_to_num(0)
     nearness = (squares.sqrt() / gaps).nan_to_num(0).scatter(1, by_logit[:, :BY_LOGIT], math.inf)
-    return strongest_wrong_classes(nearness, task.label, SHORTLIST)
+    return task.goal.strongest_wrong_classes(nearness, task.label, SHORTLIST)
 
 
 def _gaps(task: Task, logits: Tensor) -> Tensor:

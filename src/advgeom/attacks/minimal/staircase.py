@@ -147,7 +147,7 @@ def _first_layer_input(task: Task, perturbation: Tensor) -> Tensor | None:
     """Run the model up to its first weighted layer. Return what that gets, if it has a value per feature."""
     x = task.threat.unflatten(task.threat.nearest_valid(task.clean, perturbation))
     with suppress(_Arrived), run_eagerly(), _StopAtWeights() as stop:
-        task.search.classifier.run(x)
+        task.search.classifier.at(task.source).run(x)
     if stop.input is None or stop.input.numel() != x.numel():
         return None
     return task.threat.flatten(stop.input.reshape(x.shape))
