@@ -133,13 +133,14 @@ def _adapt_function(function: Model, trial: Trial, loan: Loan, decode: Decode | 
     """
     adapters = [Adapter(function, convert) for convert in (decode, Tensor.numpy) if convert is not None]
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as warned:
             output = trial.run(function, *placement(function, trial.sample))
     except Exception as error:  # a user's function may raise anything
         if out_of_memory(error) or loan.has_weights:
             return function  # Whoever runs it next reports the error.
         return _first_that_runs([*adapters, function], trial)
-    if loan.has_weights or _holds_tensor(output):
+    # NumPy's arithmetic on a tensor returns a tensor too, with a warning.
+    if loan.has_weights or (_holds_tensor(output) and not warned):
         return function
     return _first_that_runs([*adapters, function], trial)
 

@@ -183,7 +183,7 @@ class LabelReader:
             scores = torch.cat([1 - scores if output.probabilities else 0 * scores, scores], 1)
         if scores.shape[1] != self.classes:  # One-against-one scores have a column for each pair.
             return torch.zeros(n, self.classes)
-        return (log_probabilities(scores) if output.probabilities else scores).float().nan_to_num(0)
+        return (log_probabilities(scores.float()) if output.probabilities else scores.float()).nan_to_num(0)
 
 
 def answers_with_labels(

@@ -164,7 +164,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.to(memory_format=torch.channels_last, copy=True)
 
 
-class _ViewAsReshape(TorchFunctionMode):
+class ViewAsReshape(TorchFunctionMode):
     """`x.view(n, -1)`, common in user code, raises on channels-last tensors, and `reshape` does not."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -174,5 +174,5 @@ class _ViewAsReshape(TorchFunctionMode):
 def _run_channels_last(
     forward: Callable[[], Any], replace_views: bool, x: Tensor, /, *args: Any, **kwargs: Any
 ) -> Any:
-    with _ViewAsReshape() if replace_views else nullcontext():
+    with ViewAsReshape() if replace_views else nullcontext():
         return forward()(_channels_last(x), *args, **kwargs)
