@@ -15,6 +15,8 @@ from toys import A, problem
 
 import advgeom as ag
 from advgeom.models.classifier import open_classifier, with_class_names
+from advgeom.models.fingerprint import weights_hash
+from advgeom.runtime.hashing import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
 
@@ -134,3 +136,79 @@ def test_a_gradient_attack_does_not_read_as_robust(method):
             adv = ag.attack(model, x, y, method)
         assert (adv.success | adv.failed).all()
         assert (forest.predict(adv.examples) != y).tolist() == adv.success.tolist()
+
+
+@pytest.mark.parametrize("labels", [NAMES, np.array([1, 2, 3]), np.array([-1, 0, 1])], ids=str)
+def test_attack_takes_the_models_own_labels(labels):
+    estimator = LogisticRegression().fit(X, labels[Y])
+    x, y = X[Y == 0][:3], labels[[0, 0, 0]]
+    options = {"target": labels[1], "reference": (X, labels[Y])}
+    for model in (estimator, ag.Classifier(lambda v: estimator.predict(v), classes=labels)):
+        adv = ag.attack(model, x, y, A.DecisionBased(2, queries=40), **options)
+        assert (adv.labels.tolist(), adv.predicted.tolist()) == ([0] * 3, [1] * 3)
+        assert (estimator.predict(adv.examples) == labels[1]).all()
+        assert adv.settings["classes"] == list(map(str, labels))
+
+
+def test_a_function_takes_text_classes_from_the_labels():
+    adv = ag.attack(lambda v: NAMES[v.argmax(1)], X[:9], NAMES[Y[:9]], A.DecisionBased(2, queries=40))
+    assert torch.equal(adv.predicted, adv.examples.argmax(1))
+    with pytest.raises(ag.AdvgeomError, match="outputs have no names"):
+        ag.attack(lambda v: v, X, NAMES[Y], A.PGD(0.1))
+
+
+def test_an_attack_follows_a_tuned_threshold():
+    linear = LogisticRegression().fit(X, Y == 0)
+    tuned = FixedThresholdClassifier(LogisticRegression(), threshold=0.2).fit(X, Y == 0)
+    x = X[:6]
+    adv = ag.attack(tuned, x, tuned.predict(x), A.DecisionBased(2, queries=300), bounds=None)
+    truth = abs(linear.decision_function(x) - np.log(0.2 / 0.8)) / np.linalg.norm(linear.coef_)
+    np.testing.assert_allclose(adv.distance, truth, rtol=0.03)
+
+
+def test_a_missing_value_reaches_an_estimator_and_stays_missing():
+    x = X.clone()
+    x[::2, 0] = torch.nan
+    trees = HistGradientBoostingClassifier(max_iter=2).fit(x, Y)
+    y = trees.predict(x)
+    adv = ag.attack(trees, x[:4], y[:4], A.DecisionBased(2, queries=30), reference=(x, y))
+    assert torch.equal(adv.examples.isnan(), x[:4].isnan())
+    assert (trees.predict(adv.examples) != y[:4]).all()
+
+
+def test_an_attack_on_a_data_frame_keeps_its_columns(tmp_path):
+    frame = pd.DataFrame(
+        {"size": 100 * X[:, 0], "kind": NAMES[Y], "label": np.where(X[:, 0] > 0.5, "big", "small")}
+    )
+    encode = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    pipeline = make_pipeline(encode, LogisticRegression()).fit(frame[["size", "kind"]], frame["label"])
+    adv = ag.attack(pipeline, frame[:4], "label", A.DecisionBased(2, queries=40), reference=frame)
+    adv = ag.load(adv.save(tmp_path / "attack.safetensors"))
+    assert (pipeline.predict(adv.schema.decode(adv.examples)) != frame["label"][:4]).all()
+
+
+def test_a_function_sees_few_rows_beyond_the_reported_queries():
+    batches = []
+
+    def counted(x):
+        batches.append(len(x))
+        return np.asarray(x).argmax(1)
+
+    adv = ag.attack(counted, X, Y, A.Square(0.1, steps=10))
+    assert 0 <= sum(batches) - adv.queries.sum() <= 40
+    assert len(batches) < 40
+
+
+def test_a_fingerprint_sees_inside_a_tree():
+    forest = RandomForestClassifier(2, random_state=0).fit(X, Y)
+
+    def fingerprints():
+        for model in (forest, lambda x: forest.predict(x)):
+            with open_classifier(model, X) as opened:
+                yield digest(opened.fingerprint)
+        yield weights_hash(forest)
+
+    before = list(fingerprints())
+    assert before == list(fingerprints())
+    forest.estimators_[1].tree_.threshold[0] += 1e-9
+    assert not set(before) & set(fingerprints())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.references import References
+from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_inputs
 from advgeom.data.objects import labelled
 from advgeom.models.adapters import estimator_behind
@@ -33,19 +34,20 @@ def inputs_and_rules(model: Classifier, x: Any, constraints: Any) -> tuple[Tenso
 
 def for_classes(model: Classifier, x: Tensor, y: Any, target: Any, reference: Any) -> Indexed:
     """Look up the user's labels. A function that answers in text takes its classes from `y` by default."""
-    in_memory = _is_pair(reference)
-    if (names := names_among(y, *([reference[1]] if in_memory else []))) is not None:
+    if _is_pair(reference) and reference[1] is None:  # A table without labels only lends its statistics.
+        reference = None
+    if (names := names_among(y, *([reference[1]] if _is_pair(reference) else []))) is not None:
         model = with_class_names(model, x, names)
+        if model.class_list is None and not all(name.lstrip("-").isdecimal() for name in names):
+            raise AdvgeomError(
+                f"y holds labels such as {names[0]!r}, but the model's outputs have no names. Pass class "
+                "indices, or name the outputs in order with Classifier(model, classes=[...])."
+            )
     if not (isinstance(target, str) and target == "random"):
         target = class_indices(model, target, "target")
-    references = None
-    if in_memory:
-        pair = reference[0], class_indices(model, reference[1], "reference y")
-        references = References(*labelled(pair, "reference"))
-    elif reference is not None:
-        inputs, labels = labelled(reference, "reference")
-        references = References(inputs, class_indices(model, labels, "reference y"))
-    return Indexed(model, class_indices(model, y), target, references)
+    return Indexed(
+        model, class_indices(model, y), target, _references(model, reference, bool(x.isnan().any()))
+    )
 
 
 def for_margins(model: Classifier, x: Tensor, reference: Any) -> Indexed:
@@ -55,6 +57,17 @@ def for_margins(model: Classifier, x: Tensor, reference: Any) -> Indexed:
         inputs = as_inputs(reference[0] if _is_pair(reference) else reference, "reference", missing=True)
         references = References(inputs, torch.ones(len(inputs), dtype=torch.int64))
     return Indexed(model, torch.zeros(len(x)), None, references)
+
+
+def _references(model: Classifier, reference: Any, missing: bool) -> References | None:
+    if reference is None:
+        return None
+    missing = missing or estimator_behind(model.model) is not None or model.decode is not None
+    if _is_pair(reference):
+        pair = reference[0], class_indices(model, reference[1], "reference y")
+        return References(*labelled(pair, "reference", missing=missing))
+    inputs, labels = labelled(reference, "reference", missing=missing)
+    return References(inputs, class_indices(model, labels, "reference y"))
 
 
 def _is_pair(reference: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import RowResult
+from advgeom.data.schema import Schema
 from advgeom.threat import Constraints, ThreatModel
 from advgeom.threat.constraints import select_settings
 from advgeom.threat.norms import NAMES, NORMS
@@ -82,6 +83,8 @@ class Adversarial(RowResult):
         For `Standard`, the index in `settings["attacks"]` of the attack that came closest. See `broken_by`.
     abstained
         The model gave its reject class for the clean input. It is None for a model without one.
+    schema
+        For inputs from a DataFrame, its columns: `schema.decode(examples)` is a DataFrame again.
     adaptations
         What was done about gradient masking, such as "BPDA through rounding" or "EOT over 16 passes".
     notes
@@ -103,6 +106,7 @@ class Adversarial(RowResult):
     spread: Tensor | None = None
     stage: Tensor | None = None
     abstained: Tensor | None = None
+    schema: Schema | None = None
     adaptations: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

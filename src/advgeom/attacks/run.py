@@ -30,6 +30,8 @@ from advgeom.core.validation import (
     require_positive,
     warn_near_chance,
 )
+from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.table_inputs import read_inputs
 from advgeom.models.classifier import (
     OpenClassifier,
     as_classifier,
@@ -67,10 +69,10 @@ def attack(
     target: Any = None,
     confidence: float | None = None,
     temperature: float = 1.0,
-    bounds: Bounds = (0, 1),
+    bounds: AutoBounds = "auto",
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
-    constraints: Constraints | None = None,
+    constraints: Rules = None,
     extra_inputs: Any = None,
     margin: Margin | None = None,
     reference: Any = None,
@@ -86,8 +88,8 @@ def attack(
     model
         A module, a function, an estimator or a `Classifier`. It is left as it was.
     x, y
-        The inputs, of shape (n, ...), and their classes. An estimator's classes go by its own labels. A
-        multi-label model has a row of zeros and ones for each input.
+        The inputs, of shape (n, ...) or as a DataFrame, and their classes, which `y` may name as a column. An
+        estimator's classes go by its own labels. A multi-label model has a row of zeros and ones per input.
     method
         The attack, such as `attacks.Minimal(norm=2)` or `attacks.Standard(8 / 255)`.
     target
@@ -99,13 +101,15 @@ def attack(
         Divides the logits before they become probabilities. `calibrate` finds it.
     bounds
         (lower, upper), or None. Each is a number or broadcasts to `x`, so it can differ by feature and input.
+        "auto" is (0, 1), or for a DataFrame each column's observed range.
     levels
         The number of evenly spaced values that a feature can take; 256 for 8-bit images.
     channel_axis
         The axis of one input along which features form a pixel, for L0; None counts features. "auto" takes
         the first of three axes, or the last if the shape is that of a channels-last image.
     constraints
-        Masks, units and discrete columns that every example obeys.
+        Masks, units and discrete columns that every example obeys. A DataFrame has rules by default, which
+        `ColumnRules` changes.
     extra_inputs
         The model's further inputs, which stay fixed: a tensor, a tuple of tensors, or a dict of keyword
         arguments. Each has one row per input.
@@ -145,18 +149,23 @@ def attack(
     """
     if y is None and margin is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    model = as_classifier(model, output)
-    x, constraints = inputs_and_rules(model, x, constraints)
-    goal = margin_goal(model, len(x), y, margin, target, confidence)
+    given = read_inputs(
+        model, x, y, reference=reference, bounds=bounds, constraints=constraints, output=output
+    )
+    model = as_classifier(given.model, output)
+    x, constraints = inputs_and_rules(model, given.x, given.constraints)
+    goal = margin_goal(model, len(x), given.y, margin, target, confidence)
     conditions = replace(goal, extra_inputs=as_extra_inputs(extra_inputs, len(x)))
     model, y, target, references = (
-        for_margins(model, x, reference) if goal else for_classes(model, x, y, target, reference)
+        for_margins(model, x, given.reference)
+        if goal
+        else for_classes(model, x, given.y, target, given.reference)
     )
     options = AttackOptions(
         target=target,
         confidence=confidence,
         temperature=temperature,
-        bounds=bounds,
+        bounds=given.bounds,
         levels=levels,
         channel_axis=channel_axis,
         constraints=constraints,
@@ -168,6 +177,8 @@ def attack(
         planned = PlannedAttack(classifier, x, classifier.as_labels(y, len(x)), method, options)
         planned.warn_about_inputs()
         result = restated(planned.run(), goal) if goal else planned.run()
+    if given.schema is not None:
+        result = replace(result, schema=given.schema, settings=result.settings | {"rules": list(given.notes)})
     if result.doubts:
         warnings.warn(" ".join(result.doubts), UnreliableAttackWarning, stacklevel=2)
     return result

@@ -1,5 +1,6 @@
 """Hashes of Python values that change whenever their data, settings, weights or code do."""
 
+import ctypes
 import dis
 import hashlib
 import inspect
@@ -28,6 +29,8 @@ from advgeom.runtime.sources import PACKAGE, is_users, source_hashes
 PLAIN = (type(None), int, float, complex, str, bytes, range, slice, Enum, PurePath, np.generic, torch.dtype)
 # How many objects deep to follow attributes. Settings lie nearer, and libraries' internals go on and on.
 MAX_DEPTH = 10
+# Slots that hold no setting. The last is an address inside a partial function.
+SPECIAL_SLOTS = ("__dict__", "__weakref__", "__vectorcalloffset__")
 # What every nn.Module holds. Its weights, children and hooks are read apart from this.
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -157,9 +160,12 @@ class Inventory:
 
 
 def _is_machinery(value: Any) -> bool:
-    """Tell whether an object is a logger or part of torch's compilers, whose state differs between runs."""
+    """Tell whether an object is a logger, a C library or part of torch's compilers.
+
+    The state of those differs between runs.
+    """
     of_compiler = belongs_to_compiler(value) and not isinstance(value, nn.Module)
-    return of_compiler or isinstance(value, logging.Logger | fx.Graph)
+    return of_compiler or isinstance(value, logging.Logger | ctypes.CDLL | fx.Graph)
 
 
 def _hash_tensor(tensor: Tensor) -> str:
@@ -177,7 +183,7 @@ def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
     for base in kind.__mro__:
         for name, member in vars(base).items():
-            if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__"):
+            if isinstance(member, MemberDescriptorType) and name not in SPECIAL_SLOTS:
                 with suppress(AttributeError):  # The slot is empty.
                     yield name, member.__get__(holder)
     # Compiled objects, such as decision trees and boosters, show their contents only this way.
