@@ -5,7 +5,6 @@ import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from advgeom.attacks import row_noise
 from advgeom.attacks.arguments import for_classes, for_margins, inputs_and_rules
 from advgeom.attacks.best_so_far import BestSoFar
+from advgeom.attacks.decision.cap import CappedSearch
 from advgeom.attacks.fallback import fall_back
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.judging import JudgedSearch, judge
@@ -174,7 +174,8 @@ def attack(
         seed=seed,
     )
     with open_classifier(model, x, batch_size=batch_size, seed=seed, conditions=conditions) as classifier:
-        planned = PlannedAttack(classifier, x, classifier.as_labels(y, len(x)), method, options)
+        labels = classifier.as_labels(y, len(x))
+        planned = PlannedAttack(classifier, x, labels, method, options, just_opened=classifier is not model)
         planned.warn_about_inputs()
         result = restated(planned.run(), goal) if goal else planned.run()
     if given.schema is not None:
@@ -235,7 +236,8 @@ class AttackOptions:
 class PlannedAttack:
     """An attack on an open classifier, divided into chunks but not yet run.
 
-    `warm_start` holds one earlier example per input. Each counts if it meets the goal.
+    `warm_start` holds one earlier example per input. Each counts if it meets the goal. With `just_opened`,
+    the passes that opened the classifier count against a method's query cap.
     """
 
     def __init__(
@@ -246,7 +248,10 @@ class PlannedAttack:
         method: Method,
         options: AttackOptions,
         warm_start: Tensor | None = None,
+        *,
+        just_opened: bool = False,
     ) -> None:
+        rows_before = 0 if just_opened else classifier.loan.rows_run
         if not isinstance(method, Method):
             raise AdvgeomError(
                 f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
@@ -258,6 +263,8 @@ class PlannedAttack:
                 f"The references have shape {tuple(options.references.x.shape[1:])}, and the inputs "
                 f"{tuple(x.shape[1:])}. Pass both as the model takes them."
             )
+        if method.query_cap is not None:
+            classifier = classifier.with_few_probes()
         self.classifier = classifier
         self.method = method
         self.options = options
@@ -285,6 +292,10 @@ class PlannedAttack:
             self.targets is not None, options.confidence, options.temperature, classifier.reject_class
         )
         self.clean = judge(classifier.at(torch.arange(len(x))), self.goal, self.x, self.labels, self.targets)
+        self.spent = torch.ones_like(self.labels)  # the queries that each input has cost before its search
+        if method.query_cap is not None:
+            rows = torch.arange(len(x), device=x.device)
+            self.spent = (classifier.loan.rows_run - rows_before + rows) // max(1, len(x))
         pending = (~self.clean.met).nonzero()[:, 0]
         chunks = math.ceil(len(pending) / chunk_rows(classifier))
         self.parts = pending.tensor_split(chunks) if chunks else ()
@@ -340,7 +351,7 @@ class PlannedAttack:
             if warm_start is None
             else threat.perturbation(clean, threat.flatten(warm_start)),
             references=self.options.references,
-            fallback=partial(fall_back, references=self.options.references) if falls_back else None,
+            fallback=fall_back if falls_back else None,
         )
 
     def result(self, outcomes: Iterable[Outcome]) -> Adversarial:
@@ -376,7 +387,7 @@ class PlannedAttack:
             "predicted": self.clean.predicted.clone(),
             "confidence": self.clean.confidence.clone(),
             "status": torch.full_like(self.labels, Status.ALREADY_MET, dtype=torch.int8),
-            "queries": torch.ones_like(self.labels),
+            "queries": self.spent.clone(),
         }
 
     def _chunk_columns(self, rows: Tensor, outcome: Outcome) -> dict[str, Tensor]:
@@ -389,13 +400,15 @@ class PlannedAttack:
             "predicted": found["predicted"].where(success, self.clean.predicted[rows]),
             "confidence": found["confidence"].where(success, self.clean.confidence[rows]),
             "status": failure.masked_fill(success, Status.FOUND),
-            "queries": 1 + found["queries"],
+            "queries": self.spent[rows] + found["queries"],
         }
 
     def _search(self, rows: Tensor, earlier: Tensor | None = None) -> Outcome:
         """Compute one chunk. `earlier` holds another run's points, which only warm-start the search."""
         warm_start = earlier if self.warm_start is None else self.warm_start[rows]
         search = JudgedSearch(self.classifier, self.method)
+        if self.method.query_cap is not None:
+            search = CappedSearch(self.classifier, self.method, spent=int(self.spent.max()))
         found = search.run(self.task(rows, warm_start))
         found.points = self.threat.unflatten(found.points).to(self.x.dtype)
         notes = self.classifier.as_stochastic().notes if found.stochastic.any() else []

@@ -68,9 +68,11 @@ class Trial:
 
     sample: Tensor
     conditions: Conditions
+    loan: Loan
 
     def run(self, model: Model, device: torch.device, dtype: torch.dtype) -> Any:
         """Return the model's output for a copy of them."""
+        self.loan.rows_run += len(self.sample)
         return self.conditions.to(device, dtype).bind(model)(self.sample.to(device, dtype, copy=True))
 
 

@@ -58,6 +58,7 @@ class Loan:
         self.buffers: list[SavedBuffers] = []
         # Whether dropout was in training mode inside a model in evaluation mode, and is now off.
         self.stopped_dropout = False
+        self.rows_run = 0  # the inputs that the model has been given, for an attack with a cap on queries
 
     @property
     def has_weights(self) -> bool:

@@ -219,12 +219,13 @@ class OpenClassifier(OpenModel, Classifier):
         vars(self).update(vars(classifier))
         self.given = classifier
         self.open_surrogate: OpenClassifier | None = None
+        self.few_probes = False
         self.independent_rows = False  # whether `require_independent_rows` has passed
         self.optimised_copies: dict[Any, Model] = {}
         sample = first_rows(x, batch_size)
         self.conditions = conditions or None
         self.rows = torch.arange(len(sample))
-        trial = Trial(sample, self._conditions_of_rows())
+        trial = Trial(sample, self._conditions_of_rows(), loan)
         plain = self.output is not None or self.multi_label or trial.conditions.margin is not None
         model = adapt(classifier.model, trial, loan, self.decode, plain=plain)
         OpenModel.__init__(self, model, loan, x, batch_size)
@@ -353,6 +354,12 @@ class OpenClassifier(OpenModel, Classifier):
         other.model = without_scores(self.model)
         return other
 
+    def with_few_probes(self) -> "OpenClassifier":
+        """Return this classifier with a short test for randomness, for an attack whose queries are capped."""
+        other = copy.copy(self)
+        other.few_probes = True
+        return other
+
     def taken_as_plain(self) -> "OpenClassifier":
         """Return this classifier without the tests for randomness and batch dependence, for unjudged work."""
         other = copy.copy(self)
@@ -366,7 +373,8 @@ class OpenClassifier(OpenModel, Classifier):
         first = self._scores_in_batches(x).logits
         limit = max(RANDOM_SPREAD, 4 * self.precision) * magnitude(first)
         repeats = REPEATS if self.access == "gradients" else REPEATS_WITHOUT_GRADIENTS
-        for _ in range(repeats if generator_states() == states else REPEATS_AFTER_A_DRAW):
+        repeats = repeats if generator_states() == states else REPEATS_AFTER_A_DRAW
+        for _ in range(REPEATS_WITHOUT_GRADIENTS if self.few_probes else repeats):
             again = self._scores_in_batches(x).logits
             if not torch.equal(again, first) and ((again - first).nan_to_num(0).abs().amax(1) > limit).any():
                 return True
@@ -497,7 +505,7 @@ def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Select
     if classifier.class_list or classifier.multi_label or isinstance(classifier.model, torch.nn.Module):
         return classifier
     signed = any(str(name).startswith("-") for name in names)  # A few answers may all be 1, and none -1.
-    with suppress(UnknownLabelError), open_classifier(classifier, x) as opened:
+    with suppress(UnknownLabelError), open_classifier(classifier, x[:1]) as opened:
         if not (signed and opened.read.open_ended):
             return classifier
     return classifier.with_options(classes=names)
@@ -546,7 +554,7 @@ def _open_surrogate(classifier: OpenClassifier, surrogate: Model, seed: int) -> 
     """Open a surrogate, which may return plain scores even if its model needs a selector."""
     with borrowed(surrogate, seed, keep_dropout=classifier.dropout) as loan:
         sample, conditions = classifier.sample, classifier.conditions
-        trial = Trial(sample, (conditions or Conditions())[classifier.rows])
+        trial = Trial(sample, (conditions or Conditions())[classifier.rows], loan)
         try:
             plain = isinstance(trial.run(surrogate, *placement(surrogate, sample)), Tensor)
         except (RuntimeError, ValueError):  # Opening it names the cause.
