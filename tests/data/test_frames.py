@@ -268,3 +268,41 @@ def test_a_damaged_parquet_file_is_named(tmp_path):
     (tmp_path / "t.parquet").write_text("a,b\n1,2\n")
     with pytest.raises(AdvgeomError, match="not a readable Parquet"):
         data.load(tmp_path / "t.parquet")
+
+
+def test_each_set_of_a_multi_label_models_labels_is_one_class(tmp_path):
+    frame = pd.DataFrame(RANDOM.normal(size=(N, 2)), columns=["a", "b"])
+    labels = (frame > 0).set_axis(["red", "big"], axis=1)
+    pd.concat([labels["big"], frame, labels["red"].astype(int)], axis=1).to_csv(tmp_path / "t.csv")
+    arrays = torch.tensor(frame.to_numpy()), torch.tensor(labels.to_numpy())
+    model = ag.Classifier(lambda x: 2 * x, multi_label=True)
+    for source in (arrays, torch.utils.data.TensorDataset(*arrays), (frame, labels), tmp_path / "t.csv"):
+        matched = match_data([model], source, label="red, big")
+        assert torch.equal(predicted(matched), matched.data.y_test) and len(matched.data.classes) == 4
+    assert matched.data.classes == ("no label", "red", "big", "red + big")
+    with pytest.raises(AdvgeomError, match="1 labels for the model's 2"):
+        match_data([model], (frame, labels[["red"]]))
+
+
+def test_numbers_that_a_pipeline_encodes_as_categories_keep_to_those():
+    pipeline, encoders, trees = (
+        pytest.importorskip(f"sklearn.{name}") for name in ("pipeline", "preprocessing", "tree")
+    )
+    frame = pd.DataFrame({"zip": np.array([10, 40, 75])[ROWS % 3], "floor": ROWS % 4})
+    model = pipeline.make_pipeline(encoders.OneHotEncoder(), trees.DecisionTreeClassifier()).fit(
+        frame, LABELS
+    )
+    schema = read_inputs(model, frame, LABELS.to_numpy()).schema
+    assert [(one.kind, one.values) for one in schema.entries] == [
+        ("category", (10, 40, 75)),
+        ("whole number", ()),
+    ]
+
+
+def test_a_file_without_a_header_takes_the_estimators_names(tmp_path):
+    WHOLE.to_csv(tmp_path / "t.csv", index=False, header=False)
+    matched = match_data([Recorder(list(PEOPLE))], tmp_path / "t.csv")
+    assert (
+        matched.data.schema.names == tuple(PEOPLE)
+        and received(matched)["job"].tolist() == TEST["job"].tolist()
+    )

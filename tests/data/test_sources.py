@@ -130,7 +130,7 @@ def test_npz_scales_pixels_and_nothing_else(tmp_path):
         ({"x_test": np.ones((0, 2))}, "is empty"),
         ({"x_train": np.full((6, 2), np.nan)}, "NaN"),
         ({"x_train": np.array([{}] * 6)}, "plain arrays"),
-        ({"y_train": np.array(list("abcdef"))}, "not an array of numbers"),
+        ({"y_train": np.zeros(6, "datetime64[D]")}, "not an array of numbers"),
         ({"y_train": np.arange(6) * 10**9}, "Number the classes from 0"),
         ({"classes": ["one"]}, "name either all"),
     ],

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Kind = Literal["continuous", "whole number", "one-hot", "category", "constant"]
-LARGEST_EXACT = 1 << 53  # Past this, float64 does not hold every whole number.
+LARGEST_EXACT = 1 << 53  # Past this, float64 rounds whole numbers, so they are encoded as codes.
 NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")  # As pandas infers them.
 ARROW_ALIASES = {"string[pyarrow]": "utf8[pyarrow]"}  # pandas reads the first name as another type.
 
@@ -147,19 +147,18 @@ def _decode_numbers(dtype: Any, blank: Any, numbers: np.ndarray) -> Any:
     )
 
 
-def read_column(parts: Sequence["pd.Series"], *, as_codes: bool = False, plain: bool = False) -> Column:
+def read_column(key: Any, parts: Sequence["pd.Series"], *, as_codes: bool, plain: bool) -> Column:
     """Find out how to encode a column, from its cells in each split.
 
-    Text always becomes codes. So do pandas categoricals and whole numbers that float64 would round, unless
+    Text always becomes codes. So do pandas categoricals and, with `as_codes`, numbers, unless
     the encoding is to be `plain` numbers for a model that takes them as they are.
     """
     import pandas as pd
 
     cells = _joined(parts)
-    column = Column(parts[0].name, str(cells.dtype))
+    column = Column(key, str(cells.dtype))
     if cells.dtype.kind in "biuf":
-        is_large = cells.dtype.kind in "iu" and ((cells > LARGEST_EXACT) | (cells < -LARGEST_EXACT)).any()
-        return column if plain or not (as_codes or is_large) else _with_values(column, cells)
+        return _with_values(column, cells) if as_codes and not plain else column
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = tuple(_storable(column, value) for value in cells.cat.categories)
         column = column._replace(declared=declared, ordered=bool(cells.cat.ordered))

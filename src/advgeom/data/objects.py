@@ -27,16 +27,18 @@ from advgeom.data.frames import is_frame
 from advgeom.data.labels import numbered_labels
 from advgeom.data.numerals import class_name
 from advgeom.data.origins import Origins, without_location
+from advgeom.data.roles import Reading
+from advgeom.models.margins import label_set_indices
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "x")  # Of a dict item, in order of preference.
 LABEL_KEYS = ("label", "labels", "target", "y")
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}$")  # Other text beside a label may be private, and names nothing.
 
 
-def read_objects(source: Any, signed_labels: bool = False) -> Data:
+def read_objects(source: Any, reading: Reading) -> Data:
     """Make a data set from four arrays, from (train, test), or from one set that is then split.
 
-    Labels in arrays may be text, and with `signed_labels` negative numbers, as an estimator's often are.
+    Labels in arrays may be text, and for an estimator negative numbers.
     """
     listed = isinstance(source, tuple | list)
     if listed and len(source) == len(PARTS) and not all(map(_is_pair, source)):
@@ -44,7 +46,9 @@ def read_objects(source: Any, signed_labels: bool = False) -> Data:
     else:
         sets = list(source) if listed and len(source) == 2 and not _is_pair(source) else [source]
     require_memory(sum(count_values(part[0]) for part in sets if _in_memory(part)), "The inputs")
-    if not all(map(_is_pair, sets)) or not any(_are_names(y, signed_labels) for _, y in sets):
+    if reading.multi_label:
+        return from_splits(*_read_splits(list(map(_with_label_sets, sets))))
+    if not all(map(_is_pair, sets)) or not any(_are_names(y, reading.mixed) for _, y in sets):
         return _with_class_names(*_read_splits(sets), sets[-1])
     texts = [[class_name(str(label)) or str(label) for label in np.ravel(y).tolist()] for _, y in sets]
     indices, classes = numbered_labels(texts)
@@ -57,6 +61,21 @@ def _read_splits(sets: list[Any]) -> tuple[LabelledSet, LabelledSet]:
     if len(sets) == 1:
         return _read_set(sets[0], "data").split()
     return _read_set(sets[0], "train"), _read_set(sets[1], "test")
+
+
+def _with_label_sets(value: Any) -> Any:
+    """Replace each row of zeros and ones in a multi-label set by the number of its set of labels."""
+    if _is_pair(value):
+        return value[0], label_set_indices(value[1])
+
+    def numbered(yielded: Any) -> tuple[Any, Tensor]:
+        item = _unpack(yielded, "data")
+        rows = as_tensor(item.labels, "y")
+        return item.inputs, label_set_indices(torch.atleast_2d(rows)).reshape(rows.shape[:-1])
+
+    if _is_indexed(value):
+        return (numbered(value[row]) for row in range(len(value)))
+    return map(numbered, _in_known_order(value)[0])
 
 
 def _are_names(labels: Any, signed: bool) -> bool:

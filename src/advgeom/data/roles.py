@@ -35,12 +35,24 @@ class Reading:
     wanted
         The names of the columns that the models take, if all of them know theirs.
     mixed
-        Whether a text file may hold text categories and missing values.
+        Whether the models need not be PyTorch's. A text file may then hold text categories and missing
+        values, and labels in arrays may be negative.
+    multi_label
+        Whether each input has a row of zeros and ones, whose columns `label` names with commas between.
+        Each set of labels is then one class.
     """
 
     label: str | None = None
     wanted: tuple[str, ...] = ()
     mixed: bool = False
+    multi_label: bool = False
+
+    @property
+    def label_names(self) -> list[str]:
+        """The names of the columns of labels, as they are compared."""
+        if self.label is None:
+            return []
+        return list(map(name_key, self.label.split(",") if self.multi_label else [self.label]))
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class Roles:
     """The role of each column of a table, by position."""
 
     features: list[int]
-    label: int | None
+    labels: list[int]
     split: int | None
     identifier: int | None
     notes: list[str]
@@ -83,15 +95,14 @@ def feature_roles(table: Table, reading: Reading) -> Roles:
     unused = [column for column in table.filled if taken and column not in taken]
     identifier = next((column for column in unused if _is_identifier(table, column)), None)
     notes = [unused_note(table.names[column] for column in unused)] if unused else []
-    return Roles(taken or table.filled, None, None, identifier, notes)
+    return Roles(taken or table.filled, [], None, identifier, notes)
 
 
 def choose_roles(table: Table, reading: Reading) -> Roles:
     """Give the roles in a table that holds its own labels."""
     keys = {column: name_key(table.names[column]) for column in table.filled}
-    label = None if reading.label is None else name_key(reading.label)
     taken = _wanted_columns(table, reading)
-    free = [column for column in keys if keys[column] != label and column not in set(taken)]
+    free = sorted({column for column in keys if keys[column] not in reading.label_names}.difference(taken))
     split = next((column for column in free if keys[column] == SPLIT_NAME), None)
     ids = [column for column in free if _is_identifier(table, column)]
     used = [column for column in keys if column != split and column not in ids]
@@ -100,12 +111,16 @@ def choose_roles(table: Table, reading: Reading) -> Roles:
             cell = next(filter(None, table.cells(column)), "")
             raise table.refusal(column, cell, "Name that column, or quote the stray delimiter.")
 
-    chosen, notes = _choose_label(table, used, taken, reading)
+    if reading.multi_label:
+        chosen, notes = _find_labels(table, reading), []
+    else:
+        label, notes = _choose_label(table, used, taken, reading)
+        chosen = [label]
     if ids:
         names = quoted(table.names[column] or f"column {column + 1}" for column in ids)
         notes.append(f"Columns that only identify the rows are not used as features: {names}.")
-    features = [column for column in taken or used if column != chosen]
-    if taken and (unused := [column for column in used if column in free and column != chosen]):
+    features = [column for column in taken or used if column not in chosen]
+    if taken and (unused := sorted(set(used).intersection(free).difference(chosen))):
         notes.append(unused_note(table.names[column] for column in unused))
     # A column that the user named says more than the row numbers that pandas saves.
     identifier = min(ids, key=lambda column: not keys[column] or "unnamed" in keys[column], default=None)
@@ -123,10 +138,22 @@ def _wanted_columns(table: Table, reading: Reading) -> list[int]:
     return places if len(places) >= len(wanted) else []
 
 
+def _find_labels(table: Table, reading: Reading) -> list[int]:
+    """Find the columns of a multi-label model's labels, in the order given."""
+    places = {name_key(name): column for column, name in enumerate(table.names)}
+    unknown = [name for name in reading.label_names if name not in places]
+    if unknown or not reading.label_names:
+        raise AdvgeomError(
+            f"A multi-label model needs a column of {table.path} for each output. Name them in order with "
+            f"--label a,b,c. {near_names(''.join(unknown[:1]), table.names)}"
+        )
+    return [places[name] for name in reading.label_names]
+
+
 def _choose_label(table: Table, used: list[int], taken: list[int], reading: Reading) -> tuple[int, list[str]]:
     """Find the column of classes among `used`, with a note if that is a guess."""
     keys = {column: name_key(table.names[column]) for column in used}
-    others = [column for column in used if column not in set(taken)]
+    others = sorted(set(used).difference(taken))
     if reading.label is not None:
         named = [column for column in used if keys[column] == name_key(reading.label)]
     else:

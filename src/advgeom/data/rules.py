@@ -14,7 +14,7 @@ from advgeom.data.columns import Column
 from advgeom.data.one_hot import Group
 from advgeom.data.roles import name_key, near_names
 from advgeom.data.schema import Schema
-from advgeom.data.survey import join_group
+from advgeom.data.survey import join_groups
 
 Names = Sequence[str]
 LISTS = ("fixed", "increasing", "decreasing", "integer", "continuous", "categorical")
@@ -212,7 +212,7 @@ def _apply_kinds(columns: list[Column], named: dict[str, list[int]], groups: lis
         for place in group.places:
             _require_numbers(columns[place], "one_hot")
             columns[place] = columns[place]._replace(low=0.0, high=1.0, change="free")
-        join_group(columns, group)
+    join_groups(columns, groups)
 
 
 def _with_change(column: Column, change: Any) -> Column:

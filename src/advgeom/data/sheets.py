@@ -89,6 +89,12 @@ class Sheet:
             return False
         return any(is_word(cell) and cell not in MISSING for cell in map(str.strip, map(str, cells.unique())))
 
+    def pads_text(self, columns: Sequence[int]) -> bool:
+        """Tell whether the first rows have spaces around their delimiters, and some columns hold text."""
+        padded = (f"{self.delimiter} ", f" {self.delimiter}")
+        head = islice(self.lines.values(), HEAD_LINES)
+        return any(pad in line for line in head for pad in padded) and any(map(self.is_text, columns))
+
     def frame(self, columns: Sequence[int], mixed: bool = False) -> "pd.DataFrame":
         """Give some columns as a data frame whose column labels are their places.
 

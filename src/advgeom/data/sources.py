@@ -123,7 +123,7 @@ def read_source(
         return source
     if not isinstance(source, str | PathLike):
         frames = tables.frame_sets(source)
-        return tables.read_frames(frames, reading) if frames else read_objects(source, reading.mixed)
+        return tables.read_frames(frames, reading) if frames else read_objects(source, reading)
     if source in ("digits", "gray-cifar10", *PUBLISHED):
         return _read_named(str(source))
     path = Path(source).expanduser()
@@ -136,7 +136,7 @@ def read_source(
         )
     if path.suffix.lower() in tables.SUFFIXES:
         return tables.read_tables([path], path.stem, reading)
-    return _read_npz(path)
+    return _read_npz(path, reading)
 
 
 def _read_named(name: str) -> Data:
@@ -144,7 +144,9 @@ def _read_named(name: str) -> Data:
     if name == "gray-cifar10":
         return replace(gray(load("cifar10")), published=True)
     data = (
-        PUBLISHED[name].load(name) if name in PUBLISHED else _read_npz(Path(__file__).with_name("digits.npz"))
+        PUBLISHED[name].load(name)
+        if name in PUBLISHED
+        else _read_npz(Path(__file__).with_name("digits.npz"), Reading())
     )
     return replace(data, notes=(), published=True)
 
@@ -197,7 +199,7 @@ def _read_torchvision(places: list[Path]) -> Data:
     )
 
 
-def _read_npz(path: Path) -> Data:
+def _read_npz(path: Path, reading: Reading) -> Data:
     cure = f"Save the arrays {', '.join(PARTS)} with numpy.savez."
     try:
         with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
@@ -211,7 +213,10 @@ def _read_npz(path: Path) -> Data:
     if missing := [name for name in PARTS if name not in arrays]:
         raise AdvgeomError(f"{path} lacks {', '.join(missing)}; it holds {names}. {cure}")
     classes = arrays["classes"].ravel().tolist() if "classes" in arrays else None
-    return Data.from_arrays(*(arrays[name] for name in PARTS), name=path.stem, classes=classes)
+    parts = [arrays[name] for name in PARTS]
+    if classes is None or reading.multi_label:
+        return replace(read_objects(parts, reading), name=path.stem)
+    return Data.from_arrays(*parts, name=path.stem, classes=classes)
 
 
 def _stored_values(archive: Any, name: str) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.data.arrays import require_memory
-from advgeom.data.columns import Column, Kind, read_column
+from advgeom.data.columns import LARGEST_EXACT, Column, Kind, read_column
 from advgeom.data.one_hot import Group, find_groups, group_name
 from advgeom.data.schema import Schema
 
@@ -29,27 +29,17 @@ def survey(
     pandas categoricals and the columns `as_codes`.
     """
     require_memory(sum(frame.size for frame in frames), "The table", "Use fewer rows.")
-    types = zip(*(frame.dtypes for frame in frames), strict=True)
-    columns = []
-    for key, dtypes in zip(frames[0].columns.tolist(), types, strict=True):
-        coded = str(key) in as_codes
-        if len(set(dtypes)) == 1 and not coded and dtypes[0].kind in "bf":  # Their cells need no look.
-            columns.append(Column(key, str(dtypes[0])))
-        else:
-            column = read_column([frame[key] for frame in frames], as_codes=coded, plain=plain)
-            columns.append(column._replace(key=key))
+    columns = _read_columns(frames, plain, set(as_codes))
     encoded = list(map(Schema(entries=tuple(columns)).encode, frames))
     parts = [x.numpy() for x in encoded]
     for frame, x in zip(frames, parts, strict=True):
         _require_finite(frame, x)
     columns = _with_statistics(columns, parts)
-    flags = {
-        place: np.concatenate([x[:, place] == 1 for x in parts])
-        for place, column in enumerate(columns)
-        if is_flag(column) and not column.missing and all(np.isin(x[:, place], (0, 1)).all() for x in parts)
-    }
-    for group in find_groups(flags, [column.name for column in columns]):
-        join_group(columns, group)
+    places = [place for place, column in enumerate(columns) if is_flag(column)]
+    cells = np.concatenate([x[:, places] for x in parts]).T
+    is_binary = ((cells == 0) | (cells == 1)).all(1)
+    flags = {place: ones for place, ones, binary in zip(places, cells == 1, is_binary, strict=True) if binary}
+    join_groups(columns, find_groups(flags, [column.name for column in columns]))
     return Schema(entries=tuple(columns), observed=len(frames[0])), encoded
 
 
@@ -58,13 +48,36 @@ def is_flag(column: Column) -> bool:
     return column.kind in ("whole number", "one-hot") and (column.low, column.high) == (0, 1)
 
 
-def join_group(columns: list[Column], group: Group) -> None:
-    """Make some of the `columns` a one-hot group, under a name that no other feature has."""
-    name = group_name([columns[place].name for place in group.places])
-    while any(name in (column.name, column.group) for column in columns):
-        name += " group"
-    for place in group.places:
-        columns[place] = columns[place]._replace(kind="one-hot", group=name, may_be_empty=group.may_be_empty)
+def join_groups(columns: list[Column], groups: Sequence[Group]) -> None:
+    """Make one-hot groups of some of the `columns`, each under a name that no other feature has."""
+    taken = {name for column in columns for name in (column.name, column.group)}
+    for group in groups:
+        name = group_name([columns[place].name for place in group.places])
+        while name in taken:
+            name += " group"
+        taken.add(name)
+        for place in group.places:
+            columns[place] = columns[place]._replace(
+                kind="one-hot", group=name, may_be_empty=group.may_be_empty
+            )
+
+
+def _read_columns(frames: Sequence["pd.DataFrame"], plain: bool, as_codes: set[str]) -> list[Column]:
+    """Choose each column's encoding. Most hold ordinary numbers, and need no look of their own."""
+    large = set()
+    for frame in frames:
+        whole = frame.iloc[:, [dtype.kind in "iu" for dtype in frame.dtypes]]
+        is_large = np.abs(whole.to_numpy(np.float64, na_value=0)) >= LARGEST_EXACT
+        large.update(whole.columns[is_large.any(0)])
+    types = zip(*(frame.dtypes for frame in frames), strict=True)
+    columns = []
+    for key, dtypes in zip(frames[0].columns.tolist(), types, strict=True):
+        coded = str(key) in as_codes or key in large
+        if len(set(dtypes)) == 1 and dtypes[0].kind in "biuf" and not coded:
+            columns.append(Column(key, str(dtypes[0])))
+        else:
+            columns.append(read_column(key, [frame[key] for frame in frames], as_codes=coded, plain=plain))
+    return columns
 
 
 def _require_finite(frame: "pd.DataFrame", x: np.ndarray) -> None:

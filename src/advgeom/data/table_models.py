@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +27,7 @@ from advgeom.models.labels import UnknownLabelError
 if TYPE_CHECKING:
     import pandas as pd
 
+MOST_CODES = 1000  # A column with more values than this is not suspected of holding codes.
 NUMBERS_ONLY = "a PyTorch model takes only numbers. Encode the table as in the model's training."
 
 
@@ -54,7 +56,8 @@ def reading_for(models: Sequence[Classifier], label: str | None) -> Reading:
     """Say what the models tell about the table that is to be read for them."""
     names = list(map(_fitted_names, models))
     wanted = tuple(name for own in names for name in own) if all(names) else ()
-    return Reading(label, wanted, mixed=not any(map(_is_module, models)))
+    mixed = not any(map(_is_module, models))
+    return Reading(label, wanted, mixed, multi_label=any(model.multi_label for model in models))
 
 
 def match_table(
@@ -85,32 +88,81 @@ def fit_table(
     The columns keep the table's order, less any that no model was fitted on. Estimators get float64, so
     that every value reaches them unchanged.
     """
-    names = list(map(str, frames[0].columns))
-    taken = [_places(names, _fitted_names(model)) for model in models]
-    kept = sorted({place for places in taken for place in places} or range(len(names)))
-    unused = [names[place] for place in sorted(set(range(len(names))).difference(kept))]
-    frames = [frame.iloc[:, kept] for frame in frames]
-
+    frames, taken, notes = _fitted_columns(frames, models)
     all_estimators = bool(models) and all(estimator_behind(model.model) is not None for model in models)
-    schema, splits = survey(frames, plain=not all_estimators)
-    if all_estimators and (coded := find_columns(schema, as_column_rules(schema, rules).categorical)):
-        schema, splits = survey(frames, as_codes=[schema.names[place] for place in coded])
-    cells = _Cells(schema, splits, origins)
+
+    def encode(as_codes: Sequence[str] = ()) -> FittedTable:
+        schema, splits = survey(frames, plain=not all_estimators, as_codes=as_codes)
+        fitted = [
+            _with_decoder(one, schema, places, splits[-1][:2])
+            for one, places in zip(models, taken, strict=True)
+        ]
+        return FittedTable(schema, splits, fitted, notes)
+
+    table = encode()
+    if all_estimators:
+        names, refused = table.schema.names, _refusing_other_values(table)
+        declared = find_columns(table.schema, as_column_rules(table.schema, rules).categorical)
+        if refused:
+            notes.append(
+                f"The model fails on values that the data lacks, so these are categories: {quoted(refused)}."
+            )
+        if refused or declared:
+            table = encode([*refused, *(names[place] for place in declared)])
+
+    cells = _Cells(table.schema, table.splits, origins)
     if not models or any(map(_is_module, models)):
         cells.refuse_text(NUMBERS_ONLY)
         cells.refuse_missing(NUMBERS_ONLY)
-
-    new_place = {old: new for new, old in enumerate(kept)}
-    sample = splits[-1][:2]
-    fitted = [
-        _with_decoder(model, schema, [new_place[place] for place in places], sample)
-        for model, places in zip(models, taken, strict=True)
-    ]
-    dtype = torch.float64 if all_estimators or _take_float64(fitted, sample) else torch.float32
+    exact = all_estimators or _take_float64(table.models, table.splits[-1][:2])
+    dtype = torch.float64 if exact else torch.float32
     cells.refuse_overflow(dtype)
-    for model in fitted:
+    for model in table.models:
         cells.require_taken_by(model, dtype)
-    return FittedTable(schema, [x.to(dtype) for x in splits], fitted, [unused_note(unused)] if unused else [])
+    return replace(table, splits=[x.to(dtype) for x in table.splits])
+
+
+def _fitted_columns(
+    frames: Sequence["pd.DataFrame"], models: Sequence[Classifier]
+) -> tuple[list["pd.DataFrame"], list[list[int]], list[str]]:
+    """Keep the columns that any model takes, and give the places of each model's own among those."""
+    names, notes = list(map(str, frames[0].columns)), []
+    own = next(filter(None, map(_fitted_names, models)), [])
+    is_unnamed = all(name.removeprefix("column ").isdecimal() for name in names)
+    if is_unnamed and len(own) == len(names) and set(own) != set(names):
+        names, frames = own, [frame.set_axis(own, axis=1) for frame in frames]
+        notes.append("The table's columns have no names, and are taken for the model's own, in order.")
+    taken = [_places(names, _fitted_names(model)) for model in models]
+    kept = sorted({place for places in taken for place in places} or range(len(names)))
+    if unused := sorted(set(range(len(names))).difference(kept)):
+        notes.append(unused_note(names[place] for place in unused))
+    new_place = {old: new for new, old in enumerate(kept)}
+    taken = [[new_place[place] for place in places] for places in taken]
+    return [frame.iloc[:, kept] for frame in frames], taken, notes
+
+
+def _refusing_other_values(table: FittedTable) -> list[str]:
+    """Name the columns of numbers in which a model takes only known values, as a one-hot encoder does.
+
+    Each column with few values is tried with one that lies between two of them.
+    """
+    rows = torch.cat(table.splits)
+    clean = rows[rows.isnan().sum(1).argmin()]
+    trials = {}
+    for place, column in enumerate(table.schema.entries):
+        values = np.unique(rows[:, place].numpy())
+        if column.kind in ("continuous", "whole number") and len(values) <= MOST_CODES:
+            between = (values[:-1] + values[1:]) / 2
+            unseen = np.setdiff1d(between if column.kind == "continuous" else np.floor(between), values)
+            if len(unseen) and not np.isnan(unseen[0]):
+                trials[column.name] = clean.index_fill(0, torch.tensor(place), unseen[0])
+
+    def fails(x: list[Tensor]) -> bool:
+        return any(_failure(model, torch.stack([clean, *x])) for model in table.models)
+
+    if not trials or not fails(list(trials.values())) or fails([]):
+        return []
+    return [name for name, row in trials.items() if fails([row])]
 
 
 def _exact_frames(data: Data, schema: Schema) -> Sequence["pd.DataFrame"]:
@@ -136,9 +188,8 @@ def _fitted_names(model: Classifier) -> list[str]:
 
 
 def _places(names: list[str], wanted: list[str]) -> list[int]:
-    """Find the columns that a model was fitted on. A table without names is taken to have them in order."""
-    unnamed = all(name.removeprefix("column ").isdecimal() for name in names)
-    if not wanted or (unnamed and len(names) == len(wanted) and set(names) != set(wanted)):
+    """Find the columns that a model was fitted on. One that does not know its columns takes them all."""
+    if not wanted:
         return list(range(len(names)))
     exact = {name: place for place, name in enumerate(names)}
     loose = {name_key(name): place for place, name in enumerate(names)}
@@ -211,10 +262,14 @@ class _Cells:
             self.refuse_text(f"the model fails on the table ({failure}). Encode it as in its training.")
         if failure and not rows[0].isnan().any():
             return  # It fails for another reason, which the caller reports.
-        for place in gaps:
-            if failure := _failure(model, rows[rows[:, place].isnan()][:2]):
-                cure = f"the model fails on missing values ({failure}). Fill them in, or drop those rows."
-                self.refuse_missing(cure, [place])
+        with_gaps = rows[
+            rows[:, gaps].isnan().byte().argmax(0)
+        ]  # For each column, a row in which it has one.
+        if gaps and _failure(model, with_gaps):
+            for place, row in zip(gaps, with_gaps, strict=True):
+                if failure := _failure(model, row.expand(2, -1)):
+                    cure = f"the model fails on missing values ({failure}). Fill them in, or drop those rows."
+                    self.refuse_missing(cure, [place])
 
     @cached_property
     def text(self) -> dict[int, int]:

@@ -20,7 +20,7 @@ from advgeom.data.frames import (
     read_parquet,
 )
 from advgeom.data.labels import from_text_labels
-from advgeom.data.numerals import class_name, is_number
+from advgeom.data.numerals import TRUTH_VALUES, class_name, is_number
 from advgeom.data.origins import Origins
 from advgeom.data.roles import (
     LABEL_NAMES,
@@ -29,11 +29,11 @@ from advgeom.data.roles import (
     Table,
     choose_roles,
     feature_roles,
-    name_key,
     quoted,
 )
 from advgeom.data.sheets import MISSING, Sheet, read_sheet
 from advgeom.data.survey import survey
+from advgeom.models.margins import label_set_indices, label_set_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +52,7 @@ class _Part:
     origins: Origins
     testing: Tensor | None
     notes: list[str]
+    label_sets: tuple[str, ...] = ()  # The classes' names, for a multi-label model.
 
 
 def table_files(folder: Path) -> list[Path]:
@@ -70,7 +71,7 @@ def read_tables(files: Sequence[Path], name: str, reading: Reading) -> Data:
 
     A single table is split by its column `split`, or else by holding out every fifth row.
     """
-    label_names = LABEL_NAMES if reading.label is None else (*LABEL_NAMES, name_key(reading.label))
+    label_names = (*LABEL_NAMES, *reading.label_names)
     tables: list[Table] = [
         read_parquet(file) if file.suffix.lower() in PARQUET_SUFFIXES else read_sheet(file, label_names)
         for file in files
@@ -96,7 +97,7 @@ def frame_sets(source: Any) -> list[tuple["pd.DataFrame", Any]]:
         if is_frame(value):
             return value, None
         if isinstance(value, tuple | list) and len(value) == 2 and is_frame(value[0]):
-            is_second_set = is_frame(value[1]) and value[1].shape[1] > 1
+            is_second_set = is_frame(value[1]) and value[1].columns.isin(value[0].columns).sum() > 1
             return None if is_second_set else (value[0], value[1])
         return None
 
@@ -122,7 +123,9 @@ def read_frames(sets: Sequence[tuple["pd.DataFrame", Any]], reading: Reading) ->
             parts.append(_take_apart(table, choose_roles(table, own), own))
         else:
             part = _take_apart(table, feature_roles(table, reading), reading)
-            parts.append(replace(part, labels=_given_labels(frame, labels)))
+            given = _given_labels(frame, labels, reading)
+            texts, label_sets = _read_labels(given, given.filled, reading)
+            parts.append(replace(part, labels=texts, label_sets=label_sets))
     if len(parts) > 1:
         parts[1] = replace(parts[1], features=same_columns(parts[0].features, parts[1].features))
     return _as_data(parts, "table")
@@ -136,7 +139,7 @@ def same_columns(first: "pd.DataFrame", second: "pd.DataFrame") -> "pd.DataFrame
 
 
 def _take_apart(table: Table, roles: Roles, reading: Reading) -> _Part:
-    labels = [] if roles.label is None else _read_labels(table, roles.label)
+    labels, label_sets = _read_labels(table, roles.labels, reading) if roles.labels else ([], ())
     features = table.frame(roles.features, reading.mixed)
     if isinstance(table, Sheet):
         features = features.set_axis(_column_names(table, roles.features), axis=1)
@@ -145,18 +148,20 @@ def _take_apart(table: Table, roles: Roles, reading: Reading) -> _Part:
         origins = origins.with_ids(table.names[roles.identifier] or "index", table.cells(roles.identifier))
     testing = None if roles.split is None else _read_split(table, roles.split)
     notes = [*table.notes, *roles.notes]
+    if isinstance(table, Sheet) and table.pads_text(roles.features):
+        notes.append("Spaces around text are dropped. If the model was fitted with them, pass a DataFrame.")
     if roles.split is not None:
         notes.append(f"The column {table.names[roles.split]!r} says which rows are for testing.")
-    return _Part(table, features, labels, origins, testing, notes)
+    return _Part(table, features, labels, origins, testing, notes, label_sets)
 
 
 def _column_names(sheet: Sheet, columns: list[int]) -> list[str]:
     """Name a text file's features. As in pandas, a name that comes again gets `.1`, `.2` and so on."""
     seen: Counter[str] = Counter()
     names = []
-    for place, column in enumerate(columns):
-        name = f"column {column + 1}" if sheet.header is None else sheet.names[column]
-        names.append(f"{name}.{seen[name]}" if seen[name] else name or f"Unnamed: {place}")
+    for column in columns:
+        name = sheet.names[column]
+        names.append(f"{name}.{seen[name]}" if seen[name] else name or f"Unnamed: {column}")
         seen[name] += 1
     return names
 
@@ -178,23 +183,43 @@ def _as_data(parts: list[_Part], name: str) -> Data:
         x_train=x_train.float(),
         x_test=x_test.float(),
         features=() if first.table.header is None else schema.names,
+        classes=first.label_sets or data.classes,
         schema=schema,
         origin_keys=(first.origins[train], last.origins[test]),
         doubts=replace(data.doubts, frames=frames),
     )
 
 
-def _given_labels(frame: "pd.DataFrame", labels: Any) -> list[str]:
+def _given_labels(frame: "pd.DataFrame", labels: Any, reading: Reading) -> FrameSheet:
+    """Make a table of the labels that come apart from a frame."""
     import pandas as pd
 
     values = aligned_labels(frame, labels)
-    if values.ndim > 1:
-        raise AdvgeomError(f"The labels have shape {values.shape}. Pass one class per row.")
-    table = FrameSheet(pd.DataFrame({"labels": values}, index=frame.index))
-    return _read_labels(table, 0)
+    if values.ndim > 1 + reading.multi_label:
+        raise AdvgeomError(
+            f"The labels have shape {values.shape}. Pass one class per row, or for a row of zeros and ones "
+            "use Classifier(model, multi_label=True)."
+        )
+    names = labels.columns if is_frame(labels) else ["labels"] if values.ndim == 1 else None
+    return FrameSheet(pd.DataFrame(values, frame.index, names))
 
 
-def _read_labels(table: Table, column: int) -> list[str]:
+def _read_labels(table: Table, columns: list[int], reading: Reading) -> tuple[list[str], tuple[str, ...]]:
+    """Give each row's class. For a multi-label model that is its set's number, and the sets are named too."""
+    if not reading.multi_label:
+        return _read_classes(table, columns[0]), ()
+    flags = []
+    for column in columns:
+        cells = table.cells(column)
+        values = {cell: TRUTH_VALUES.get(cell.lower(), class_name(cell)) for cell in dict.fromkeys(cells)}
+        if odd := [cell for cell, value in values.items() if value not in ("0", "1")]:
+            raise table.refusal(column, odd[0], "Write 1 where a label is present, and 0 elsewhere.")
+        flags.append([values[cell] == "1" for cell in cells])
+    names = label_set_names([table.names[column] for column in columns])
+    return list(map(str, label_set_indices(torch.tensor(flags).T).tolist())), names
+
+
+def _read_classes(table: Table, column: int) -> list[str]:
     """Read the classes. In a DataFrame, unlike a text file, a label such as `NA` is no missing value."""
     is_typed = isinstance(table, FrameSheet)
     cells = table.cells(column)

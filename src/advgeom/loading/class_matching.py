@@ -18,6 +18,7 @@ from advgeom.data.labels import case_sensitive, class_orders, listing
 from advgeom.loading.model_fit import accuracy, clearly_better, draw_sample
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
+from advgeom.models.margins import label_set_names
 from advgeom.models.preprocessing import preparation, root
 
 Names = Sequence[str] | str | PathLike[str] | None
@@ -58,6 +59,8 @@ def match_classes(data: Data, classifier: OpenClassifier, names: Sequence[str] |
     several customary orders, the one that the model clearly follows is taken.
     """
     outputs = classifier.classes
+    if classifier.multi_label:
+        return _with_label_sets(data, outputs, names)
     data = _with_case_if_needed(data, outputs, names)
     matched = match_names(data, outputs, names)
     if matched is not None:
@@ -74,6 +77,17 @@ def match_classes(data: Data, classifier: OpenClassifier, names: Sequence[str] |
         )
     unnamed = map(str, range(len(data.classes), outputs))
     return replace(data, classes=(*data.classes, *unnamed)[:outputs])
+
+
+def _with_label_sets(data: Data, sets: int, names: Sequence[str] | None) -> Data:
+    """Name a multi-label model's classes, which are its sets of labels, unless a table has named them."""
+    count = sets.bit_length() - 1
+    is_named = not data.classes[0].isdecimal()
+    classes = data.classes if is_named and not names else label_set_names(names or [*map(str, range(count))])
+    if len(classes) != sets:
+        given = len(classes).bit_length() - 1
+        raise AdvgeomError(f"There are {given} labels for the model's {count} outputs. Give one for each.")
+    return replace(data, classes=classes)
 
 
 def _require_indices(data: Data, own: list[str]) -> None:

@@ -33,6 +33,7 @@ from advgeom.loading.class_matching import ClassOrderError, Names, match_classes
 from advgeom.loading.input_matching import Opener, match_layout, match_pixel_scale, running_on
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, as_classifier, open_classifier, unwrapped, with_class_names
+from advgeom.models.converted import imported
 from advgeom.models.preprocessing import preparation, root
 from advgeom.threat.constraints import select_inputs
 
@@ -185,10 +186,11 @@ def _agreed(readings: list[Data]) -> Data:
 
 
 def known_shape(model: Model) -> Sequence[int] | None:
-    """Give the shape of one input, if the model comes from a hub or from `train`."""
+    """Give the shape of one input, if the model comes from a hub, an ONNX file or `train`."""
     model = unwrapped(model)
     prepared = preparation(model)
-    return (prepared and prepared.shape) or networks.describe(root(model)).get("options", {}).get("shape")
+    trained = networks.describe(root(model)).get("options", {}).get("shape")
+    return (prepared and prepared.shape) or trained or imported(model).image_shape
 
 
 def read_for(model: Model, source: Source, shape: Sequence[int] | None, label: str | None = None) -> Data:
