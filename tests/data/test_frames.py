@@ -306,3 +306,15 @@ def test_a_file_without_a_header_takes_the_estimators_names(tmp_path):
         matched.data.schema.names == tuple(PEOPLE)
         and received(matched)["job"].tolist() == TEST["job"].tolist()
     )
+
+
+@pytest.mark.parametrize("separators", [{}, {"sep": ";", "decimal": ","}])
+def test_a_slip_among_numbers_makes_no_category_of_them(tmp_path, separators):
+    model, path = Recorder(list(PEOPLE)), tmp_path / "t.csv"
+    WHOLE.to_csv(path, index=False, na_rep="?", **separators)
+    pd.testing.assert_frame_equal(
+        received(match_data([model], path)), TEST[list(PEOPLE)].reset_index(drop=True)
+    )
+    path.write_text(path.read_text().replace("?", "#DIV/0!", 1))
+    with pytest.raises(AdvgeomError, match="line 5, has '#DIV/0!' under 'rate'"):
+        match_data([model], path)

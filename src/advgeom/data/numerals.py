@@ -49,7 +49,7 @@ def parse_numbers(cells: Iterable[str], delimiter: str) -> dict[str, float]:
     if misfits[mark]:
         cure = (
             "Write the plain number that the model takes, or remove the row or column. "
-            "Only the audit of an estimator reads text and missing values."
+            "Columns of text, and missing values, are read only for an estimator."
         )
         raise UnreadableCellError(misfits[mark][0], cure)
     marked = [cell for cell in texts if "." in cell or "," in cell]

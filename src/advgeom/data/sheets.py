@@ -28,6 +28,7 @@ MAX_BYTES = 200_000_000  # Parsing takes many times a table's size in memory.
 HEAD_LINES = 200  # So many lines show the delimiter, the title and the header.
 DELIMITERS = "\t;|,"  # In order of preference. The comma is last, because it may be a decimal mark.
 COMMENT = "# "
+VALUES_PER_WORD = 10  # A column in which fewer values are words holds numbers, and the words are slips.
 EMPTY_LINE = re.compile(r'[\s,;|"]*|"?sep=.*')  # Excel may name its delimiter in a line of its own.
 MISSING = {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?"}
 # Among text, `?` is a category and `None` is missing. So pandas reads them, and so estimators were fitted.
@@ -83,11 +84,12 @@ class Sheet:
         return Origins(f"{self.path.name}, line ", np.array(numbers))
 
     def is_text(self, column: int) -> bool:
-        """Tell whether a column holds any word, other than a mark for a missing value."""
+        """Tell whether a column holds words, other than marks for a missing value and slips among numbers."""
         cells = self._parsed.iloc[:, column]
         if cells.dtype.kind in "biuf":
             return False
-        return any(is_word(cell) and cell not in MISSING for cell in map(str.strip, map(str, cells.unique())))
+        distinct = {str(cell).strip() for cell in cells.unique()} - MISSING
+        return sum(map(is_word, distinct)) * VALUES_PER_WORD > len(distinct)
 
     def pads_text(self, columns: Sequence[int]) -> bool:
         """Tell whether the first rows have spaces around their delimiters, and some columns hold text."""
