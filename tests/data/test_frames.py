@@ -8,7 +8,8 @@ import torch
 import advgeom as ag
 from advgeom import AdvgeomError, data
 from advgeom.data.survey import survey
-from advgeom.data.table_inputs import read_inputs
+from advgeom.data.table_inputs import encoded_reference, read_inputs
+from advgeom.data.table_models import for_schema
 from advgeom.loading.data_matching import match_data, settle_limits
 from advgeom.models.classifier import open_classifier
 
@@ -318,3 +319,11 @@ def test_a_slip_among_numbers_makes_no_category_of_them(tmp_path, separators):
     path.write_text(path.read_text().replace("?", "#DIV/0!", 1))
     with pytest.raises(AdvgeomError, match="line 5, has '#DIV/0!' under 'rate'"):
         match_data([model], path)
+
+
+def test_an_earlier_results_schema_serves_another_model_and_new_references():
+    given = read_inputs(Recorder(list(PEOPLE)), PEOPLE, LABELS)
+    other = for_schema(ag.Classifier(Recorder(["job", "income"])), given.schema, given.x)
+    assert other.predict(given.x).tolist() == (LABELS == "no").tolist()
+    x, labels = encoded_reference((WHOLE[:3], "paid"), given.schema, given.x.dtype)
+    assert torch.equal(x, given.x[:3]) and labels.tolist() == ["no"] * 3

@@ -4,6 +4,8 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from advgeom.core.errors import AdvgeomError, AdvgeomWarning
 from advgeom.core.validation import Bounds
 from advgeom.data.frames import FrameSheet, aligned_labels, is_frame, names_column
@@ -103,10 +105,22 @@ def read_inputs(
     )
 
 
+def encoded_reference(reference: Any, schema: Schema | None, dtype: torch.dtype) -> Any:
+    """Encode references given as (frame, labels) like an earlier result's inputs. Leave any others alone."""
+    if schema is None or not _is_frame_pair(reference):
+        return reference
+    features, labels = _apart(*reference)
+    return schema.encode(features).to(dtype), labels
+
+
+def _is_frame_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and is_frame(value[0])
+
+
 def _reference_set(reference: Any, y: Any) -> tuple["pd.DataFrame", Any]:
     if is_frame(reference):
         return reference, y if names_column(reference, y) else None
-    if not (isinstance(reference, tuple | list) and len(reference) == 2 and is_frame(reference[0])):
+    if not _is_frame_pair(reference):
         raise AdvgeomError("x is a DataFrame, and reference is not. Pass reference=(frame, labels).")
     return reference[0], reference[1]
 

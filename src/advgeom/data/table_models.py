@@ -21,7 +21,7 @@ from advgeom.data.schema import Schema
 from advgeom.data.survey import survey
 from advgeom.models.adapters import Adapter, estimator_behind
 from advgeom.models.borrowing import placement
-from advgeom.models.classifier import Classifier, open_classifier
+from advgeom.models.classifier import Classifier, OpenClassifier, open_classifier
 from advgeom.models.labels import UnknownLabelError
 
 if TYPE_CHECKING:
@@ -120,6 +120,13 @@ def fit_table(
     for model in table.models:
         cells.require_taken_by(model, dtype)
     return replace(table, splits=[x.to(dtype) for x in table.splits])
+
+
+def for_schema(model: Classifier, schema: Schema | None, sample: Tensor) -> Classifier:
+    """Make a model take rows like `sample`, which an earlier result encoded by `schema`, if it has one."""
+    if schema is None or isinstance(model, OpenClassifier):
+        return model
+    return _with_decoder(model, schema, _places(list(schema.names), _fitted_names(model)), sample[:2])
 
 
 def _fitted_columns(
