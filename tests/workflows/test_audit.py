@@ -15,7 +15,7 @@ from advgeom.attacks import PGD, Minimal
 from advgeom.runtime.runner import Runner
 from advgeom.workflows.audit import findings
 from advgeom.workflows.evaluation.evaluator import Evaluator, share_examples
-from advgeom.workflows.evaluation.methods import choose_methods
+from advgeom.workflows.evaluation.methods import Catalogue
 
 QUICK = {"samples": 20, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 UNTRACED = QUICK | {"references": 0}
@@ -200,10 +200,7 @@ def test_another_run_is_never_overwritten_unasked(finished):
 
 def test_the_first_attack_in_a_norm_takes_its_name():
     def kinds(choice):
-        return {
-            name: type(method).__name__
-            for name, method in choose_methods(choice, torch.rand(2, 3), 1).items()
-        }
+        return {name: type(method).__name__ for name, method in Catalogue().choose(choice).items()}
 
     assert kinds("paper") == {"l0": "GreedyPixel", "l1": "ElasticNet", "l2": "CarliniWagner", "linf": "Sweep"}
     assert kinds("l2, cw,l2") == {"l2": "Minimal", "cw": "CarliniWagner"}

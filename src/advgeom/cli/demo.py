@@ -3,7 +3,7 @@
 from functools import partial
 
 import advgeom
-from advgeom.cli import audit, options, pipeline
+from advgeom.cli import audit_output, options, pipeline
 
 
 def demo(
@@ -14,4 +14,6 @@ def demo(
 ) -> None:
     """Train a small network on bundled digits and audit it, offline."""
     out = options.folder(out, "advgeom-demo", overwrite)
-    pipeline.run(partial(advgeom.demo, out=out, overwrite=overwrite, seed=seed), audit.show, out, as_json)
+    pipeline.run(
+        partial(advgeom.demo, out=out, overwrite=overwrite, seed=seed), audit_output.show, out, as_json
+    )

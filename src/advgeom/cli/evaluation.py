@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import wraps
 from typing import Annotated, Any
 
 from typer import Option
 
 from advgeom.cli import options
+from advgeom.cli.rules import RuleOptions
 
 
 @dataclass(frozen=True)
-class EvaluationOptions:
+class EvaluationOptions(RuleOptions):
     """The shared options, as they stand on the command line."""
 
     mean: options.Mean = None
@@ -24,19 +25,23 @@ class EvaluationOptions:
     ] = None
     label: options.Label = None
     effort: Annotated[float, Option(help="Scales how long the attacks search.")] = 1
-    bounds: Annotated[
-        str,
-        Option(
-            metavar="LOW,HIGH",
-            help="The range of valid inputs, or 'none'. 'auto' is 0,1, or none for features outside it.",
-        ),
-    ] = "auto"
     levels: Annotated[int | None, Option(help="Values per feature; 256 keeps examples 8-bit.")] = None
     eot_samples: Annotated[
         int | None,
         Option(metavar="N", help="Passes per gradient of a stochastic model (EOT).  [default: 16]"),
     ] = None
     dropout: Annotated[bool, Option("--dropout", help="Keep dropout on, as in Monte Carlo dropout.")] = False
+    reject: Annotated[
+        str | None,
+        Option(metavar="CLASS", help="The class with which the model declines to answer. It fools nobody."),
+    ] = None
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="Read each score as a label that is present or not.")
+    ] = False
+    threshold: Annotated[
+        float | None,
+        Option(help="The score above which a label is present.  [default: 0, or 0.5 for probabilities]"),
+    ] = None
     references: Annotated[
         int | None,
         Option(help="Training inputs for the trace; 0 skips it.  [default: all, or fewer for a large model]"),
@@ -51,9 +56,11 @@ class EvaluationOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Parse the options into the keywords of `advgeom.audit` and `advgeom.compare`."""
-        return asdict(self) | {
+        rules = {field.name for field in fields(RuleOptions)}
+        return {name: value for name, value in asdict(self).items() if name not in rules} | {
             **options.reading(self.mean, self.std, self.shape, self.label),
-            "bounds": "auto" if self.bounds.lower() == "auto" else options.bounds(self.bounds),
+            **self.rule_keywords(),
+            "reject": options.index_or_name(self.reject),
             "output": options.index_or_name(self.output),
         }
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+COLUMNS = "COLUMNS"  # the metavar of the options that list a table's columns
+
 
 class Ball(StrEnum):
     """The norms in which a budget can be given."""
@@ -23,13 +25,15 @@ class Ball(StrEnum):
         return float(self.removeprefix("l"))
 
 
-def number(text: str) -> float:
-    """Parse a decimal or a fraction."""
+def number(text: str, option: str | None = None) -> float:
+    """Parse a decimal or a fraction. An error names `option`."""
     try:
         above, slash, below = text.partition("/")
         return float(Fraction(above) / Fraction(below if slash else 1))
     except (ValueError, ArithmeticError) as error:
-        raise typer.BadParameter(f"{text!r} is not a number such as 0.3 or 8/255.") from error
+        raise typer.BadParameter(
+            f"{text!r} is not a number such as 0.3 or 8/255.", param_hint=option
+        ) from error
 
 
 def bounds(text: str) -> tuple[float, float] | None:
@@ -80,7 +84,8 @@ Data = Annotated[
     typer.Option(
         "--data",
         metavar="DATA",
-        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz, a CSV or a folder.",
+        help="mnist, fashion-mnist, cifar10, gray-cifar10, digits (bundled), an .npz, a CSV or "
+        "Parquet table, or a folder.",
     ),
 ]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
@@ -91,7 +96,8 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="file.py:factory, module:factory, hf:NAME, timm:NAME, torchvision:NAME, or a file from `train`.",
+        help="file.py:factory, module:factory, hf:NAME, timm:NAME, torchvision:NAME, an .onnx file, or "
+        "a file from `train`.",
     ),
 ]
 Shape = Annotated[str | None, typer.Option(metavar="C,H,W", help="The shape of one input.")]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 import advgeom
-from advgeom.cli import terminal
+from advgeom.cli import options, terminal
 
 FELL_SHORT = 3  # the exit code of a run that finished and missed a threshold
 R = TypeVar("R")
@@ -35,16 +35,34 @@ def _read_config(context: typer.Context, file: Path | None) -> None:
         option = known.get(key.replace("_", "-"))
         if option is None:
             raise typer.BadParameter(f"{file} sets {key!r}. This command has: {', '.join(known)}.")
-        texts = _as_typed(value)
+        texts = _as_columns(key, value) if option.metavar == options.COLUMNS else _as_typed(value)
         repeatable = option.multiple or option.nargs < 0
         context.default_map[str(option.name)] = texts if repeatable else ",".join(texts)
 
 
 def _as_typed(value: Any) -> list[str]:
-    """Turn a TOML value into what would be typed on the command line. A table gives NAME=VALUE entries."""
+    """Turn a TOML value into what would be typed on the command line.
+
+    A table gives NAME=VALUE entries, in which a list is the range LOW:HIGH.
+    """
     if isinstance(value, dict):
-        return [f"{name}={entry}" for name, entry in value.items()]
+        return [_quoted(f"{name}={':'.join(_as_typed(entry))}") for name, entry in value.items()]
     return list(map(str, value if isinstance(value, list) else [value]))
+
+
+def _as_columns(key: str, value: Any) -> list[str]:
+    """Turn a list of columns into one text, and a list of such lists into one text for each."""
+    if not isinstance(value, list):
+        return [str(value)]
+    nested = [isinstance(entry, list) for entry in value]
+    if any(nested) and not all(nested):
+        raise typer.BadParameter(f"{key} mixes names and lists. Give one list of columns per category.")
+    return [",".join(_quoted(str(name)) for name in group) for group in (value if any(nested) else [value])]
+
+
+def _quoted(text: str) -> str:
+    """Quote a name as in CSV, if it would otherwise be split at its commas."""
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
 
 
 Config = Annotated[

@@ -147,6 +147,8 @@ def boundary_curvature(
     -0.8
     """
     require_count("samples", samples)
+    if isinstance(adversarial, Adversarial):
+        adversarial.require_plain_goal("boundary_curvature")
     if not isinstance(adversarial, Adversarial) or adversarial.labels is None:
         raise AdvgeomError("A boundary needs examples with a true class. Pass the result of `attack`.")
     runner = Runner.current()

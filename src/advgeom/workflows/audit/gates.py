@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 GATE_ROUNDING = 1e-5  # the share by which a measure may miss its limit: 8/255 is that only up to rounding
 
 
-def share_names(*, budget: bool) -> list[str]:
-    """List the accuracies that an audit measures, with or without a budget."""
-    return ["accuracy", *(["robust_accuracy", "certified_accuracy"] if budget else [])]
+def share_names(*, budget: bool, spatial: bool) -> list[str]:
+    """List the accuracies that an audit measures, with or without a budget and the spatial attack."""
+    within_budget = ["robust_accuracy", "certified_accuracy"] if budget else []
+    return ["accuracy", *within_budget, *(["spatial_accuracy"] if spatial else [])]
 
 
 def require_measured(
@@ -36,7 +37,8 @@ def require_measured(
 
 def shortfalls(audit: "Audit", least: Mapping[str, float]) -> list[str]:
     """Give a sentence for each test of the check that failed, and for each measure below its least value."""
-    require_measured(least, share_names(budget=audit.standard is not None), audit.attacks, audit.rules)
+    shares = share_names(budget=audit.standard is not None, spatial=audit.spatial is not None)
+    require_measured(least, shares, audit.attacks, audit.rules)
     reasons = Verdict.of(audit.check).shortfalls()
     for name, limit in least.items():
         value, unknown = gated(audit, name)
@@ -52,6 +54,8 @@ def gated(audit: "Audit", name: str) -> tuple[float, int]:
     """Return the value that a threshold is held against, and on how many of its inputs the attacks failed."""
     if name == "accuracy":
         return audit.test_answers.lowest, 0
+    if name == "spatial_accuracy" and audit.spatial is not None:
+        return share(~audit.spatial.success & ~audit.spatial.failed), int(audit.spatial.failed.sum())
     if name in audit.attacks:
         distances = audit.nearest(NAMES[audit.attacks[name].norm])
         return median(distances.nan_to_num(posinf=0)), int(distances.isinf().sum())

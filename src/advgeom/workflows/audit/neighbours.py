@@ -1,5 +1,6 @@
 """What an audit records of the training inputs that lie nearest to its examples."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,6 +8,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.results import Result
+from advgeom.data import Data
+from advgeom.manifold import Trace
+from advgeom.manifold.result import NO_NEIGHBOUR
+
+SHOWN_PER_LAYER = 3  # neighbours of an example whose values are held, as many as the report shows
+MOST_VALUES = 1 << 22  # of all those together, which is 16 MB and more than a page can embed
 
 
 class Neighbour(NamedTuple):
@@ -38,6 +45,36 @@ class Neighbours(Result):
     labels: Tensor
     shown: Tensor
     contents: Tensor
+
+    @staticmethod
+    def of(
+        data: Data, traces: Mapping[str, Trace], shown: Sequence[Trace], order: Tensor | None
+    ) -> "Neighbours | None":
+        """Name the neighbours in some traces and their controls, or return None if there are no traces.
+
+        Values are held for the neighbours in the traces `shown`, by their rows in `order` while they fit.
+        Without an order, none are.
+        """
+        paths = [one for path in traces.values() for one in (path, *path.controls.values())]
+        if not paths:
+            return None
+        rows = torch.cat([path.neighbours.flatten() for path in paths if path.neighbours is not None])
+        rows = rows[rows != NO_NEIGHBOUR].unique()
+        held = rows[:0]
+        if order is not None and shown:
+            nearest = [
+                path.neighbours[order, :, :SHOWN_PER_LAYER] for path in shown if path.neighbours is not None
+            ]
+            in_order = dict.fromkeys(torch.stack(nearest, 1).flatten().tolist())
+            wanted = [row for row in in_order if row != NO_NEIGHBOUR]
+            held = rows.new_tensor(sorted(wanted[: MOST_VALUES // data.x_train.shape[1:].numel()]))
+        return Neighbours(
+            indices=rows,
+            names=data.origins("train", rows),
+            labels=data.y_train.cpu()[rows],
+            shown=held,
+            contents=data.x_train[held].cpu(),
+        )
 
     def __len__(self) -> int:
         return len(self.indices)

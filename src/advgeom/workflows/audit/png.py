@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
@@ -15,6 +14,7 @@ from advgeom.core.storage import PathLike, write_atomically
 from advgeom.core.validation import Bounds
 from advgeom.report.images import to_image
 from advgeom.runtime.folder import csv_text
+from advgeom.workflows.audit.result import Audit
 
 FOLDER = "png"
 LIST = "examples.csv"
@@ -35,9 +35,7 @@ def png_levels(shape: Sequence[int], bounds: Bounds, levels: int | None) -> int:
     return LEVELS
 
 
-def write_pngs(
-    out: PathLike, sets: Mapping[str, Adversarial], indices: Tensor, classes: Sequence[str]
-) -> None:
+def write_pngs(out: PathLike, sets: Mapping[str, Adversarial], audit: Audit) -> None:
     """Write each success to png/ATTACK/LABEL/INDEX.png and list it, in place of an earlier run's files.
 
     The attacks ran with `png_levels`, so the values that fooled the model are the values that are read back.
@@ -45,18 +43,21 @@ def write_pngs(
     folder = Path(out, FOLDER)
     _clear(folder)
     records, examples = [], []
+    indices, audited = audit.indices.tolist(), audit.attacked.nonzero()[:, 0].tolist()
     for name, adv in sets.items():
-        for index, example, row in zip(indices.tolist(), adv.examples, adv.rows(), strict=True):
+        for place, example, row in zip(audited, adv.examples, adv.rows(), strict=True):
             if row["success"]:
+                index = indices[place]
                 examples.append(example)
                 records.append(
                     {
                         "file": f"{name}/{row['label']}/{index}.png",
                         "attack": name,
                         "index": index,
+                        "name": audit.names[place],
                         "label": row["label"],
                         "predicted": row["predicted"],
-                        "predicted_name": classes[row["predicted"]],
+                        "predicted_name": audit.classes[row["predicted"]],
                         "distance": row["distance"],
                     }
                 )

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
+from advgeom.attacks.corruption import Corruptions
 from advgeom.attacks.result import Adversarial, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
-from advgeom.manifold import Trace
+from advgeom.data import Schema
+from advgeom.data.schema import FeatureUse
+from advgeom.manifold import Entanglement, Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate
 from advgeom.workflows.audit import gates, summary
+from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.rules import Rules
@@ -37,6 +41,10 @@ class Audit(Result):
         Names for titles.
     classes, features
         A name for each of the model's classes, and a table's column names.
+    schema
+        A table's columns, with the rules applied. It writes inputs and changes in their original units.
+    call
+        How the audit was called, for the commands that its report suggests.
     access
         What the attacks could get from the model: "gradients", "scores" or "labels".
     rules
@@ -56,7 +64,7 @@ class Audit(Result):
     attacks
         The attacks that were asked for. The first in each norm has that norm's name.
     evidence
-        A `Minimal` attack for each norm of `attacks` that has none, under a name such as "minimal_linf".
+        A minimal attack for each norm of `attacks` that has none, under a name such as "minimal_linf".
     standard
         The attack within the budget, if a budget was given.
     standard_target_class
@@ -71,19 +79,23 @@ class Audit(Result):
     confident
         For the trace, L2 examples that are pushed past the boundary to high confidence.
     spatial
-        The worst rotation and translation of each attacked input, if that was asked for.
+        The worst rotation and translation of each audited input, if that was asked for.
+    corruptions
+        The answers on the audited inputs under noise, blur, contrast and JPEG, if those were asked for.
     rubbish
         The rubbish examples, under "uniform" and "pixels".
     traces
         Under the names in `adversarial` and `rubbish`.
     neighbours
         The training inputs whose rows the traces hold as their `neighbours`.
+    entanglement
+        How far the traced sets mix with clean inputs at each layer, and any maps of the layers.
     boundaries
         The decision boundary's curvature, under the names in `attacks`.
     check
         The tests for gradient masking, and those on every input of `attacks`, `evidence` and `standard`.
     calibration
-        The temperature at which every confidence is measured.
+        The temperature at which every confidence is measured. A model that returns only labels has None.
     notes
         Sentences on what was guessed, and on what limits the results.
     seconds
@@ -94,6 +106,8 @@ class Audit(Result):
     data: str
     classes: list[str]
     features: list[str] = field(default_factory=list)
+    schema: Schema | None = None
+    call: Call | None = None
     access: str = "gradients"
     rules: Rules = field(default_factory=Rules)
     indices: Tensor
@@ -112,12 +126,14 @@ class Audit(Result):
     why_uncertified: str | None = None
     confident: Adversarial | None
     spatial: Adversarial | None = None
+    corruptions: Corruptions | None = None
     rubbish: dict[str, Adversarial]
     traces: dict[str, Trace]
     neighbours: Neighbours | None = None
+    entanglement: Entanglement | None = None
     boundaries: dict[str, Boundary] = field(default_factory=dict)
     check: Check
-    calibration: Calibration
+    calibration: Calibration | None
     notes: list[str]
     seconds: dict[str, float]
 
@@ -142,6 +158,18 @@ class Audit(Result):
         if self.unattacked is not None:
             inputs[~self.attacked] = self.unattacked
         return inputs
+
+    @cached_property
+    def exploited(self) -> list[FeatureUse]:
+        """A table's features by how much the examples of all `attacks` rely on them, the most used first."""
+        if self.schema is None:
+            return []
+        attacks = self.attacks.values()
+        clean, examples = (
+            torch.cat([adv.inputs for adv in attacks]),
+            torch.cat([adv.examples for adv in attacks]),
+        )
+        return self.schema.exploited(clean, examples)
 
     @property
     def accuracy(self) -> float:
@@ -276,9 +304,9 @@ class Audit(Result):
         Parameters
         ----------
         **least
-            The least acceptable `accuracy`, `robust_accuracy`, `certified_accuracy`, and median distance
-            under an attack's name. That median is over `nearest` in the attack's norm, and an input with no
-            example counts as 0.
+            The least acceptable `accuracy`, `robust_accuracy`, `certified_accuracy`, `spatial_accuracy`, and
+            median distance under an attack's name. That median is over `nearest` in the attack's norm, and an
+            input with no example counts as 0. They add to the audit's own `fail_under`.
 
         Returns
         -------
@@ -291,7 +319,7 @@ class Audit(Result):
             If a name is not among this audit's measures, or is a distance on a table and the audit was not
             given `units`.
         """
-        return gates.shortfalls(self, least)
+        return gates.shortfalls(self, self.settings.get("fail_under", {}) | least)
 
     def gated(self, name: str) -> tuple[float, int]:
         """Return the value that `shortfalls` compares, and on how many of its inputs the attacks failed."""

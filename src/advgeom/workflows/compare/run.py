@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import combinations
+from typing import Any
 
 from torch import nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike
 from advgeom.data import Source
+from advgeom.data.limits import Rules, Units
 from advgeom.loading.data_matching import AutoBounds, Names
 from advgeom.loading.models import LoadedModel, Statistic, model_name
 from advgeom.models.borrowing import Model
@@ -48,8 +50,14 @@ def compare(
     bounds: AutoBounds = "auto",
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
+    units: Units | None = None,
+    constraints: Rules = None,
+    mask: PathLike | None = None,
     eot_samples: int | None = None,
     dropout: bool = False,
+    reject: Any = None,
+    multi_label: bool = False,
+    threshold: Any = None,
     references: int | None = None,
     k: int | None = None,
     device: Device = "auto",
@@ -73,13 +81,13 @@ def compare(
         As in `audit`.
     weights
         A checkpoint, or None, for each model.
-    mean, std, eot_samples, dropout, output
+    mean, std, eot_samples, dropout, reject, multi_label, threshold, output
         As in `audit`, for every model.
     samples
         How many test inputs to compare on: 500, or 100 if a model is large.
     confidence
         The calibrated probability that the sign steps must reach.
-    effort, bounds, levels, channel_axis, references, k, device, batch_size, seed
+    effort, bounds, levels, channel_axis, units, constraints, mask, references, k, device, batch_size, seed
         As in `audit`.
 
     Returns
@@ -102,8 +110,10 @@ def compare(
     >>> round(result.differences["new"]["linf"].value, 2)
     0.5
     """
-    model_options = ModelOptions(mean, std, output, eot_samples, dropout, device, batch_size)
-    data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis)
+    model_options = ModelOptions(
+        mean, std, output, eot_samples, dropout, device, batch_size, reject, multi_label, threshold
+    )
+    data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis, units, constraints, mask)
     run_options = RunOptions(samples, effort, references, k, seed)
 
     stage = Stages()

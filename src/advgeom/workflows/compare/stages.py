@@ -23,7 +23,6 @@ from advgeom.workflows.evaluation.evaluator import (
     share_examples,
     with_inputs,
 )
-from advgeom.workflows.evaluation.methods import choose_methods
 from advgeom.workflows.evaluation.plan import announce_duration
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
@@ -40,7 +39,7 @@ def run_stages(
     """Compare the classifiers of a setup, which are those of `models` in the same order."""
     classifiers = dict(zip(models, setup.classifiers, strict=True))
     with stage("Loading"):
-        methods = choose_methods("minimal", setup.inputs, setup.options.effort)
+        methods = setup.catalogue(setup.classifiers[0]).minimal
         traced_models = {} if setup.options.references == 0 else classifiers
         tracings = {name: Tracing.of(classifier, setup) for name, classifier in traced_models.items()}
     with stage("Calibrating"):

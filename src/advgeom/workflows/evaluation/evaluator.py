@@ -1,24 +1,31 @@
 """The stages that `audit` and `compare` both take a classifier through."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from advgeom.attacks import Calibration, Check, Method, Minimal, calibrate, check, strengthen
-from advgeom.attacks.result import Adversarial
+from advgeom.attacks import Calibration, Check, Method, calibrate, check, strengthen
+from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import PlannedAttack, run_together
 from advgeom.core.errors import UnreliableAttackWarning
 from advgeom.core.rows import subset
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
 from advgeom.workflows.evaluation.accuracy import Accuracy
-from advgeom.workflows.evaluation.plan import Plan
+from advgeom.workflows.evaluation.methods import NEAREST
+from advgeom.workflows.evaluation.plan import DECISION_PASSES, Plan
 from advgeom.workflows.evaluation.setup import Setup
 
 Key = TypeVar("Key")
+LOOSER_NOTE = (
+    "The model gives only {access}, so it is attacked without gradients, in L2 and Linf. These distances are "
+    "looser upper bounds than gradient attacks find, and robust accuracy may be lower than measured; "
+    "--effort buys more queries. What needs gradients is skipped: the tests of gradient masking, confident "
+    "examples, rubbish, the boundary's curvature and proofs."
+)
 
 
 def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> Accuracy:
@@ -27,8 +34,10 @@ def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> Accuracy:
     return Accuracy.measure(classifier, subset(setup.data.x_test, rows), setup.data.y_test[rows])
 
 
-def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup) -> Calibration:
-    """Fit the temperature at which every confidence of the run is measured."""
+def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup) -> Calibration | None:
+    """Fit the temperature at which every confidence of the run is measured, if the model has scores."""
+    if classifier.access == "labels":
+        return None
     rows = setup.sample.held_out
     x = subset(setup.data.x_test, rows)
     return calibrate(classifier, x, setup.data.y_test[rows], seed=setup.options.seed)
@@ -43,7 +52,7 @@ class Evaluator:
     classifier, setup
         The model, and what it is run on.
     accuracy, calibration
-        What it does on clean inputs.
+        What it does on clean inputs. A model that returns only labels has no calibration.
     attacked
         The mask of the sampled inputs that are attacked. It classifies all of them correctly.
     """
@@ -51,7 +60,7 @@ class Evaluator:
     classifier: OpenClassifier
     setup: Setup
     accuracy: Accuracy
-    calibration: Calibration
+    calibration: Calibration | None
     attacked: Tensor
 
     @property
@@ -63,6 +72,32 @@ class Evaluator:
     def plan(self) -> Plan:
         """The size of the stages around the attacks."""
         return Plan.of(self.setup.large, int(self.attacked.sum()), self.setup.options.effort)
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether attacks can take gradients, from the model or from its surrogate."""
+        return self.classifier.access == "gradients"
+
+    @property
+    def temperature(self) -> float:
+        """The temperature at which confidence is measured."""
+        return 1.0 if self.calibration is None else self.calibration.temperature
+
+    def minimal_methods(self) -> dict[str, Method]:
+        """Return the strongest search for the nearest example in each norm that the model's access allows."""
+        return self.setup.catalogue(self.classifier).minimal
+
+    def budget_method(self, budgets: float | Sequence[float], norm: float) -> Method:
+        """Return the strongest attack within some budgets. On a table, their units must have been named."""
+        self.setup.rules.require_named_units("The budget")
+        return self.setup.catalogue(self.classifier).within_budget(budgets, norm)
+
+    def attack_passes(self, attacks: int) -> float:
+        """Estimate the passes with a gradient that some minimal attacks and their check take."""
+        attacked, effort = int(self.attacked.sum()), self.setup.options.effort
+        if self.has_gradients:
+            return self.plan.passes(attacked, attacks, effort)
+        return attacks * DECISION_PASSES * effort * attacked
 
     def prepare_attack(
         self,
@@ -76,10 +111,10 @@ class Evaluator:
         """Plan an attack on the attacked inputs, or on the sampled inputs in the mask `rows`."""
         rows = self.attacked if rows is None else rows
         options = replace(
-            self.setup.attack_options,
+            self.setup.attack_options.select(rows, self.setup.inputs),
             target=target,
             confidence=confidence,
-            temperature=self.calibration.temperature,
+            temperature=self.temperature,
             fallback=fallback,
         )
         return PlannedAttack(
@@ -88,6 +123,7 @@ class Evaluator:
 
     def check(self, twin: Model | None) -> Check:
         """Test some of the attacked inputs for gradient masking."""
+        options = self.setup.attack_options.select(self.attacked, self.setup.inputs)
         return check(
             self.classifier,
             self.setup.inputs[self.attacked],
@@ -95,7 +131,7 @@ class Evaluator:
             twin=twin,
             samples=self.plan.checked,
             effort=self.plan.check_effort,
-            bounds=self.setup.attack_options.bounds,
+            bounds=options.bounds,
             seed=self.setup.options.seed,
         )
 
@@ -115,7 +151,16 @@ class Evaluator:
     def notes(self, attacks: Iterable[Adversarial]) -> list[str]:
         """Gather the sentences on how the model was run, calibrated and attacked."""
         from_attacks = [note for adv in attacks for note in adv.notes]
-        return [*self.classifier.notes, *self.calibration.notes, *from_attacks]
+        notes = [*self.classifier.notes, *(self.calibration.notes if self.calibration else []), *from_attacks]
+        if not self.has_gradients:
+            notes.append(LOOSER_NOTE.format(access=self.classifier.access))
+        if self.classifier.reject_class is not None:
+            rejected = share(self.accuracy.predicted == self.classifier.reject_class)
+            notes.append(
+                f"The model declines to answer for {rejected:.1%} of the clean test inputs, which count as "
+                "wrong. An example that it rejects does not count as fooling it."
+            )
+        return notes
 
 
 def run_attacks(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Adversarial]:
@@ -129,8 +174,8 @@ def run_attacks(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Adversarial]:
 
 
 def share_examples(found: Mapping[str, Adversarial], methods: Mapping[str, Method]) -> dict[str, Adversarial]:
-    """Give each `Minimal` attack the examples of the others, where those are nearer in its own norm."""
-    minimal = {name: adv for name, adv in found.items() if isinstance(methods[name], Minimal)}
+    """Give each minimal attack the examples of the others, where those are nearer in its own norm."""
+    minimal = {name: adv for name, adv in found.items() if isinstance(methods[name], NEAREST)}
     return {**found, **{name: adv.nearest(*minimal.values()) for name, adv in minimal.items()}}
 
 

@@ -1,9 +1,14 @@
 """The options that `audit` and `compare` share, in three groups. `audit` documents each of them."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from advgeom.core.errors import AdvgeomError
+from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_given_counts, require_positive
+from advgeom.data.limits import Rules, Units
 from advgeom.loading.data_matching import AutoBounds, Names
 from advgeom.loading.models import Statistic
 from advgeom.models.devices import Device, as_device
@@ -22,6 +27,9 @@ class ModelOptions:
     dropout: bool
     device: Device
     batch_size: int | None
+    reject: Any = None
+    multi_label: bool = False
+    threshold: Any = None
 
     def __post_init__(self) -> None:
         require_given_counts(1, eot_samples=self.eot_samples, batch_size=self.batch_size)
@@ -38,6 +46,15 @@ class DataOptions:
     bounds: AutoBounds
     levels: int | None
     channel_axis: ChannelAxis
+    units: Units | None = None
+    constraints: Rules = None
+    mask: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.units not in (None, "std", "raw"):
+            raise AdvgeomError(f'units is {self.units!r}, but must be "std" or "raw".')
+        if self.mask is not None and not isinstance(self.mask, str | os.PathLike):
+            raise AdvgeomError("mask names a file. Pass an array as constraints=Constraints(mask=...).")
 
 
 @dataclass(frozen=True)

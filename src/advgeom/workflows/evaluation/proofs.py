@@ -51,6 +51,8 @@ def prove(
     """
     if effort == 0:
         return Proofs(None, "proofs were switched off")
+    if not evaluator.has_gradients:
+        return Proofs(None, "proofs need the weights of a network")
     if norm == 0:
         return Proofs(None, "proofs need an attack in Linf, L2 or L1")
     if effort is None and evaluator.classifier.row_bytes > LARGEST_ROW_BYTES:

@@ -26,14 +26,14 @@ class Rules(Result):
         Whether the units are a table's default, which the user did not name.
     sentences
         The rules in words. There are none for a run without constraints on data that is no table.
-    columns
+    listed
         The names of a table's columns under each rule that holds for some, such as "fixed" or "integer".
     """
 
     units: Units = "raw"
     implied: bool = False
     sentences: list[str] = field(default_factory=list)
-    columns: dict[str, list[Any]] = field(default_factory=dict)
+    listed: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
     def unit_words(self) -> str:
@@ -51,10 +51,11 @@ class Rules(Result):
         if self.implied:
             raise AdvgeomError(
                 f"{subject} needs its units named, because the data is a table. For valid examples, measured "
-                'in standard deviations, pass --units std (units="std"). For the columns\' own units with no '
-                'rules, as in advgeom 0.1, pass --units raw (units="raw").'
+                'in standard deviations, pass --units std (units="std"). For the meaning that it had in '
+                "advgeom 0.1, the columns' own units with no rules, pass --units raw --no-default-rules "
+                '(units="raw", constraints=advgeom.ColumnRules(defaults=False)).'
             )
 
     def summary(self) -> dict[str, Any]:
         """Return the units and the rules, under their names in summary.json."""
-        return {"units": self.units, "rules": {"sentences": self.sentences, "columns": self.columns}}
+        return {"units": self.units, "rules": {"sentences": self.sentences, "columns": self.listed}}

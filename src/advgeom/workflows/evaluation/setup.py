@@ -2,24 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from advgeom.attacks.fallback import References
+from advgeom.attacks.references import References
 from advgeom.attacks.run import AttackOptions
-from advgeom.core.storage import PathLike
-from advgeom.data import Data, Source
-from advgeom.loading.data_matching import match_data, settle_bounds
+from advgeom.core.rows import excerpt
+from advgeom.core.storage import PathLike, fingerprint
+from advgeom.data import Data, Schema, Source
+from advgeom.loading.data_matching import match_data
 from advgeom.loading.models import LoadedModel, load_with_notes
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
+from advgeom.models.classifier import OpenClassifier, as_classifier, open_classifier
+from advgeom.models.converted import is_converted
 from advgeom.models.devices import placed
+from advgeom.threat import Constraints
+from advgeom.workflows.evaluation.methods import Catalogue
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, is_large
 from advgeom.workflows.evaluation.rules import Rules
+from advgeom.workflows.evaluation.threats import rules_hash, settle_threat, shared_by_all
 
 FEWEST_HELD_OUT = 100  # inputs from which a temperature is worth fitting
 MOST_HELD_OUT = 5000  # more change neither the temperature nor the accuracy much
@@ -35,12 +40,13 @@ def load_classifier(
     """Load a model as a `Classifier`. The options that are given replace those that it has already."""
     loaded = load_with_notes(model, weights=weights, mean=options.mean, std=options.std)
     given = as_classifier(loaded.model, options.output)
-    classifier = Classifier(
-        given.model,
-        given.output,
-        given.surrogate if surrogate is None else surrogate,
-        options.eot_samples or given.eot_samples,
+    classifier = given.with_options(
+        surrogate=given.surrogate if surrogate is None else surrogate,
+        eot_samples=options.eot_samples or given.eot_samples,
         dropout=options.dropout or given.dropout,
+        reject=given.reject if options.reject is None else options.reject,
+        multi_label=options.multi_label or given.multi_label,
+        threshold=given.threshold if options.threshold is None else options.threshold,
     )
     return replace(loaded, model=classifier)
 
@@ -48,11 +54,15 @@ def load_classifier(
 def describe_model(loaded: LoadedModel) -> dict[str, Any]:
     """Return the settings that say which weights a report describes, and how they were run."""
     classifier = as_classifier(loaded.model)
+    module = classifier.model if isinstance(classifier.model, nn.Module) else nn.Module()
     return {
         **loaded.provenance(),
+        "trainable": next(module.parameters(), None) is not None and not is_converted(module),
         "surrogate": classifier.surrogate is not None,
         "eot_samples": classifier.eot_samples,
         "dropout": classifier.dropout,
+        "reject": None if classifier.reject is None else str(classifier.reject),
+        "multi_label": classifier.multi_label,
     }
 
 
@@ -109,9 +119,11 @@ class Setup:
     inputs, labels
         The rows `sample.indices`. They are on the CPU, and so is every result that is made from them.
     attack_options
-        The valid inputs, the references and the seed, with no goal yet.
+        The valid examples for `inputs`, the references and the seed, with no goal yet.
     rules
         The same in words, with the units of the distances.
+    schema
+        A table's columns with those rules applied, or None.
     large
         Whether a model is so large that the defaults shrink.
     model_options, options
@@ -126,11 +138,29 @@ class Setup:
     inputs: Tensor
     labels: Tensor
     attack_options: AttackOptions
-    rules: Rules = field(default_factory=Rules)
+    rules: Rules
+    schema: Schema | None
     large: bool
     model_options: ModelOptions
     options: RunOptions
     notes: list[str]
+
+    def catalogue(self, classifier: OpenClassifier) -> Catalogue:
+        """Return the attacks that suit one of the classifiers."""
+        scale = Constraints.of(self.attack_options.constraints).scale
+        return Catalogue.of(classifier, self.options.effort, excerpt(self.data.x_test), scale)
+
+    def settings(self) -> dict[str, Any]:
+        """Return what a result records of the run. Two runs are comparable if both hashes agree."""
+        shared = replace(shared_by_all(self.attack_options, self.inputs), constraints=None).settings()
+        inputs = self.inputs.float().nan_to_num(torch.inf)
+        return {
+            **{name: shared[name] for name in ("bounds", "levels", "channel_axis", "seed")},
+            "effort": self.options.effort,
+            "units": self.rules.units,
+            "inputs_hash": fingerprint({"inputs": inputs, "labels": self.labels}),
+            "rules_hash": rules_hash(self.attack_options, self.inputs),
+        }
 
 
 @contextmanager
@@ -152,11 +182,11 @@ def open_setup(
         shape=data_options.shape,
         label=data_options.label,
         classes=data_options.classes,
+        constraints=data_options.constraints,
         batch_size=model_options.batch_size,
         seed=options.seed,
     )
     data = matched.data
-    bounds, bounds_note = settle_bounds(data_options.bounds, data)
     # Every copy is made before any model is borrowed, since models may share their modules.
     on_device = [placed(model, model_options.device, data.x_test[:2]) for model in matched.models]
     with ExitStack() as stack:
@@ -166,26 +196,27 @@ def open_setup(
                 model, data.x_test[:4], batch_size=model_options.batch_size, seed=options.seed
             )
             classifiers.append(stack.enter_context(opened))
+            if classifiers[-1].read.open_ended:  # It returns only labels, and has the data's classes.
+                classifiers[-1].as_labels([len(data.classes) - 1], 1)
             classifiers[-1].require_independent_rows()
         large = any(map(is_large, classifiers))
         samples = options.samples or (LARGE_SAMPLES if large else usual_samples)
         most_held_out = MOST_HELD_OUT_IF_LARGE if large else MOST_HELD_OUT
         sample = Sample.draw(len(data.y_test), samples, most_held_out, options.seed)
+        inputs = data.x_test[sample.indices].cpu()
+        valid = settle_threat(data, sample.indices, inputs, data_options)
+        references = References(data.x_train, data.y_train.cpu())
         yield Setup(
             classifiers=classifiers,
             data=data,
             sample=sample,
-            inputs=data.x_test[sample.indices].cpu(),
+            inputs=inputs,
             labels=data.y_test[sample.indices].cpu(),
-            attack_options=AttackOptions(
-                bounds=bounds,
-                levels=data_options.levels,
-                channel_axis=data_options.channel_axis,
-                references=References(data.x_train, data.y_train.cpu()),
-                seed=options.seed,
-            ),
+            attack_options=replace(valid.options, references=references, seed=options.seed),
+            rules=valid.rules,
+            schema=valid.schema,
             large=large,
             model_options=model_options,
             options=options,
-            notes=[*data.notes, *filter(None, [bounds_note]), *sample.notes],
+            notes=[*data.notes, *valid.notes, *sample.notes],
         )

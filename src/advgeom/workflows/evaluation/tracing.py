@@ -10,13 +10,12 @@ from torch import Tensor
 from advgeom.attacks.result import Adversarial, Status
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs, subset
-from advgeom.core.validation import as_labels
 from advgeom.data import Data
-from advgeom.manifold import Trace, trace
+from advgeom.manifold import Entanglement, Trace, entanglement, trace
+from advgeom.models.adapters import Adapter
 from advgeom.models.blocks import default_layers
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import list_layers
-from advgeom.workflows.evaluation.options import RunOptions
 from advgeom.workflows.evaluation.plan import is_large
 from advgeom.workflows.evaluation.setup import Setup
 
@@ -41,8 +40,8 @@ class Tracing:
     ----------
     classifier
         The model to trace through.
-    x, y
-        The references.
+    x, y, rows
+        The references, and their rows in the training set. Results name references by those rows.
     class_sizes
         How many references each of the model's classes has.
     k, layers, batch_size, seed
@@ -54,6 +53,7 @@ class Tracing:
     classifier: OpenClassifier
     x: Inputs
     y: Tensor
+    rows: Tensor
     class_sizes: Tensor
     k: int
     layers: list[str]
@@ -65,12 +65,20 @@ class Tracing:
     def of(classifier: OpenClassifier, setup: Setup, layers: str | Sequence[str] | None = None) -> "Tracing":
         """Choose the references, the number of neighbours and the layers that the user left open."""
         options = setup.options
-        x, y = _draw_references(classifier, setup.data, options)
+        names = _layer_names(classifier, layers)
+        is_opaque = names is None and (
+            classifier.access != "gradients" or isinstance(classifier.model, Adapter)
+        )
+        x, y, rows = _draw_references(
+            classifier, setup.data, 0 if is_opaque else options.references, options.seed
+        )
         sizes = y.bincount(minlength=classifier.classes)
-        k = options.k or _default_neighbours(sizes)
+        k = options.k or (1 if is_opaque else _default_neighbours(sizes))
         second_largest = int(sizes.topk(2).values[1])
         notes = []
-        if options.k is None and not second_largest:
+        if is_opaque:
+            notes.append("The model has no layers that can be seen, so nothing is traced.")
+        elif options.k is None and not second_largest:
             notes.append("The training inputs are all of one class, so nothing is traced.")
         elif second_largest < k:
             raise AdvgeomError(
@@ -78,13 +86,13 @@ class Tracing:
                 f"{second_largest}. Lower --k, give more training data, or skip the trace with "
                 "--references 0."
             )
-        names = _layer_names(classifier, layers)
-        if names is None:
+        if names is None and not is_opaque:
             notes.append("No layers can be seen inside this model, so only its input and output are traced.")
         return Tracing(
             classifier=classifier,
             x=x,
             y=y,
+            rows=rows,
             class_sizes=sizes,
             k=k,
             layers=names or ENDS,
@@ -134,7 +142,25 @@ class Tracing:
             batch_size=self.batch_size,
             seed=self.seed,
         )
-        return Traced({name: path for name, path in traces.items() if path.traced.any()}, notes)
+        kept = {name: path.renumbered(self.rows) for name, path in traces.items() if path.traced.any()}
+        return Traced(kept, notes)
+
+    def entangle(
+        self, sets: Mapping[str, Adversarial], *, references: int, limit: int, maps: bool
+    ) -> Entanglement:
+        """Measure the sets' entanglement with the references, at the traced layers."""
+        found = entanglement(
+            self.classifier,
+            sets,
+            reference=(self.x, self.y),
+            layers=self.layers,
+            references=references,
+            limit=limit,
+            maps=maps,
+            batch_size=self.batch_size,
+            seed=self.seed,
+        )
+        return found.renumbered(self.rows)
 
     def _without_rare_classes(self, adv: Adversarial) -> Adversarial:
         """Treat the examples that cannot be traced as if the attack had failed there."""
@@ -147,16 +173,18 @@ class Tracing:
         return replace(adv, examples=examples, status=adv.status.masked_fill(dropped, Status.NOT_FOUND))
 
 
-def _draw_references(classifier: OpenClassifier, data: Data, options: RunOptions) -> tuple[Inputs, Tensor]:
-    labels = as_labels(data.y_train, len(data.x_train), classifier.classes, "y_train").cpu()
-    wanted = options.references
+def _draw_references(
+    classifier: OpenClassifier, data: Data, wanted: int | None, seed: int
+) -> tuple[Inputs, Tensor, Tensor]:
+    """Return the references, their classes, and their rows in the training set."""
+    labels = classifier.as_labels(data.y_train, len(data.x_train), "y_train").cpu()
     if wanted is None and is_large(classifier):
         wanted = max(LARGE_REFERENCES, LARGE_PER_CLASS * len(labels.unique()))
     if wanted is None or wanted >= len(labels):
-        return data.x_train, labels
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(int(options.seed)))
+        return data.x_train, labels, torch.arange(len(labels))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(int(seed)))
     rows = order[:wanted].sort().values
-    return subset(data.x_train, rows), labels[rows]
+    return subset(data.x_train, rows), labels[rows], rows
 
 
 def _default_neighbours(class_sizes: Tensor) -> int:
@@ -167,6 +195,10 @@ def _default_neighbours(class_sizes: Tensor) -> int:
 
 def _layer_names(classifier: OpenClassifier, layers: str | Sequence[str] | None) -> list[str] | None:
     """List the layers that were asked for, or else the default ones. None means that none can be seen."""
+    if isinstance(classifier.model, Adapter):
+        if layers is not None:
+            raise AdvgeomError("This model is no PyTorch module, so it has no layers. Leave out --layers.")
+        return None
     if layers is not None:
         return [layer.name for layer in list_layers(classifier.model, classifier.sample, layers)]
     try:

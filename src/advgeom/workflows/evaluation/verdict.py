@@ -35,6 +35,12 @@ class Verdict(NamedTuple):
                 "Those attacks passed the tests."
             )
             return Verdict(True, "adaptive", meaning, [])
+        if check.verdict == "gradient-free":
+            meaning = (
+                "The model gives no gradients, so its distances are looser upper bounds. None of "
+                f"{len(check.findings)} tests found a failed attack."
+            )
+            return Verdict(True, "gradient-free", meaning, [])
         if check.verdict == "sound":
             tests = len(check.findings)
             meaning = (
