@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from advgeom.attacks.arguments import for_classes
+from advgeom.attacks.decision import decision_based_for
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method
 from advgeom.attacks.minimal import Minimal
+from advgeom.attacks.references import References
 from advgeom.attacks.result import Adversarial
 from advgeom.attacks.run import attack_again
 from advgeom.attacks.square import ShrinkingSquare, Square
@@ -15,8 +19,10 @@ from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import Classifier, OpenClassifier, open_classifier
+from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.outputs import Selector
+
+SOURCE_QUERIES = 1000  # per input at effort 1, for examples of a similar model that has no gradients either
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ def transfer(
     model, batch_size, output
         As in `attack`.
     adv
-        An attack on `model`, which gives the goal, bounds, levels and any budget.
+        An attack on `model`, which gives the goal, bounds, levels, constraints and any budget.
     others
         Attacks on other models, from the same inputs.
 
@@ -62,6 +68,7 @@ def transfer(
     AdvgeomError
         If the results come from different inputs.
     """
+    adv.require_plain_goal("transfer")
     if not all(torch.equal(other.inputs, adv.inputs) for other in others):
         raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
     method = Transfer(adv.norm, adv.budget)
@@ -75,22 +82,26 @@ def strengthen(
     adv: Adversarial,
     *,
     twin: Model | None = None,
+    reference: Any = None,
     steps: int = 2000,
     batch_size: int | None = None,
     output: Selector = None,
 ) -> Adversarial:
-    """Improve an attack's result by a gradient-free search, and by transfer from a similar model.
+    """Improve an attack's result by gradient-free searches, and by transfer from a similar model.
+
+    `DecisionBased` runs on every model, and Square on those that give scores. Neither is always the better:
+    the first wins in L2 and on tables, and the second in Linf and the sparse norms on images.
 
     Parameters
     ----------
-    model, batch_size, output
+    model, reference, batch_size, output
         As in `attack`.
     adv
-        An attack on `model`, which gives the goal, bounds, levels and any budget.
+        An attack on `model`, which gives the goal, bounds, levels, constraints and any budget.
     twin
         A similar model with sound gradients, from which examples are transferred.
     steps
-        The queries per input of the gradient-free search.
+        The queries per input of each gradient-free search.
 
     Returns
     -------
@@ -103,14 +114,32 @@ def strengthen(
         If `steps` is no positive whole number.
     """
     require_count("steps", steps)
+    adv.require_plain_goal("strengthen")
+    model, _, _, references = for_classes(as_classifier(model, output), adv.inputs, None, None, reference)
     unbounded = adv.budget == math.inf
-    method = ShrinkingSquare(adv.norm, steps) if unbounded else Square(adv.budget, norm=adv.norm, steps=steps)
-    seed = adv.settings["seed"]
-    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as classifier:
+    square = ShrinkingSquare(adv.norm, steps) if unbounded else Square(adv.budget, norm=adv.norm, steps=steps)
+    with open_classifier(model, adv.inputs, batch_size=batch_size, seed=adv.settings["seed"]) as classifier:
         if twin is not None:
             adv = improved(adv, [transfer_from(twin, classifier, adv)])
-        adv = improved(adv, [attack_again(classifier, adv, method, adv, fallback=True)])
+        adv = improved(adv, [_by_decisions(classifier, adv, steps, references)])
+        if classifier.access != "labels":
+            found = attack_again(classifier, adv, square, adv, fallback=True, references=references)
+            adv = improved(adv, [found])
     return replace(adv, settings={**adv.settings, "strengthened": True})
+
+
+def _by_decisions(
+    classifier: OpenClassifier, adv: Adversarial, steps: int, references: References | None
+) -> Adversarial:
+    """Go on from a result by decisions alone. Under a budget, only the inputs that withstood it are tried."""
+    method = decision_based_for(classifier, adv.norm, steps)
+    if adv.budget == math.inf:
+        return attack_again(classifier, adv, method, adv, references=references)
+    rows = (~adv.success).nonzero()[:, 0]
+    found = attack_again(classifier, adv[rows], method, references=references)
+    examples = adv.examples.index_put((rows,), found.examples)
+    within = attack_again(classifier, adv, Transfer(adv.norm, adv.budget), replace(adv, examples=examples))
+    return replace(within, queries=within.queries.index_add(0, rows, found.queries))
 
 
 def transfer_from(
@@ -119,7 +148,10 @@ def transfer_from(
     """Find the nearest examples for `classifier` in the directions that fool `source`."""
     output = None if isinstance(source, Classifier) else classifier.output
     with open_classifier(source, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
-        theirs = attack_again(other, adv, Minimal(adv.norm, effort=effort))
+        method: Method = Minimal(adv.norm, effort=effort)
+        if other.access != "gradients":
+            method = decision_based_for(other, adv.norm, math.ceil(SOURCE_QUERIES * effort))
+        theirs = attack_again(other, adv, method)
     return attack_again(classifier, adv, Transfer(adv.norm, adv.budget), theirs)
 
 

@@ -8,6 +8,7 @@ from advgeom.attacks.judging import FRESH_PASSES, JudgedSearch
 from advgeom.attacks.method import State
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
+from advgeom.models.classifier import OpenClassifier
 
 # Each input sets this many queries aside for opening the model and classifying the clean input. Its true
 # share falls as there are more inputs, which must not change its search.
@@ -18,7 +19,19 @@ CONFIRMATION = 4  # the most passes that the judge takes for one point of a dete
 STRETCHES = (1.0002, 1.03, 1.3, 1)
 STOCHASTIC_STRETCHES = (1.1, 1.5, 3)  # the search has kept its luckiest draws
 RESERVED_CONFIRMATIONS = 3
-SMALL_CAP_SHARE = 1 / 8  # the most that a small cap gives to each reserve, beyond what is sure to be needed
+SMALL_CAP_SHARE = 1 / 4  # the most that a small cap gives to each reserve, beyond what is sure to be needed
+
+
+def cap_for(classifier: OpenClassifier, points: int) -> int:
+    """Return a cap on queries that leaves the search about this many points, also on a stochastic model."""
+    return points * classifier.draws + sum(_reserves(classifier))
+
+
+def _reserves(classifier: OpenClassifier) -> tuple[int, int]:
+    """Return the queries that an input sets aside for before its search, and for after it."""
+    if classifier.stochastic:
+        return OPENING + FRESH_PASSES, len(STOCHASTIC_STRETCHES) * FRESH_PASSES
+    return OPENING, RESERVED_CONFIRMATIONS * CONFIRMATION
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,8 @@ class CappedSearch(JudgedSearch):
         assert cap is not None
         stochastic = self.classifier.stochastic
         each = FRESH_PASSES if stochastic else CONFIRMATION
-        opening = max(self.spent, int(min(OPENING + FRESH_PASSES * stochastic, SMALL_CAP_SHARE * cap)))
-        reserve = max(each, int(min(RESERVED_CONFIRMATIONS * each, SMALL_CAP_SHARE * cap)))
+        before, after = (min(wanted, int(SMALL_CAP_SHARE * cap)) for wanted in _reserves(self.classifier))
+        opening, reserve = max(self.spent, before), max(each, after)
         task = replace(task.afresh(), search=self._search_model(task))
         if (least := opening + reserve + task.search.draws) > cap:
             raise AdvgeomError(
@@ -60,7 +73,8 @@ class CappedSearch(JudgedSearch):
         outcome.queries, outcome.stage, outcome.spread = best.queries, best.stage, best.spread
         outcome.rejected = task.found & ~outcome.success
         outcome.stochastic = torch.full_like(outcome.success, stochastic)
-        outcome.no_gradient = outcome.fell_back = outcome.batch_dependent = best.fell_back
+        outcome.fell_back = ~task.found  # It has tried the fallback's points, so a failure gets its warning.
+        outcome.no_gradient = outcome.batch_dependent = torch.zeros_like(outcome.success)
         return outcome
 
     def _confirm_stretched(self, task: Task, stretch: float) -> State:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from advgeom.attacks.decision.cap import cap_for
 from advgeom.attacks.decision.directions import Directions, has_axes
 from advgeom.attacks.decision.features import FeatureSearch
 from advgeom.attacks.decision.oracle import Answer, Oracle
@@ -15,6 +16,7 @@ from advgeom.attacks.far_points import Neighbours, random_points
 from advgeom.attacks.method import Method, require_norm
 from advgeom.attacks.task import Task
 from advgeom.core.validation import require_count
+from advgeom.models.classifier import OpenClassifier
 
 DONORS = 16
 PHASE = 1 << 20  # sets the random numbers of one search apart from the next one's
@@ -63,6 +65,11 @@ class DecisionBased(Method):
             walk(sphere, directions, oracle.left.clone(), 2 * PHASE)
         else:
             _search_table(oracle, directions, neighbours)
+
+
+def decision_based_for(classifier: OpenClassifier, norm: float, points: int) -> DecisionBased:
+    """Return the search that tries about this many points in a norm. L2 stands in for L1 and L0."""
+    return DecisionBased(math.inf if norm == math.inf else 2, cap_for(classifier, points))
 
 
 def _search_table(oracle: Oracle, directions: Directions, neighbours: Neighbours | None) -> None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from advgeom.attacks.arguments import for_classes, inputs_and_rules
+from advgeom.attacks.diagnostics.black_box import examine_without_gradients
 from advgeom.attacks.diagnostics.coverage import cover_attacks
 from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.diagnostics.masking import compare_attacks, inspect_gradients, transfer_test
@@ -16,19 +18,14 @@ from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import AttackOptions, PlannedAttack, chunk_rows
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
-from advgeom.core.validation import (
-    Bounds,
-    as_box,
-    as_inputs,
-    as_labels,
-    require_count,
-    require_positive,
-    warn_near_chance,
-)
+from advgeom.core.validation import require_count, require_positive, warn_near_chance
+from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.table_inputs import read_inputs
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import Access, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Job, Runner
+from advgeom.threat import ThreatModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,19 +49,29 @@ class Check(Result):
         sentence under `detail`.
     adaptations
         What the attacks did about gradient masking, as in `Adversarial`.
+    access
+        The most that the model gives an attack: "gradients", "scores" or "labels".
     """
 
     findings: list[Finding]
     adaptations: list[str] = field(default_factory=list)
+    access: Access = "gradients"
 
     @property
-    def verdict(self) -> Literal["sound", "adaptive", "unreliable"]:
-        """Whether the gradients are "sound", the attacks "adaptive", or the result "unreliable"."""
-        return "unreliable" if self.reasons else "adaptive" if self.adaptations else "sound"
+    def verdict(self) -> Literal["sound", "adaptive", "gradient-free", "unreliable"]:
+        """Whether the gradients are "sound", the attacks "adaptive", or the result "unreliable".
+
+        A model without gradients that passes its tests is "gradient-free": its distances are looser.
+        """
+        if self.reasons:
+            return "unreliable"
+        if self.access != "gradients":
+            return "gradient-free"
+        return "adaptive" if self.adaptations else "sound"
 
     @property
     def reliable(self) -> bool:
-        """Whether the verdict is "sound" or "adaptive"."""
+        """Whether the verdict is any but "unreliable"."""
         return not self.reasons
 
     @property
@@ -86,7 +93,7 @@ class Check(Result):
     def covering(self, attacks: Mapping[str, Adversarial]) -> "Check":
         """Extend the verdict to every input of some attacks on the same model and inputs, given by name."""
         adaptations = [*self.adaptations, *(one for result in attacks.values() for one in result.adaptations)]
-        findings = [*self.findings, *cover_attacks(attacks)]
+        findings = [*self.findings, *cover_attacks(attacks, gradients=self.access == "gradients")]
         return replace(self, findings=findings, adaptations=list(dict.fromkeys(adaptations)))
 
     def _adapted_by(self, method: str) -> bool:
@@ -120,18 +127,21 @@ def check(
     twin: Model | None = None,
     samples: int = 32,
     effort: float = 1,
-    bounds: Bounds = (0, 1),
+    bounds: AutoBounds = "auto",
+    constraints: Rules = None,
+    reference: Any = None,
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
 ) -> Check:
     """Look for signs that gradient attacks overstate a model's robustness.
 
-    The tests follow the signs of gradient masking that Athalye, Carlini and Wagner (2018) list.
+    The tests follow the signs of gradient masking that Athalye, Carlini and Wagner (2018) list. A model
+    that gives only scores or labels has no gradient to mask, so `DecisionBased` is tested on it instead.
 
     Parameters
     ----------
-    model, x, y, bounds, batch_size, seed, output
+    model, x, y, bounds, constraints, reference, batch_size, seed, output
         As in `attack`.
     twin
         A similar model with sound gradients. Its examples should not fool `model` sooner than its own do.
@@ -159,36 +169,40 @@ def check(
     """
     require_count("samples", samples)
     require_positive("effort", effort)
-    x = as_inputs(x)
-    with open_classifier(model, x, output=output, batch_size=batch_size, seed=seed) as classifier:
-        as_box(bounds, x)
-        y = as_labels(y, len(x), classifier.classes).to(x.device)
-        x, y, broken = _correct_inputs(classifier, x, y, samples, seed)
-        settings = {"samples": len(x), "effort": effort, "seed": seed}
-        if not len(x):
+    model = as_classifier(model, output)
+    given = read_inputs(model, x, y, reference=reference, bounds=bounds, constraints=constraints)
+    x, rules = inputs_and_rules(given.model, given.x, given.constraints)
+    model, y, _, references = for_classes(given.model, x, given.y, None, given.reference)
+    options = AttackOptions(bounds=given.bounds, constraints=rules, references=references, seed=seed)
+    with open_classifier(model, x, batch_size=batch_size, seed=seed) as classifier:
+        ThreatModel.of(x, bounds=options.bounds, constraints=rules)  # names an input that breaks the rules
+        y = classifier.as_labels(y, len(x)).to(x.device)
+        rows, broken = _correct_inputs(classifier, x, y, samples, seed)
+        settings = {"samples": len(rows), "effort": effort, "seed": seed}
+        if not len(rows):
             nothing = finding(
                 "inputs", 1, 0, "No input is classified correctly, so nothing could be checked."
             )
-            return Check(findings=[nothing], settings=settings)
+            return Check(findings=[nothing], access=classifier.access, settings=settings)
         findings = [
             finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
         ]
-        with progress("Checking gradients", None):
-            l2, tests = _run_tests(classifier, x, y, AttackOptions(bounds=bounds, seed=seed), effort)
+        with progress("Checking gradients" if classifier.access == "gradients" else "Checking attacks", None):
+            l2, tests = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort)
             findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
-    return Check(findings=findings, adaptations=l2.adaptations, settings=settings)
+    return Check(findings=findings, adaptations=l2.adaptations, access=classifier.access, settings=settings)
 
 
 def _correct_inputs(
     classifier: OpenClassifier, x: Tensor, y: Tensor, samples: int, seed: int
-) -> tuple[Tensor, Tensor, float]:
-    """Draw correctly classified inputs. Also return the share of those tried whose output is NaN."""
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(int(seed)))
+) -> tuple[Tensor, float]:
+    """Draw the rows of correctly classified inputs. Also return the share of those tried that give NaN."""
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(int(seed))).to(x.device)
     drawn = order[: max(FEWEST_DRAWN, DRAWN_PER_SAMPLE * samples)]
-    x, y = x[drawn], y[drawn]
-    predicted = classifier.predict(x)
-    warn_near_chance(predicted, y, classifier.classes)
-    return x[predicted == y][:samples], y[predicted == y][:samples], share(predicted < 0)
+    predicted = classifier.predict(x[drawn])
+    warn_near_chance(predicted, y[drawn], classifier.classes)
+    broken = (predicted < 0) & (classifier.reject_class != -1)
+    return drawn[predicted == y[drawn]][:samples], share(broken)
 
 
 def _run_tests(
@@ -197,6 +211,8 @@ def _run_tests(
     """Attack the inputs and test the attacks. The L2 attack is returned too."""
 
     def examine(_: None) -> tuple[Adversarial, list[Finding]]:
+        if classifier.access != "gradients":
+            return examine_without_gradients(classifier, x, y, options, effort)
         l2, linf = (
             PlannedAttack(classifier, x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options).run()
             for norm in (2, math.inf)
@@ -205,11 +221,12 @@ def _run_tests(
 
     if len(x) > chunk_rows(classifier):
         return examine(None)
+    references = options.references
     job = Job(  # the inputs are too few to share out, so one worker takes all the tests
         title="Testing",
         parts=[None],
         compute=examine,
-        key=lambda: (classifier.fingerprint, x, y, options.settings(), effort),
+        key=lambda: (classifier.fingerprint, x, y, options.settings(), effort, references and references.excerpt()),
         replay=lambda _, outcome: classifier.logits(outcome[0].examples),
         warm_start=lambda part, _: examine(part),
     )

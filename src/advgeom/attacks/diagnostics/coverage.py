@@ -13,8 +13,11 @@ TROUBLED_SHARE = 0.1  # of inputs that may need rescuing before the search itsel
 POSSIBLE_FALL = 0.15  # published robust networks stay under half of this at the default effort
 
 
-def cover_attacks(attacks: Mapping[str, Adversarial]) -> Iterator[Finding]:
-    """Count the failures, fallbacks and rejected candidates of attacks on the same inputs."""
+def cover_attacks(attacks: Mapping[str, Adversarial], *, gradients: bool) -> Iterator[Finding]:
+    """Count the failures, fallbacks and rejected candidates of attacks on the same inputs.
+
+    `gradients` says whether the model should have them.
+    """
     results = list(attacks.values())
     failed = _any_of(result.failed for result in results)
     names = ", ".join(name for name, result in attacks.items() if result.failed.any())
@@ -22,9 +25,10 @@ def cover_attacks(attacks: Mapping[str, Adversarial]) -> Iterator[Finding]:
     detail += f" ({names}), whose robustness is therefore unknown." if names else "."
     yield finding("failed attacks", share(failed), 0, detail)
 
-    rescued = share(_any_of(result.no_gradient for result in results))
-    detail = f"An attack met no gradient at all on {rescued:.0%} of the inputs."
-    yield finding("inputs without a gradient", rescued, TROUBLED_SHARE, detail)
+    if gradients:
+        rescued = share(_any_of(result.no_gradient for result in results))
+        detail = f"An attack met no gradient at all on {rescued:.0%} of the inputs."
+        yield finding("inputs without a gradient", rescued, TROUBLED_SHARE, detail)
 
     rejected = share(_any_of(result.rejected for result in results))
     detail = f"The model rejected the search's first candidate for {rejected:.0%} of the inputs."

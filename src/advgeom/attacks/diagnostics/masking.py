@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks import row_noise
+from advgeom.attacks.decision import decision_based_for
 from advgeom.attacks.diagnostics.coverage import convergence
 from advgeom.attacks.diagnostics.findings import Finding, finding
-from advgeom.attacks.goal import Goal, strongest_wrong_classes
+from advgeom.attacks.goal import Goal
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.method import Method
 from advgeom.attacks.pgd import SignDescent
@@ -32,7 +33,7 @@ UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks 
 SEGMENTS = 16  # of the path along which the gradient is integrated
 UNBOUNDED_STEPS = 100
 UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
-SQUARE_STEPS = 4  # for each step of the unbounded attack
+GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
 
 
@@ -49,19 +50,31 @@ class Noise(Method):
         return False
 
     def run(self, task: Task) -> None:
-        radius = self.share * task.best.abs().amax(1, keepdim=True)
+        radius = self.share * task.threat.distance(task.best)[:, None]
         for draw in range(self.draws):
             task.evaluate(radius * task.normal(task.clean.shape[1], draw).sign())
+
+
+def repeatability_test(classifier: OpenClassifier, adv: Adversarial) -> Finding:
+    """Test whether the model answers the same from pass to pass, at an attack's examples."""
+    varies = classifier.stochastic or classifier.varies(adv.examples[: classifier.batch_size])
+    detail = f"The output {'differs' if varies else 'is the same'} from pass to pass."
+    return finding("repeatable", float(varies), 0, detail)
+
+
+def noise_test(classifier: OpenClassifier, linf: Adversarial) -> Finding:
+    """Test whether random signs fool the model sooner than an Linf attack."""
+    noise = attack_again(classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
+    return _beaten("noise", "Plain noise", classifier, linf, noise)
 
 
 def inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:
     """Test the outputs and gradients themselves."""
     assert l2.labels is not None
-    varies = classifier.stochastic or classifier.varies(l2.examples[: classifier.batch_size])
-    detail = f"The output {'differs' if varies else 'is the same'} from pass to pass."
-    yield finding("repeatable", float(varies), 0, detail)
+    yield repeatability_test(classifier, l2)
 
-    lead = -median(Goal().margin(classifier.logits(l2.inputs), l2.labels, None))
+    goal = Goal(reject=classifier.reject_class)
+    lead = -median(goal.margin(classifier.logits(l2.inputs), l2.labels, None))
     detail = f"The top logit leads by a median of {lead:.3g}; past 80 a saturated softmax hides its gradient."
     yield finding("saturation", lead, SATURATED_LEAD, detail)
 
@@ -86,26 +99,31 @@ def compare_attacks(
     """Set the gradient attacks against others that should do no better."""
     reach = l2.threat.width
     if not l2.threat.bounded:
-        reach = UNBOUNDED_REACH * max(
-            float(l2.inputs.abs().max()), float(linf.distance.nan_to_num(0, 0).max())
-        )
+        clean = l2.threat.flatten(l2.inputs)
+        largest = float(l2.threat.perturbation(torch.zeros_like(clean), clean).abs().max())
+        reach = UNBOUNDED_REACH * max(largest, float(linf.distance.nan_to_num(0, 0).max()))
     steps = max(10, round(UNBOUNDED_STEPS * effort))
     unbounded = attack_again(classifier, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps))
-    failed = share(~unbounded.success)
+    # Constraints may leave an input no example at all, which is no fault of the gradient.
+    possible = l2.success | linf.success | (l2.constraints is None)
+    failed = share(~unbounded.success & possible)
     detail = f"A gradient attack with no budget fails on {failed:.0%} of the inputs."
     yield finding("unbounded attack", failed, FEW_INPUTS, detail)
 
-    noise = attack_again(classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
-    yield _beaten("noise", "Plain noise", linf, noise)
-    square = attack_again(classifier, linf, ShrinkingSquare(math.inf, SQUARE_STEPS * steps), linf)
-    yield _beaten("gradient-free attack", "A gradient-free attack", linf, square)
+    yield noise_test(classifier, linf)
+    method: Method = ShrinkingSquare(math.inf, GRADIENT_FREE_STEPS * steps)
+    if linf.threat.columns is not None:  # Square's windows know nothing of categories.
+        method = decision_based_for(classifier, math.inf, GRADIENT_FREE_STEPS * steps)
+    found = attack_again(classifier, linf, method, linf)
+    yield _beaten("gradient-free attack", "A gradient-free attack", classifier, linf, found)
 
     yield convergence("convergence", {"L2": l2, "Linf": linf})
 
 
 def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effort: float) -> Finding:
     """Test whether examples from a similar model fool this one sooner than its own."""
-    return _beaten("transfer", "Transfer from the twin", l2, transfer_from(twin, classifier, l2, effort))
+    transferred = transfer_from(twin, classifier, l2, effort)
+    return _beaten("transfer", "Transfer from the twin", classifier, l2, transferred)
 
 
 class _PathPoint(NamedTuple):
@@ -120,24 +138,30 @@ class _PathPoint(NamedTuple):
 def _walk_to_examples(classifier: OpenClassifier, l2: Adversarial) -> list[_PathPoint]:
     """Take margins and gradients toward each example and as far again at random.
 
-    The random part is there because a wrong gradient may be right along itself.
+    The random part is there because a wrong gradient may be right along itself. Discrete columns stay as
+    they are, since a gradient says nothing about a jump.
     """
     assert l2.labels is not None
     threat, labels = l2.threat, l2.labels
     clean = threat.flatten(l2.inputs)
-    path = threat.flatten(l2.examples) - clean
-    length = path.norm(dim=1, keepdim=True)
+    path = threat.perturbation(clean, threat.flatten(l2.examples))
+    low, high = threat.box(clean)
+    size = threat.perturbation(torch.zeros_like(clean), clean).norm(dim=1, keepdim=True)
+    length = threat.distance(path)[:, None]
     random = row_noise.draw(
         row_noise.keys(clean, l2.settings["seed"]), clean.shape[1], clean.dtype, normal=True
     )
-    path += unit_length(random) * length.where(length > 0, clean.norm(dim=1, keepdim=True))
-    path = threat.nearest_valid(clean, path) - clean
-    target = strongest_wrong_classes(classifier.logits(l2.inputs), labels, 1)[:, 0]
+    path += unit_length(random * (low < high)) * length.where(length > 0, size)
+    if threat.columns is not None:
+        path *= ~threat.columns.whole
+    path = threat.perturbation(clean, threat.nearest_valid(clean, path))
+    goal = Goal(reject=classifier.reject_class)
+    target = goal.strongest_wrong_classes(classifier.logits(l2.inputs), labels, 1)[:, 0]
     points = []
     for segment in range(SEGMENTS + 1):
         x = threat.unflatten(threat.nearest_valid(clean, segment / SEGMENTS * path))
         value, gradient = _margin_and_gradient(classifier, x, labels, target)
-        gradient = threat.flatten(gradient)
+        gradient = threat.gradient(threat.flatten(gradient)).where(low < high, 0)
         points.append(
             _PathPoint(value, (gradient * path).sum(1), ~gradient.any(1), ~gradient.isfinite().all(1))
         )
@@ -160,11 +184,10 @@ def _margin_and_gradient(
     return value, gradient
 
 
-def _beaten(name: str, subject: str, ours: Adversarial, theirs: Adversarial) -> Finding:
+def _beaten(
+    name: str, subject: str, classifier: OpenClassifier, ours: Adversarial, theirs: Adversarial
+) -> Finding:
     beaten = share(theirs.distance < CLEARLY * ours.distance)
-    return finding(
-        name,
-        beaten,
-        FEW_INPUTS,
-        f"{subject} clearly beats the gradient attack on {beaten:.0%} of the inputs.",
-    )
+    kind = "gradient" if classifier.access == "gradients" else "decision-based"
+    detail = f"{subject} clearly beats the {kind} attack on {beaten:.0%} of the inputs."
+    return finding(name, beaten, FEW_INPUTS, detail)
