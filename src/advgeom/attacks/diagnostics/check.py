@@ -226,7 +226,14 @@ def _run_tests(
         title="Testing",
         parts=[None],
         compute=examine,
-        key=lambda: (classifier.fingerprint, x, y, options.settings(), effort, references and references.excerpt()),
+        key=lambda: (
+            classifier.fingerprint,
+            x,
+            y,
+            options.settings(),
+            effort,
+            references and references.excerpt(),
+        ),
         replay=lambda _, outcome: classifier.logits(outcome[0].examples),
         warm_start=lambda part, _: examine(part),
     )
