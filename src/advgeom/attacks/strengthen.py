@@ -18,6 +18,8 @@ from advgeom.attacks.square import ShrinkingSquare, Square
 from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count
+from advgeom.data.table_inputs import encoded_reference
+from advgeom.data.table_models import for_schema
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.outputs import Selector
@@ -73,7 +75,8 @@ def transfer(
         raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
     method = Transfer(adv.norm, adv.budget)
     seed = adv.settings["seed"]
-    with open_classifier(model, adv.inputs, output=output, batch_size=batch_size, seed=seed) as classifier:
+    model = _for_result(model, adv, output)
+    with open_classifier(model, adv.inputs, batch_size=batch_size, seed=seed) as classifier:
         return improved(adv, [attack_again(classifier, adv, method, other) for other in others])
 
 
@@ -115,7 +118,8 @@ def strengthen(
     """
     require_count("steps", steps)
     adv.require_plain_goal("strengthen")
-    model, _, _, references = for_classes(as_classifier(model, output), adv.inputs, None, None, reference)
+    reference = encoded_reference(reference, adv.schema, adv.inputs.dtype)
+    model, _, _, references = for_classes(_for_result(model, adv, output), adv.inputs, [], None, reference)
     unbounded = adv.budget == math.inf
     square = ShrinkingSquare(adv.norm, steps) if unbounded else Square(adv.budget, norm=adv.norm, steps=steps)
     with open_classifier(model, adv.inputs, batch_size=batch_size, seed=adv.settings["seed"]) as classifier:
@@ -147,12 +151,17 @@ def transfer_from(
 ) -> Adversarial:
     """Find the nearest examples for `classifier` in the directions that fool `source`."""
     output = None if isinstance(source, Classifier) else classifier.output
-    with open_classifier(source, adv.inputs, output=output, seed=adv.settings["seed"]) as other:
+    with open_classifier(_for_result(source, adv, output), adv.inputs, seed=adv.settings["seed"]) as other:
         method: Method = Minimal(adv.norm, effort=effort)
         if other.access != "gradients":
             method = decision_based_for(other, adv.norm, math.ceil(SOURCE_QUERIES * effort))
         theirs = attack_again(other, adv, method)
     return attack_again(classifier, adv, Transfer(adv.norm, adv.budget), theirs)
+
+
+def _for_result(model: Model, adv: Adversarial, output: Selector) -> Classifier:
+    """Return a classifier that takes the result's inputs, which may be the encoded rows of a DataFrame."""
+    return for_schema(as_classifier(model, output), adv.schema, adv.inputs[:2])
 
 
 def improved(adv: Adversarial, attempts: list[Adversarial]) -> Adversarial:

@@ -189,6 +189,7 @@ def check(
         ]
         with progress("Checking gradients" if classifier.access == "gradients" else "Checking attacks", None):
             l2, tests = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort)
+            l2 = replace(l2, schema=given.schema)  # so that a twin gets DataFrames too
             findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
     return Check(findings=findings, adaptations=l2.adaptations, access=classifier.access, settings=settings)
 
