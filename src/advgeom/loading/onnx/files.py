@@ -19,8 +19,8 @@ from advgeom.models.classifier import Classifier
 
 TRIAL_SIDES = (64, 224, 32, 28)  # for the sides of an input that the graph leaves open, until one runs
 CONVERTED_NOTE = (
-    "ONNX Runtime decides every answer of this model. Its gradients, layers and proofs come from a conversion "
-    "to PyTorch, of which each operation was checked against ONNX Runtime."
+    "ONNX Runtime decides every answer of this model. Its gradients, layers and proofs come from a "
+    "conversion to PyTorch, of which each operation was checked against ONNX Runtime."
 )
 
 
@@ -88,7 +88,8 @@ def _estimator(
         if seen.min() >= 0 and np.allclose(seen.sum(1), 1, atol=1e-3):
             method = "predict_proba"
     estimator = OnnxEstimator(runtime, classes, method)
-    estimator.notes = (_without_gradients(f"its label comes from the operation {label.operation}"),)
+    reason = f"its operation {label.operation} decides the label itself, in place of the highest score"
+    estimator.notes = (_without_gradients(reason),)
     return estimator
 
 
@@ -104,8 +105,8 @@ def _open(path: Path, model: onnx.ModelProto) -> Runtime:
         assert runtime.session is not None
     except Exception as error:  # the runtime's errors share no narrower class
         raise AdvgeomError(
-            f"ONNX Runtime cannot run {path} ({cause(error)}). Export it with standard operations, or upgrade "
-            "onnxruntime."
+            f"ONNX Runtime cannot run {path} ({cause(error)}). Export it with standard operations, or "
+            "upgrade onnxruntime."
         ) from error
     return runtime
 
