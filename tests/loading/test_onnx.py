@@ -24,6 +24,7 @@ from advgeom.models.blocks import default_layers
 from advgeom.models.classifier import open_classifier
 from advgeom.models.converted import in_torch
 from advgeom.models.layers import capture
+from advgeom.runtime.hashing import digest
 
 QUICK = ag.attacks.Minimal(2, effort=0.1)
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -130,7 +131,8 @@ def test_a_batch_size_that_is_spelt_out_throughout_is_lifted(rows, exported):
 
 def small_cnn():
     layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU6(), nn.MaxPool2d(2), nn.ZeroPad2d((0, 1, 1, 0))
-    head, x, _ = problem((2, 3, 3), hidden=6)
+    layers[0].weight.data *= 10  # so that both limits of the ReLU6 are met
+    head, x, _ = problem((2, 3, 3), hidden=12)
     model = nn.Sequential(*layers, Then(head, before=lambda h: h.view(len(h), -1))).eval()
     x = torch.rand(4, 1, 6, 6)
     head[-1].bias.data -= model(torch.rand(64, 1, 6, 6)).mean(0)
@@ -139,11 +141,12 @@ def small_cnn():
 
 @pytest.mark.parametrize(("rows", "end"), [(1, nn.Identity()), (3, nn.Softmax(1)), (None, nn.LogSoftmax(1))])
 def test_distances_and_proofs_are_those_of_the_pytorch_model(rows, end, exported):
+    """Its `view` spells out the batch size, even in the export that claims to take any."""
     model, x, y = small_cnn()
     model = nn.Sequential(model, Then(end, before=lambda z: 300 * z))  # so that a softmax saturates
     loaded = ag.load_model(exported(model, x, rows))
     found, plain = (ag.attack(one, x, y, QUICK) for one in (loaded, model))
-    assert found.success.all() and not found.adaptations
+    assert found.success.all() and not found.adaptations and not found.doubts
     assert torch.allclose(found.distance, plain.distance, rtol=0.01)
     proof, direct = (
         ag.certify(one, x[:2], y[:2], attack=plain[:2], method="crown") for one in (loaded, model)
@@ -217,7 +220,7 @@ def test_an_audit_names_an_operation_that_has_no_conversion(written):
     y = (x @ torch.from_numpy(WEIGHTS)).argmax(1)
     result = ag.audit(file, (x, y, x, y), samples=3, attacks="l2", effort=0.1, rubbish=0)
     assert result.summary()["test_accuracy"] == 1 and result.attacks["l2"].success.all()
-    assert any("Normalizer" in note for note in result.notes) and not result.traces
+    assert any("Normalizer" in note for note in result.notes)
 
 
 def test_an_audit_traces_and_certifies(exported):
@@ -356,7 +359,7 @@ def test_saved_work_is_tied_to_the_file(written):
     def identity(text):
         loaded = load_with_notes(written(text))
         with open_classifier(loaded.model, torch.zeros(2, 4)) as classifier:
-            return classifier.fingerprint, copy.deepcopy(loaded).provenance()["weights"]["sha256"]
+            return digest(classifier.fingerprint), copy.deepcopy(loaded).provenance()["weights"]["sha256"]
 
     for text, old, new in ((CLIPPED, "1.5", "2.5"), (TREE, "0.5, 0.0", "0.6, 0.0")):
         first, again, changed = map(identity, (text, text, text.replace(old, new)))

@@ -10,9 +10,9 @@ A wrong conversion is thereby named where it happens, also where the graph's out
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import cause
 from advgeom.loading.onnx.network import Step, call
-from advgeom.loading.onnx.operations import Node, Operation, Shape, as_module
+from advgeom.loading.onnx.operations import OWN_LAYERS, Node, Operation, Shape, from_converter, own_layer
 from advgeom.loading.onnx.runtime import open_session, optimised
 
 AGREEMENT = 1e-3  # of a node's largest value: a greater difference is no rounding, and misleads a search
@@ -62,24 +62,19 @@ class Value(NamedTuple):
         return torch.cat(torch.atleast_1d(self.first, self.second)) if self.follows_input else self.first
 
 
-@dataclass
-class Conversion:
+class Conversion(NamedTuple):
     """The modules that compute a graph.
 
     Attributes
     ----------
-    inputs, outputs
-        The names of the graph's.
     steps
         The modules in order, with the values that each reads and writes.
     doubt
         A clause on why no proof may rest on this conversion, or None.
     """
 
-    inputs: list[str]
-    outputs: list[str]
     steps: list[tuple[nn.Module, Step]]
-    doubt: str | None = None
+    doubt: str | None
 
 
 def convert(model: onnx.ModelProto, trials: dict[str, np.ndarray], rows: int) -> Conversion:
@@ -90,34 +85,42 @@ def convert(model: onnx.ModelProto, trials: dict[str, np.ndarray], rows: int) ->
     UnconvertibleError
         If the converter lacks an operation, or computes it wrongly.
     """
-    model = optimised(_fixed_to(model, rows))
+    with _refusing("its graph"):
+        model = optimised(_fixed_to(model, rows))
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    last_read = {name: index for index, node in enumerate(model.graph.node) for name in node.input}
-    result = Conversion(list(trials), [output.name for output in model.graph.output], [])
+    outputs = [output.name for output in model.graph.output]
+    last_reader = {name: at for at, node in enumerate(model.graph.node) for name in node.input}
     values = {name: _input_value(torch.from_numpy(pair), rows) for name, pair in trials.items()}
+    steps, doubts = [], []
     for index, proto in enumerate(model.graph.node):
         title = f"its operation {proto.op_type}" + (f" (node {proto.name!r})" if proto.name else "")
-        try:
+        with _refusing(title):
             constants = {at: _tensor(weights[name]) for at, name in enumerate(proto.input) if name in weights}
             node = Node(proto, constants, model.opset_import)
             reads = [proto.input[at] for at in node.variables]
-            with warnings.catch_warnings(action="ignore"):
-                module, written, exact = _convert_node(node, [values[name] for name in reads], rows)
-        except Exception as error:  # the converter's functions may raise anything
-            raise UnconvertibleError(f"{title} cannot be converted to PyTorch: {cause(error)}") from error
-        if not exact and result.doubt is None:
-            result.doubt = f"{title} is not converted exactly"
+            module, written, exact = _convert_node(node, [values[name] for name in reads], rows)
+        doubts += [] if exact else [f"{title} is not converted exactly"]
         writes = list(filter(None, proto.output))
-        frees = [
-            name for name in dict.fromkeys(reads) if last_read[name] == index and name not in result.outputs
-        ]
+        frees = sorted(name for name in set(reads) - set(outputs) if last_reader[name] == index)
         values = {name: value for name, value in values.items() if name not in frees}
         values |= zip(writes, written, strict=True)
         alone = sum(value.follows_input for value in values.values()) == 1 and written[0].follows_input
-        result.steps.append((module, Step(proto.op_type, reads, writes, frees, ends_block=alone)))
-    if not all(name in values and values[name].follows_input for name in result.outputs):
+        steps.append((module, Step(proto.op_type, reads, writes, frees, ends_block=alone)))
+    if not all(name in values and values[name].follows_input for name in outputs):
         raise UnconvertibleError("one of its outputs does not depend on the input")
-    return result
+    return Conversion(steps, next(iter(doubts), None))
+
+
+@contextmanager
+def _refusing(part: str) -> Iterator[None]:
+    """Report any error of the converter or the runtime as the reason why a part has no conversion."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        raise UnconvertibleError(
+            f"{part} cannot be converted to PyTorch: {cause(error).rstrip('.')}"
+        ) from error
 
 
 def _fixed_to(model: onnx.ModelProto, rows: int) -> onnx.ModelProto:
@@ -142,17 +145,26 @@ def _input_value(pair: Tensor, rows: int) -> Value:
 
 
 def _convert_node(node: Node, given: Sequence[Value], rows: int) -> tuple[nn.Module, list[Value], bool]:
-    """Return a node's module, the values that it writes, and whether it is exact enough for a proof."""
-    fixed = [value.fixed for value in given]
-    first_follows = bool(given) and given[0].follows_input
-    module = as_module(node, fixed, follows_input=first_follows)
+    """Return a node's module, the values that it writes, and whether it is exact enough for a proof.
+
+    One of torch's own layers is preferred. The converter's function is slower, but can always be mapped.
+    """
+    if node.proto.op_type in OWN_LAYERS and node.variables[:1] == [0] and given[0].follows_input:
+        with suppress(RuntimeError, ValueError):
+            return _convert_with(own_layer, node, given, rows)
+    return _convert_with(from_converter, node, given, rows)
+
+
+def _convert_with(
+    build: Callable[[Node, Sequence[Tensor]], nn.Module], node: Node, given: Sequence[Value], rows: int
+) -> tuple[nn.Module, list[Value], bool]:
+    """Take one way of building a node's module through the three stages."""
+    module = build(node, [value.fixed for value in given])
     in_batch, exact = _checked(node, module, given)
     follows = any(value.follows_input for value in given) and not isinstance(module, Shape)
     alone = [value.first for value in given]
     if rows > 1 and follows:
-        modules = (
-            as_module(variant, alone, follows_input=first_follows) for variant in _variants(node, rows)
-        )
+        modules = (build(variant, alone) for variant in _variants(node, rows))
         module = _for_one_input(modules, alone, in_batch, rows)
     first = in_batch if rows == 1 else call(module, alone)
     second = call(module, [value.second for value in given]) if follows else first
@@ -222,22 +234,30 @@ def _variants(node: Node, rows: int) -> Iterator[Node]:
 def _for_one_input(
     modules: Iterator[nn.Module], alone: Sequence[Tensor], in_batch: Sequence[Tensor], rows: int
 ) -> nn.Module:
-    """Return the first module that gives for one input its part of the results for a batch of its copies."""
+    """Return a module that gives for one input its part of the results for a batch of its copies.
+
+    Where values are all alike, as in a dead layer, any axis seems to hold the batch. The earliest is taken.
+    """
+    fitting: dict[int, nn.Module] = {}
     for module in modules:
         with suppress(RuntimeError, ValueError, IndexError):
-            results = call(module, alone)
-            if all(_is_part(one, whole, rows) for one, whole in zip(results, in_batch, strict=True)):
-                return module
-    raise ValueError(f"it is tied to batches of {rows}, so export the model with a dynamic batch size")
+            pairs = zip(call(module, alone), in_batch, strict=True)
+            fitting.setdefault(max(_batch_axis(one, whole, rows) for one, whole in pairs), module)
+        if 0 in fitting:
+            break
+    if not fitting:
+        raise ValueError(f"it is tied to batches of {rows}, so export the model with a dynamic batch size")
+    return fitting[min(fitting)]
 
 
-def _is_part(one: Tensor, whole: Tensor, rows: int) -> bool:
-    """Say whether `whole` holds `rows` copies of `one` along some axis, however they are interleaved."""
+def _batch_axis(one: Tensor, whole: Tensor, rows: int) -> int:
+    """Find the axis along which `whole` holds `rows` copies of `one`, however they are interleaved."""
     for axis, side in enumerate(one.shape):
         if whole.shape == (*one.shape[:axis], rows * side, *one.shape[axis + 1 :]):
-            copies = one.double().repeat_interleave(rows, axis)
-            return _agree([copies.sort(axis).values], [whole.double().sort(axis).values], 10 * AGREEMENT)
-    return False
+            copies = one.repeat_interleave(rows, axis)
+            if _agree([copies.sort(axis).values], [whole.sort(axis).values], AGREEMENT):
+                return axis
+    raise ValueError("there is none")
 
 
 def _take_any_batch(module: nn.Module, given: Sequence[Value], written: Sequence[Value]) -> None:

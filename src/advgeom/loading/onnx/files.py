@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from advgeom.loading.onnx.runtime import Input, Runtime
 from advgeom.models.classifier import Classifier
 
 TRIAL_SIDES = (64, 224, 32, 28)  # for the sides of an input that the graph leaves open, until one runs
+TRIAL_ROWS = (None, 1, 2, 3, 4, 5, 8, 10, 16, 32, 64)  # likewise for the batch size; None is any
 CONVERTED_NOTE = (
     "ONNX Runtime decides every answer of this model. Its gradients, layers and proofs come from a "
     "conversion to PyTorch, of which each operation was checked against ONNX Runtime."
@@ -68,7 +70,7 @@ def _conversion(model: onnx.ModelProto, runtime: Runtime) -> Conversion:
     if (dtype := runtime.inputs[0].dtype).kind != "f":
         raise UnconvertibleError(f"it takes {dtype} values, to which the inputs are rounded")
     if trials is None:
-        raise UnconvertibleError("the size of its inputs is not known, so export it with a fixed one")
+        raise UnconvertibleError("it runs on no input that was tried, so export it with a fixed input size")
     with torch.inference_mode(False), torch.no_grad():
         return convert(model, trials, runtime.rows or 1)
 
@@ -114,16 +116,17 @@ def _open(path: Path, model: onnx.ModelProto) -> Runtime:
 def _trial_inputs(runtime: Runtime) -> dict[str, np.ndarray] | None:
     """Find two random inputs on which the graph runs, if there are any.
 
-    A graph may declare any batch size and still reshape to a single input. The runtime is then told so.
+    A graph may declare any batch size, and still reshape to the one it was exported with. The runtime is then
+    told so.
     """
     declared = runtime.rows
-    for side in TRIAL_SIDES:
+    for rows, side in product([declared] if declared else TRIAL_ROWS, TRIAL_SIDES):
         trials = {one.name: _random(one, side) for one in runtime.inputs}
-        for rows in [declared] if declared else [None, 1]:
-            runtime.rows = rows
-            with suppress(RuntimeError, ValueError):
-                runtime(list(trials.values()))
-                return trials
+        runtime.rows = rows
+        with suppress(RuntimeError, ValueError):
+            runtime(list(trials.values()))
+            runtime([pair[:1] for pair in trials.values()])
+            return trials
     runtime.rows = declared
     return None
 

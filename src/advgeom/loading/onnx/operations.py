@@ -144,11 +144,14 @@ class Shape(nn.Module):
 COUNTING = (Operation, Reshape, Shape)  # the modules that are told the number of inputs
 
 
-def as_module(node: Node, values: Sequence[Tensor], *, follows_input: bool) -> nn.Module:
-    """Return a module that takes a node's variables. `follows_input` says whether the first of them does."""
-    build = OWN_LAYERS.get(node.proto.op_type) if follows_input and node.variables[0] == 0 else None
-    if build is not None and (layer := build(node, attributes(node.proto))) is not None:
-        return layer
+def own_layer(node: Node, values: Sequence[Tensor]) -> nn.Module:
+    """Build the module for one of `OWN_LAYERS`, or leave a form that they do not cover to the converter."""
+    layer = OWN_LAYERS[node.proto.op_type](node, attributes(node.proto))
+    return from_converter(node, values) if layer is None else layer
+
+
+def from_converter(node: Node, values: Sequence[Tensor]) -> nn.Module:
+    """Have the converter build a module that takes a node's variables, which are like `values`."""
     function = onnx2fx.convert(node.alone(values)).forward
     return _named(node.proto.op_type)(function, list(node.weights.values()))
 

@@ -106,7 +106,11 @@ class Runtime:
 
 def with_rows(output: Any, n: int) -> Any:
     """Give an output the batch axis that a graph for a single input may have dropped."""
-    return output if output.shape[:1] == (n,) else output.reshape(n, -1)
+    if output.shape[:1] == (n,):
+        return output
+    if n > 1 and output.ndim > 1:
+        raise RuntimeError(f"its graph returns the shape {tuple(output.shape)} for {n} inputs")
+    return output.reshape(n, -1)
 
 
 def _typed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
