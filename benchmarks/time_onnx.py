@@ -24,9 +24,13 @@ def auditing(name, samples, references):
         torch.onnx.export(model, (data.x_test[:1],), file, verbose=False)
         ag.audit(file, data, samples=2, references=100, effort=0.1, rubbish=0)  # loads libraries and kernels
         options = {"samples": samples, "references": references}
-        (theirs, plain), (ours, result) = (timed(lambda m=m: ag.audit(m, data, **options)) for m in (model, file))
+        (theirs, plain), (ours, result) = (
+            timed(lambda m=m: ag.audit(m, data, **options)) for m in (model, file)
+        )
     ratios = [
         f"{norm} {adv.summary()['median_distance'] / plain.attacks[norm].summary()['median_distance']:.3f}"
         for norm, adv in result.attacks.items()
     ]
-    yield Row(f"{samples:,} inputs", ours, "PyTorch", theirs, f"ratio of median distances: {', '.join(ratios)}")
+    yield Row(
+        f"{samples:,} inputs", ours, "PyTorch", theirs, f"ratio of median distances: {', '.join(ratios)}"
+    )
