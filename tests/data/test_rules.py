@@ -209,3 +209,16 @@ def test_changes_and_their_ranking_are_in_the_tables_words():
 def test_a_tiny_change_is_written_with_enough_digits():
     schema, (x,) = survey([pd.DataFrame({"a": [1.5, 1.5000001]})])
     assert schema.changes(*x)[0][1:3] == ("1.5", "1.5000001")
+
+
+def test_an_attack_on_a_frame_is_measured_in_the_training_rows_standard_deviations():
+    train = pd.DataFrame(RANDOM.normal(size=(N, 3)) * [1, 100, 0], columns=["dose", "income", "site"])
+    model, weights = torch.nn.Linear(3, 1, bias=False).double(), np.array([2, 0.01, 5])
+    model.weight.data[:] = torch.tensor(weights)
+    test = train[:5] / 4
+    scores = test.to_numpy() @ weights
+    adv = ag.attack(
+        model, test, scores > 0, ag.attacks.Minimal(effort=0.2), reference=(train, train["dose"] > 0)
+    )
+    exact = np.abs(scores) / np.linalg.norm(weights * train.std(ddof=0))
+    assert adv.distance.tolist() == pytest.approx(exact.tolist(), rel=1e-3)
