@@ -170,11 +170,11 @@ def test_a_missing_column_or_a_foreign_class_is_named():
         match_data([Recorder(["income"], classes=(0, 2))], (PEOPLE, ROWS % 2))
 
 
-@pytest.mark.parametrize("classes", [(1, 2), (-1, 1), ("b", "a"), (False, True), (1.0, 5.0)])
+@pytest.mark.parametrize("classes", [(1, 2), (-1, 1), ("b", "a"), (False, True), (True, False), (1.0, 5.0)])
 def test_labels_are_numbered_as_the_estimators_classes(classes):
     model, frame = Recorder(["income"], classes), PEOPLE[["income"]]
     labels = model.predict(frame)
-    for x in (frame, frame.to_numpy(float)):
+    for x in (frame,) if classes[0] is True else (frame, frame.to_numpy(float)):  # In arrays, True is 1.
         matched = match_data([model], (x, labels))
         assert torch.equal(predicted(matched), matched.data.y_test)
 

@@ -89,7 +89,9 @@ class Column(NamedTuple):
         if not self.values:
             return cells.astype(object).where(cells.notna(), math.nan).to_numpy(np.float64)
         known = pd.Index(list(map(_restored, self.values)), dtype=object)
-        return np.where(cells.isna(), math.nan, known.get_indexer(cells.astype(object)))
+        return np.where(
+            cells.isna(), math.nan, known.get_indexer(pd.Index(cells.astype(object), dtype=object))
+        )
 
     def decoder(self) -> Callable[[np.ndarray], Any]:
         """Make the function that converts float64 numbers to an array of the original type."""

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 SPLIT_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
 SUFFIXES = (*SPLIT_SUFFIXES, ".txt")
+TRUTH_NAMES = ("False", "True")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class _Part:
     origins: Origins
     testing: Tensor | None
     notes: list[str]
-    label_sets: tuple[str, ...] = ()  # The classes' names, for a multi-label model.
+    classes: tuple[str, ...] = ()  # The names of the classes, if `labels` are indices that stand for them.
 
 
 def table_files(folder: Path) -> list[Path]:
@@ -124,8 +125,8 @@ def read_frames(sets: Sequence[tuple["pd.DataFrame", Any]], reading: Reading) ->
         else:
             part = _take_apart(table, feature_roles(table, reading), reading)
             given = _given_labels(frame, labels, reading)
-            texts, label_sets = _read_labels(given, given.filled, reading)
-            parts.append(replace(part, labels=texts, label_sets=label_sets))
+            texts, classes = _read_labels(given, given.filled, reading)
+            parts.append(replace(part, labels=texts, classes=classes))
     if len(parts) > 1:
         parts[1] = replace(parts[1], features=same_columns(parts[0].features, parts[1].features))
     return _as_data(parts, "table")
@@ -139,7 +140,7 @@ def same_columns(first: "pd.DataFrame", second: "pd.DataFrame") -> "pd.DataFrame
 
 
 def _take_apart(table: Table, roles: Roles, reading: Reading) -> _Part:
-    labels, label_sets = _read_labels(table, roles.labels, reading) if roles.labels else ([], ())
+    labels, classes = _read_labels(table, roles.labels, reading) if roles.labels else ([], ())
     features = table.frame(roles.features, reading.mixed)
     if isinstance(table, Sheet):
         features = features.set_axis(_column_names(table, roles.features), axis=1)
@@ -152,7 +153,7 @@ def _take_apart(table: Table, roles: Roles, reading: Reading) -> _Part:
         notes.append("Spaces around text are dropped. If the model was fitted with them, pass a DataFrame.")
     if roles.split is not None:
         notes.append(f"The column {table.names[roles.split]!r} says which rows are for testing.")
-    return _Part(table, features, labels, origins, testing, notes, label_sets)
+    return _Part(table, features, labels, origins, testing, notes, classes)
 
 
 def _column_names(sheet: Sheet, columns: list[int]) -> list[str]:
@@ -183,10 +184,10 @@ def _as_data(parts: list[_Part], name: str) -> Data:
         x_train=x_train.float(),
         x_test=x_test.float(),
         features=() if first.table.header is None else schema.names,
-        classes=first.label_sets or data.classes,
+        classes=first.classes or data.classes,
         schema=schema,
         origin_keys=(first.origins[train], last.origins[test]),
-        doubts=replace(data.doubts, frames=frames),
+        doubts=replace(data.doubts, frames=frames, class_order=not first.classes),
     )
 
 
@@ -205,9 +206,12 @@ def _given_labels(frame: "pd.DataFrame", labels: Any, reading: Reading) -> Frame
 
 
 def _read_labels(table: Table, columns: list[int], reading: Reading) -> tuple[list[str], tuple[str, ...]]:
-    """Give each row's class. For a multi-label model that is its set's number, and the sets are named too."""
+    """Give each row's class. Truth values and sets of labels become indices, and come with their names."""
     if not reading.multi_label:
-        return _read_classes(table, columns[0]), ()
+        labels = _read_classes(table, columns[0])
+        if isinstance(table, FrameSheet) and set(labels) <= set(TRUTH_NAMES):
+            return [str(TRUTH_NAMES.index(label)) for label in labels], TRUTH_NAMES
+        return labels, ()
     flags = []
     for column in columns:
         cells = table.cells(column)
@@ -231,8 +235,6 @@ def _read_classes(table: Table, column: int) -> list[str]:
     words = [cell for cell in names if not is_number(cell)]
     if len(names) > 2 and len(words) == 1 and cells.count(words[0]) == 1:
         raise table.refusal(column, words[0], "All other labels are numbers. Correct it, or remove the row.")
-    if is_typed and names.keys() <= {"False", "True"}:
-        names = {"False": "0", "True": "1"}
     return [names[cell] for cell in cells]
 
 
