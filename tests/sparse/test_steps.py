@@ -29,11 +29,17 @@ def definition(x, w, threshold, steps, step_size, signed=False, hard=False, u=No
     return code(u)
 
 
-def assert_same_function(ours, theirs, x, tolerance):
+def assert_same_function(lca, theirs, x, tolerance):
+    """Compare the codes, the input's gradient alone, and both gradients. `theirs` takes the weight too."""
     x = x.clone().requires_grad_()
-    found, expected = ours(x), theirs(x)
+    found, expected = lca(x).flatten(1), theirs(x, lca.weight)
     slopes = torch.randn_like(expected)
-    pairs = (found, expected), [torch.autograd.grad(code, x, slopes)[0] for code in (found, expected)]
+    pairs = [(found, expected)]
+    for wanted in ([x], [x, lca.weight]):
+        gradients = [
+            torch.autograd.grad(code, wanted, slopes, retain_graph=True) for code in (found, expected)
+        ]
+        pairs += zip(*gradients, strict=True)
     for first, second in pairs:
         assert (first - second).abs().max() <= tolerance * max(1, second.abs().max())
     return expected
@@ -43,10 +49,10 @@ def assert_same_function(ours, theirs, x, tolerance):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_follows_the_definition(rule, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(cpu_dispatch, "run", dynamics.run)
+        monkeypatch.setattr(cpu_dispatch, "MAX_NEURONS", 0)
     w, settings = atoms(200, 60), {"threshold": 0.9, "steps": 43, "step_size": 0.08, **rule}
     lca, x = ag.LCA.from_weight(w, **settings), torch.randn(7, 60, dtype=torch.float64)
-    code = assert_same_function(lca, lambda x: definition(x, w, **settings), x, 1e-10)
+    code = assert_same_function(lca, lambda x, w: definition(x, w, **settings), x, 1e-10)
     assert 0.01 < code.ne(0).double().mean() < 0.4
 
 
@@ -73,16 +79,18 @@ def test_float32_misses_no_neuron(seed, inputs, neurons, threshold, offset, step
 def test_a_long_run_outlives_its_basis(monkeypatch):
     w, settings = atoms(300, 100), {"threshold": 0.02, "steps": 600, "step_size": 0.2}
     lca, x = ag.LCA.from_weight(w, **settings), torch.randn(2, 100, dtype=torch.float64)
-    assert_same_function(lca, lambda x: definition(x, w, **settings), x, 1e-9)
+    assert_same_function(lca, lambda x, w: definition(x, w, **settings), x, 1e-9)
 
 
 @pytest.mark.parametrize(("threshold", "dense"), [(0.01, True), (1.5, False)])
 def test_dense_codes_go_to_matrix_products(threshold, dense, monkeypatch):
     calls, run = [], dynamics.run
-    monkeypatch.setattr(dynamics, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    monkeypatch.setattr(dynamics, "run", lambda *given, **named: calls.append(1) or run(*given, **named))
     w, settings = atoms(256, 200), {"threshold": threshold, "steps": 20, "step_size": 0.2, "signed": True}
     x = torch.randn(40, 200, dtype=torch.float64)
-    assert_same_function(ag.LCA.from_weight(w, **settings), lambda x: definition(x, w, **settings), x, 1e-10)
+    assert_same_function(
+        ag.LCA.from_weight(w, **settings), lambda x, w: definition(x, w, **settings), x, 1e-10
+    )
     assert bool(calls) == dense
 
 
@@ -117,17 +125,16 @@ def test_a_convolution_is_its_matrix(rule, stride, padding, kernels, monkeypatch
     if not kernels:
         monkeypatch.setattr(cpu_dispatch, "MAX_FILTER_VALUES", 0)
     w, x = atoms(70 if padding else 5, 2, 3, 4), torch.randn(3, 2, 8, 11, dtype=torch.float64)
-    matrix = (
-        functional.conv2d(torch.eye(176).view(-1, 2, 8, 11).double(), w, None, stride, padding).flatten(1).T
-    )
+    pixels = torch.eye(176).view(-1, 2, 8, 11).double()
     settings = {"threshold": 0.5, "steps": 17, "step_size": 0.04, **rule}
     lca = ag.ConvLCA.from_weight(w, stride=stride, padding=padding, **settings)
     assert lca(x).shape == functional.conv2d(x, w, None, stride, padding).shape
 
-    def theirs(x):
+    def theirs(x, w):
+        matrix = functional.conv2d(pixels, w, None, stride, padding).flatten(1).T
         return definition(x.flatten(1), matrix, **settings)
 
-    assert assert_same_function(lambda x: lca(x).flatten(1), theirs, x, 1e-10).any()
+    assert assert_same_function(lca, theirs, x, 1e-10).any()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -136,7 +143,7 @@ def test_the_kernels_watch_the_same_energy(rule, convolutional):
     lca = (ag.ConvLCA(2, 5, 3, padding=1, **rule) if convolutional else ag.LCA(50, 70, **rule)).double()
     x, schedule = torch.randn(3, 2, 5, 5).double(), dynamics.Schedule(lca.rule(), 15, 0.1, True)
     arguments = lca.snapshots.get(lca.weight), schedule, lca.rows(x)[0], False
-    assert torch.allclose(cpu_dispatch.run(*arguments).energies, dynamics.run(*arguments).energies)
+    assert torch.allclose(cpu_dispatch.run(*arguments, False).energies, dynamics.run(*arguments).energies)
 
 
 def test_warm_start_and_time_courses():
@@ -190,7 +197,7 @@ def test_a_long_step_that_settles_is_allowed():
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_input_gradient_keeps_little(kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr(cpu_dispatch, "run", dynamics.run)
+        monkeypatch.setattr(cpu_dispatch, "MAX_NEURONS", 0)
     lca, x, saved = ag.LCA(64, 256).requires_grad_(False), torch.randn(20, 64, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
         code = lca(x)
@@ -201,5 +208,5 @@ def test_the_tensor_loop_never_reads_a_value():
     """Meta tensors hold none, so whatever would make a GPU wait for the host fails on them."""
     x, schedule = torch.ones(3, 5, device="meta"), dynamics.Schedule(ag.LCA(1, 1).rule(), 3, 0.1, True)
     dictionary = Dictionary(torch.ones(7, 5, device="meta"))
-    run = cpu_dispatch.run(dictionary, schedule, x, True)
+    run = cpu_dispatch.run(dictionary, schedule, x, True, False)
     assert run.input_gradient(dictionary, schedule, run.code, x.shape[1:], *run.saved).shape == x.shape

@@ -1,4 +1,4 @@
-"""Every use of a private part of Numba. Only the int8 product needs any, and it is left out without them."""
+"""Every use of a private part of Numba. Without them, kernels assume a plain processor."""
 
 from functools import cache
 from typing import Any
@@ -13,14 +13,18 @@ code_generation: Any = cgutils  # helpers that emit LLVM loops and variables
 
 
 @cache
-def compiles_for_vnni() -> bool:
-    """Say whether Numba can emit AVX-512 VNNI, the instruction that multiplies 8-bit integers.
+def compiles_for(feature: str) -> bool:
+    """Say whether Numba's target has a processor feature, by LLVM's name for it.
 
     The processor's own flags would not do, because the user can set another target for Numba.
     """
-    if not all(hasattr(code_generation, helper) for helper in ("for_range", "alloca_once_value")):
-        return False
     try:
-        return "+avx512vnni" in cpu_target.target_context.codegen().magic_tuple()[2]
+        return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     except (AttributeError, IndexError):
         return False
+
+
+def compiles_for_vnni() -> bool:
+    """Say whether Numba can emit AVX-512 VNNI, the instruction that multiplies 8-bit integers."""
+    has_helpers = all(hasattr(code_generation, helper) for helper in ("for_range", "alloca_once_value"))
+    return has_helpers and compiles_for("avx512vnni")

@@ -1,21 +1,20 @@
 """Handing tensors to the CPU kernels, and deciding when that is faster than the tensor code."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from advgeom.core.kernels import over_rows
-from advgeom.sparse import dynamics
-from advgeom.sparse._kernels import convolution_steps, dense_steps, lasso
-from advgeom.sparse._kernels.simd import LANES, correlate
-from advgeom.sparse.dictionaries import Convolution, Dictionary, pad_last
-from advgeom.sparse.dynamics import Rule, Run, Schedule
+from advgeom.sparse import cpu_convolution, dynamics
+from advgeom.sparse._kernels import dense_steps, dense_weight_gradient, lasso
+from advgeom.sparse._kernels.simd import LANES, PANEL, correlate
+from advgeom.sparse.cpu_threads import as_array, in_chunks, summed_over_threads
+from advgeom.sparse.dictionaries import Convolution, Dictionary
+from advgeom.sparse.dynamics import Run, Schedule
+from advgeom.sparse.thresholds import Rule
 
 MAX_NEURONS = 8192  # the Gram matrix then takes 256 MB
 MAX_FILTER_VALUES = 1 << 17  # larger filter banks leave the cache
@@ -25,42 +24,24 @@ STEP_OVERHEAD = 128  # the tensor code's elementwise work per neuron and step, i
 ROUGH_TURNS = 24  # of the active-set method while learning, after which a code stays rough
 
 
-def has_dense_kernels(dictionary: Dictionary) -> bool:
+def has_dense_kernels(dictionary: Dictionary, rule: Rule) -> bool:
     """Say whether the kernels for dense dictionaries apply."""
     weight = dictionary.weight
-    return weight.is_cpu and not isinstance(dictionary, Convolution) and len(weight) <= MAX_NEURONS
+    dense = not isinstance(dictionary, Convolution) and len(weight) <= MAX_NEURONS
+    return dense and weight.is_cpu and rule.group_size == 1
 
 
-def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backward: bool) -> Run:
-    """Compute `dynamics.run` by a kernel if one applies, and otherwise by that tensor code itself."""
-    result = _run_dense(dictionary, schedule, x, for_backward) if has_dense_kernels(dictionary) else None
-    if result is not None:
-        return result
-    if x.is_cpu and isinstance(dictionary, Convolution) and dictionary.atoms.numel() <= MAX_FILTER_VALUES:
-        return _run_convolution(dictionary, schedule, x, for_backward)
-    return dynamics.run(dictionary, schedule, x, for_backward)
+def run(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backward: bool, learning: bool) -> Run:
+    """Compute `dynamics.run` by a kernel if one applies, and otherwise by that tensor code itself.
 
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
-
-
-def _in_chunks(function: Callable[..., Any], n: int, *arguments: Any, least: int = 4) -> None:
-    """Let threads take turns at `function(start, stop, *arguments)`, until it returns True or the rows end.
-
-    Halving the rows would leave one thread idle: inputs differ in cost, and after each of torch's own
-    operations its workers spin for some milliseconds, which slows whoever shares their core.
+    `learning` says that the weights' gradient may be asked for.
     """
-    size = max(1, min(least, n // 2), least * min(4, n // (16 * least)))
-    starts = iter(range(0, n, size))
-
-    def drain(*_: int) -> None:
-        try:
-            any(function(start, min(start + size, n), *arguments) for start in starts)
-        finally:
-            deque(starts, 0)  # the other threads stop too
-
-    over_rows(drain, n, grain=size)
+    dense = has_dense_kernels(dictionary, schedule.rule)
+    if dense and (result := _run_dense(dictionary, schedule, x, for_backward)) is not None:
+        return result
+    if x.is_cpu and isinstance(dictionary, Convolution) and dictionary.weight.numel() <= MAX_FILTER_VALUES:
+        return cpu_convolution.run(dictionary, schedule, x, for_backward, learning)
+    return dynamics.run(dictionary, schedule, x, for_backward)
 
 
 def _with_drives(
@@ -70,7 +51,7 @@ def _with_drives(
     n, inputs = x.shape
     panels = dictionary.panels.numpy()
     neurons = len(dictionary.weight)
-    result = torch.empty(n, len(panels) * LANES, dtype=dictionary.weight.dtype, device="cpu")
+    result = torch.empty(n, len(panels) * PANEL, dtype=dictionary.weight.dtype, device="cpu")
     drives = result.numpy()
     taps = np.arange(inputs, dtype=np.uint64)
     bases = np.arange(0, n * inputs, inputs, dtype=np.uint64)
@@ -79,7 +60,7 @@ def _with_drives(
         correlate(x.reshape(-1), bases[start:stop], taps, panels, drives[start:stop])
         return then(start, stop, drives)
 
-    _in_chunks(chunk, n)
+    in_chunks(chunk, n)
     # Never a view: autograd would forbid the next layer to work in place.
     return result if result.shape[1] == neurons else torch.from_numpy(drives[:, :neurons].copy())
 
@@ -87,7 +68,7 @@ def _with_drives(
 def _run_dense(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backward: bool) -> Run | None:
     """Run the dense kernel. Return None if the first codes are so dense that matrix products are faster."""
     rule, steps, step, _ = schedule
-    inputs = _array(x)
+    inputs = as_array(x)
     gram = dictionary.gram.numpy()
     norms = dictionary.norms.numpy()
     n = len(x)
@@ -103,7 +84,7 @@ def _run_dense(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backwa
     def chunk(start: int, stop: int, codes: np.ndarray) -> bool:
         nonlocal excess
         results = codes, energies, members, sizes, masks
-        work = dense_steps.run(start, stop, inputs, gram, norms, tuple(rule), step, *results)
+        work = dense_steps.run(start, stop, inputs, gram, norms, rule.for_kernels, step, *results)
         excess += work - budget * (stop - start)
         # Give up only early in the batch, and only if clearly over the budget.
         return excess > budget * stop / 8 and stop < n / 3
@@ -115,7 +96,8 @@ def _run_dense(dictionary: Dictionary, schedule: Schedule, x: Tensor, for_backwa
     saved = (
         (members[:, :most].copy(), sizes, masks[:, : math.ceil(most / LANES)].copy()) if for_backward else ()
     )
-    return Run(code, torch.from_numpy(energies), tuple(map(torch.from_numpy, saved)), _dense_input_gradient)
+    backward_passes = _dense_input_gradient, _dense_gradients
+    return Run(code, torch.from_numpy(energies), tuple(map(torch.from_numpy, saved)), *backward_passes)
 
 
 def _dense_input_gradient(
@@ -124,61 +106,27 @@ def _dense_input_gradient(
     gram = dictionary.gram.numpy()
     atoms = dictionary.atoms.numpy()
     out = np.zeros((len(code_gradient), atoms.shape[1]), atoms.dtype)
-    arguments = _array(code_gradient), gram, atoms, schedule.step, *map(_array, saved), out
-    _in_chunks(dense_steps.input_gradient, len(out), *arguments)
+    arguments = as_array(code_gradient), gram, atoms, schedule.step, *map(as_array, saved), out
+    in_chunks(dense_steps.input_gradient, len(out), *arguments)
     return torch.from_numpy(out)[:, : shape[0]]
 
 
-def _layout(dictionary: Convolution, shape: torch.Size) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
-    """Describe a flat padded image for the kernels, and return that with the code's height and width.
-
-    The description is the offset of each position, the offsets of an atom's taps from there, and a mask of
-    the pixels that are not padding.
-    """
-    inside = _pad_images(dictionary, dictionary.weight.new_ones(shape)).numpy()
-    index = np.arange(inside.size, dtype=np.uint64).reshape(inside.shape)
-    windows = np.lib.stride_tricks.sliding_window_view(index, dictionary.weight.shape[1:])
-    bases = windows[0, :: dictionary.stride[0], :: dictionary.stride[1], 0, 0, 0]
-    return (bases.flatten(), windows[0, 0, 0].flatten(), inside.reshape(-1)), bases.shape
-
-
-def _pad_images(dictionary: Convolution, images: Tensor, sign: int = 1) -> Tensor:
-    """Add the convolution's padding to some images, or with `sign` -1 remove it."""
-    down, across = (sign * side for side in dictionary.padding)
-    return functional.pad(images, (across, across, down, down))
-
-
-def _run_convolution(dictionary: Convolution, schedule: Schedule, x: Tensor, for_backward: bool) -> Run:
+def _dense_gradients(
+    dictionary: Dictionary, schedule: Schedule, code_gradient: Tensor, x: Tensor, *saved: Tensor
+) -> tuple[Tensor, Tensor]:
     rule, steps, step, _ = schedule
-    layout, shape_of_code = _layout(dictionary, x.shape[1:])
-    n = len(x)
-    width = len(dictionary.atoms)
-    codes = x.new_empty(n, math.prod(shape_of_code), width)
-    energies = x.new_empty(n, steps + 1)
-    masks = np.empty((n, steps, math.prod(shape_of_code) if for_backward else 0, width // 8), np.uint8)
-    inputs = map(_array, (_pad_images(dictionary, x).flatten(1), dictionary.atoms, dictionary.panels))
-    results = codes.numpy(), energies.numpy(), _words(masks)
-    _in_chunks(convolution_steps.run, n, *inputs, layout, tuple(rule), step, *results, least=1)
-    code = codes[:, :, : len(dictionary.weight)].mT.unflatten(2, shape_of_code)
-    code = code.clone(memory_format=torch.contiguous_format)
-    used = np.ascontiguousarray(masks[..., : math.ceil(len(dictionary.weight) / 8)])
-    return Run(code, energies, (torch.from_numpy(used),), _convolution_input_gradient)
-
-
-def _words(masks: np.ndarray) -> np.ndarray:
-    """View bytes (n, steps, positions, neurons / 8) as the kernels' words (n, steps, vectors)."""
-    return masks.view(np.int64).reshape(*masks.shape[:2], masks.shape[2] * masks.shape[3] // 8)
-
-
-def _convolution_input_gradient(
-    dictionary: Convolution, schedule: Schedule, code_gradient: Tensor, shape: torch.Size, masks: Tensor
-) -> Tensor:
-    out = _pad_images(dictionary, code_gradient.new_zeros(len(code_gradient), *shape)).contiguous()
-    inputs = map(_array, (pad_last(code_gradient.flatten(2).mT), dictionary.atoms, dictionary.panels))
-    words = _words(_array(functional.pad(masks, (0, -masks.shape[3] % 8))))
-    arguments = *inputs, _layout(dictionary, shape)[0], schedule.step, words, out.flatten(1).numpy()
-    _in_chunks(convolution_steps.input_gradient, len(out), *arguments, least=1)
-    return _pad_images(dictionary, out, -1)
+    weight = dictionary.weight
+    neurons = len(weight)
+    summed = torch.zeros_like(code_gradient, memory_format=torch.contiguous_format)
+    inputs = as_array(dictionary.analyse(x)), as_array(code_gradient), dictionary.gram.numpy()
+    arguments = *inputs, rule.for_kernels, step, steps, *map(as_array, saved[:2]), summed.numpy()
+    products = summed_over_threads(
+        lambda start, stop, out: dense_weight_gradient.sums(start, stop, *arguments, out),
+        len(x),
+        dictionary.gram[:neurons, :neurons].contiguous(),
+    )
+    by_weight = dictionary.correlate(summed, x) - dictionary.synthesise(products + products.T, x.shape[1:])
+    return step * dictionary.synthesise(summed, x.shape[1:]), step * by_weight
 
 
 def _support_capacity(dictionary: Dictionary) -> int:
@@ -199,7 +147,7 @@ def exact_lasso(dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int) -> t
         lasso.descend(drives, *problem, sweeps, rows)
         lasso.finish(drives, *problem, capacity, turns, rows, settled[start:stop])
 
-    return _with_drives(dictionary, _array(x), chunk), bool(settled.all())
+    return _with_drives(dictionary, as_array(x), chunk), bool(settled.all())
 
 
 def rough_lasso(dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, exact_atoms: int) -> Tensor:
@@ -220,18 +168,18 @@ def rough_lasso(dictionary: Dictionary, rule: Rule, x: Tensor, sweeps: int, exac
         lasso.finish(drives[sparse], *problem, capacity, ROUGH_TURNS, exact, settled)
         rows[sparse[settled]] = exact[settled]
 
-    return _with_drives(dictionary, _array(x), chunk)
+    return _with_drives(dictionary, as_array(x), chunk)
 
 
 def solve_on_support(dictionary: Dictionary, code: Tensor, right_side: Tensor) -> Tensor:
     """Solve G_SS z = right_side on each code's support S."""
     out = torch.zeros_like(code, memory_format=torch.contiguous_format)
     arguments = (
-        _array(code),
+        as_array(code),
         dictionary.gram.numpy(),
         _support_capacity(dictionary),
-        _array(right_side),
+        as_array(right_side),
         out.numpy(),
     )
-    _in_chunks(lasso.solve, len(code), *arguments)
+    in_chunks(lasso.solve, len(code), *arguments)
     return out

@@ -12,15 +12,15 @@ from torch.nn.grad import conv2d_weight
 
 from advgeom.core.matmul import linear
 from advgeom.models.precision import full_precision
-from advgeom.sparse._kernels.simd import LANES
+from advgeom.sparse._kernels.simd import LANES, PANEL, SHORT
 
 POWER_STEPS = 40  # of the power iteration, whose error the margin in `stable_step` has to cover
 PROBE_ATOMS = 8  # the side of the image on which a convolution's gain is measured, in atoms
 
 
-def pad_last(tensor: Tensor) -> Tensor:
+def pad_last(tensor: Tensor, lanes: int = LANES) -> Tensor:
     """Return a contiguous copy with zeros added to the last axis, up to a whole number of SIMD vectors."""
-    return functional.pad(tensor, (0, -tensor.shape[-1] % LANES)).contiguous()
+    return functional.pad(tensor, (0, -tensor.shape[-1] % lanes)).contiguous()
 
 
 class Dictionary:
@@ -91,7 +91,7 @@ class Dictionary:
     @cached_property
     def panels(self) -> Tensor:
         """The atoms as `simd.correlate` reads them."""
-        return self.atoms[:, : self.weight[0].numel()].unflatten(0, (-1, LANES)).mT.contiguous()
+        return self.atoms[:, : self.weight[0].numel()].unflatten(0, (-1, PANEL)).mT.contiguous()
 
     @cached_property
     def norms(self) -> Tensor:
@@ -124,6 +124,17 @@ class Convolution(Dictionary):
 
     def inhibition(self, shape: torch.Size, uses: int) -> Callable[[Tensor], Tensor]:
         return lambda code: self.analyse(self.synthesise(code, shape))
+
+    @cached_property
+    def atoms(self) -> Tensor:
+        """The atoms as rows, with the channels last and each row of pixels padded to whole short vectors."""
+        return pad_last(pad_last(self.weight.permute(0, 2, 3, 1).flatten(2), SHORT).flatten(1))
+
+    @cached_property
+    def panels(self) -> Tensor:
+        """The atoms as `simd.correlate` reads them, with the channels last."""
+        by_tap = pad_last(self.weight.permute(2, 3, 1, 0).flatten(0, 2), PANEL)
+        return by_tap.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
 
     def probe_shape(self) -> tuple[int, ...]:
         """Return the shape of an image so wide that no larger one has a gain higher by a tenth."""

@@ -11,38 +11,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.sparse.dictionaries import Dictionary, row_sum
+from advgeom.sparse.thresholds import Rule
 
 SOFT_RISE = 1e-4  # of the first energy; a smaller rise is taken for rounding
 HARD_RISE = 0.1  # the same for a hard threshold, which makes the energy jump at any step size
 STEPS_PER_MASK = 8  # one byte records whether a neuron was active in this many steps
-
-
-class Rule(NamedTuple):
-    """The threshold function T, and the cost that it minimises."""
-
-    threshold: float
-    signed: bool
-    hard: bool
-
-    def excitation(self, u: Tensor) -> Tensor:
-        """Return what is compared with the threshold."""
-        return u.abs() if self.signed else u
-
-    def code(self, u: Tensor) -> Tensor:
-        """Return the code T(u) of some potentials."""
-        if self.hard:
-            return torch.where(self.excitation(u) > self.threshold, u, 0)
-        return functional.softshrink(u, self.threshold) if self.signed else (u - self.threshold).relu_()
-
-    def cost(self, code: Tensor) -> Tensor:
-        """Return each code's sparsity penalty: threshold |a|_1, or threshold^2 / 2 per active neuron."""
-        if self.hard:
-            return row_sum((code != 0).to(code.dtype)) * (self.threshold**2 / 2)
-        return row_sum(code.abs()) * self.threshold
 
 
 class Schedule(NamedTuple):
@@ -67,12 +43,16 @@ class Run(NamedTuple):
         What the backward pass needs.
     input_gradient
         The backward pass, which takes the arguments of this module's `input_gradient`, and `saved` last.
+    both_gradients
+        The same for the gradients of the input and the weights, which takes the input in place of its shape.
+        It is None where autograd has to find them.
     """
 
     code: Tensor
     energies: Tensor | None
     saved: tuple[Tensor, ...]
     input_gradient: Callable[..., Tensor]
+    both_gradients: Callable[..., tuple[Tensor, Tensor]] | None = None
 
 
 def euler_steps(

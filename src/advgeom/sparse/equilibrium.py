@@ -15,8 +15,8 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.models.precision import full_precision
 from advgeom.sparse import cpu_dispatch
 from advgeom.sparse.dictionaries import Dictionary, per_row, row_sum
-from advgeom.sparse.dynamics import Rule
 from advgeom.sparse.snapshots import Snapshots
+from advgeom.sparse.thresholds import Rule
 
 SWEEPS = 14  # of coordinate descent before the exact method: affects only the time
 MAX_STEPS = 50_000  # after which an iterative solver gives up
@@ -62,7 +62,7 @@ def fista(dictionary: Dictionary, rule: Rule, x: Tensor) -> Iterator[Tensor]:
 
 def solve(dictionary: Dictionary, rule: Rule, x: Tensor) -> Tensor:
     """Return the codes of least energy, or raise if they cannot be reached."""
-    if cpu_dispatch.has_dense_kernels(dictionary):
+    if cpu_dispatch.has_dense_kernels(dictionary, rule):
         code, settled = cpu_dispatch.exact_lasso(dictionary, rule, x, SWEEPS)
     else:
         code, settled = _solve_by_fista(dictionary, rule, x)
@@ -95,7 +95,7 @@ def _solve_by_fista(dictionary: Dictionary, rule: Rule, x: Tensor) -> tuple[Tens
 
 @full_precision()
 def _conjugate_gradients(
-    dictionary: Dictionary, code: Tensor, right_side: Tensor, shape: torch.Size
+    dictionary: Dictionary, rule: Rule, code: Tensor, right_side: Tensor, shape: torch.Size
 ) -> Tensor:
     """Solve G_SS z = right_side on each code's support S, with a ridge at the level of rounding."""
     eps = torch.finfo(code.dtype).eps
@@ -111,6 +111,8 @@ def _conjugate_gradients(
         if t % CHECK_EVERY == 0 and not going.any():
             break
         image = inhibit(direction) * support + eps * dictionary.gain * direction
+        if rule.group_size > 1:
+            image += rule.curvature(code, direction)
         length = per_row(torch.where(going, size / row_sum(direction * image), 0), code)
         solution = solution + length * direction
         residual = residual - length * image
@@ -124,6 +126,7 @@ class Equilibrium(torch.autograd.Function):
     """The code of least energy, with the gradient that the implicit function theorem gives.
 
     On the code's support S it satisfies G_SS a = (W x)_S - threshold sign(a), and that is differentiated.
+    With groups, the penalty's own curvature adds to G_SS in every system below.
     """
 
     @staticmethod
@@ -132,7 +135,7 @@ class Equilibrium(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, ctx.snapshots, _ = inputs
+        x, weight, ctx.snapshots, ctx.rule = inputs
         ctx.save_for_backward(x, weight, output)
 
     @staticmethod
@@ -140,7 +143,8 @@ class Equilibrium(torch.autograd.Function):
         x, weight, code = ctx.saved_tensors
         dictionary = ctx.snapshots.build(weight)
         shape = x.shape[1:]
-        solved = _OnSupport.apply(code_gradient, weight, code.detach(), ctx.snapshots, shape)
+        at = code if ctx.rule.group_size > 1 else code.detach()  # without groups only its support matters
+        solved = _OnSupport.apply(code_gradient, weight, at, ctx.snapshots, ctx.rule, shape)
         by_input = dictionary.synthesise(solved, shape)
         by_weight = None
         if ctx.needs_input_grad[1]:
@@ -158,26 +162,29 @@ class _OnSupport(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        right_side: Tensor, weight: Tensor, code: Tensor, snapshots: Snapshots, shape: torch.Size
+        right_side: Tensor, weight: Tensor, code: Tensor, snapshots: Snapshots, rule: Rule, shape: torch.Size
     ) -> Tensor:
         dictionary = snapshots.get(weight)
-        if cpu_dispatch.has_dense_kernels(dictionary):
+        if cpu_dispatch.has_dense_kernels(dictionary, rule):
             return cpu_dispatch.solve_on_support(dictionary, code, right_side)
-        return _conjugate_gradients(dictionary, code, right_side, shape)
+        return _conjugate_gradients(dictionary, rule, code, right_side, shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, weight, code, ctx.snapshots, ctx.shape = inputs
+        _, weight, code, ctx.snapshots, ctx.rule, ctx.shape = inputs
         ctx.save_for_backward(weight, code, output)
 
     @staticmethod
     def backward(ctx: Any, code_gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, code, first = ctx.saved_tensors
         dictionary = ctx.snapshots.build(weight)
-        second = _OnSupport.apply(code_gradient, weight, code, ctx.snapshots, ctx.shape)
+        second = _OnSupport.apply(code_gradient, weight, code, ctx.snapshots, ctx.rule, ctx.shape)
         pairs = (first, second), (second, first)
         halves = [dictionary.correlate(a, dictionary.synthesise(b, ctx.shape)) for a, b in pairs]
-        return second, -halves[0] - halves[1], None, None, None
+        by_code = None
+        if ctx.rule.group_size > 1:
+            by_code = -torch.func.grad(lambda at: (second * ctx.rule.curvature(at, first)).sum())(code)
+        return second, -halves[0] - halves[1], by_code, None, None, None
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:

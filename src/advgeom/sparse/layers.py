@@ -13,10 +13,11 @@ from advgeom.core.private_api import under_func_transform
 from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import dynamics
 from advgeom.sparse.dictionaries import Convolution, Dictionary
-from advgeom.sparse.dynamics import Rule, Schedule, all_true
+from advgeom.sparse.dynamics import Schedule, all_true
 from advgeom.sparse.equilibrium import Equilibrium, optimality
 from advgeom.sparse.snapshots import Snapshots
 from advgeom.sparse.step_gradients import Steps
+from advgeom.sparse.thresholds import Rule
 
 Sides = int | tuple[int, int]
 
@@ -53,9 +54,11 @@ class SparseCoder(nn.Module):
         The shape of the weight, with one atom per entry of the first axis.
     snapshots
         Turns the weight into a dense or a convolutional dictionary.
-    threshold, steps, step_size, signed, hard
+    threshold, steps, step_size, signed, hard, group_size
         As for `LCA`.
     """
+
+    group_size = 1  # for layers that were pickled without one
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class SparseCoder(nn.Module):
         step_size: float | None,
         signed: bool,
         hard: bool,
+        group_size: int,
     ) -> None:
         super().__init__()
         self.threshold = threshold
@@ -73,9 +77,10 @@ class SparseCoder(nn.Module):
         self.step_size = step_size
         self.signed = signed
         self.hard = hard
+        self.group_size = group_size
         self.snapshots = snapshots
-        self.rule()  # checks the settings
         self.weight = nn.Parameter(unit_atoms(torch.randn(shape)))
+        self.rule()  # checks the settings
 
     def rule(self) -> Rule:
         """Check the settings, and return the threshold function that they describe."""
@@ -86,7 +91,12 @@ class SparseCoder(nn.Module):
             raise AdvgeomError("A hard threshold has many equilibria. Set steps, or use the soft threshold.")
         if self.step_size is not None:
             require_positive("step_size", self.step_size)
-        return Rule(float(self.threshold), bool(self.signed), bool(self.hard))
+        require_count("group_size", self.group_size)
+        if len(self.weight) % self.group_size:
+            raise AdvgeomError(
+                f"{len(self.weight)} neurons do not divide into groups of {self.group_size}. Change either."
+            )
+        return Rule(float(self.threshold), bool(self.signed), bool(self.hard), int(self.group_size))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the code of `x`. It is differentiable in `x` and in the weights."""
@@ -155,11 +165,12 @@ class SparseCoder(nn.Module):
         rows, weight, batch = self._inputs(x)
         if self.steps is None:
             code = Equilibrium.apply(rows, weight, self.snapshots, rule)
-        elif under_func_transform():
+        elif under_func_transform() or rule.group_size > 1:  # `Steps` knows only single neurons
             return self.infer(x).code
         else:
             dictionary = self.snapshots.get(weight)
-            rows = rows if torch.is_grad_enabled() else rows.detach()
+            if not torch.is_grad_enabled():
+                rows, weight = rows.detach(), weight.detach()
             # The view is a graph node, from which `Steps` can tell whether the weights' gradient is wanted.
             code = Steps.apply(rows, weight.view_as(weight), dictionary, self._schedule(dictionary, rule))
         return (code if len(batch) == 1 else code.reshape(batch + code.shape[1:])).to(x.dtype)
@@ -202,7 +213,7 @@ class SparseCoder(nn.Module):
 
     def extra_repr(self) -> str:
         flags = [name for name in ("signed", "hard") if getattr(self, name)]
-        names = ["threshold", "steps", "step_size", *flags]
+        names = ["threshold", "steps", "step_size", *flags, *["group_size"] * (self.group_size != 1)]
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         return f"{self.weight.shape[1]}, {len(self.weight)}, {settings}"
 
@@ -234,6 +245,9 @@ class LCA(SparseCoder):
         Whether codes may be negative.
     hard
         Whether a = u past the threshold, without shrinking. This needs `steps`.
+    group_size
+        Above 1, this many neighbouring neurons share a threshold on the length of their potentials, and the
+        penalty is the sum of the groups' lengths. That is group sparse coding, usually with `signed`.
 
     Raises
     ------
@@ -257,10 +271,13 @@ class LCA(SparseCoder):
         step_size: float | None = None,
         signed: bool = False,
         hard: bool = False,
+        group_size: int = 1,
     ) -> None:
         require_count("inputs", inputs)
         require_count("neurons", neurons)
-        super().__init__((neurons, inputs), Snapshots(Dictionary), threshold, steps, step_size, signed, hard)
+        super().__init__(
+            (neurons, inputs), Snapshots(Dictionary), threshold, steps, step_size, signed, hard, group_size
+        )
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:
@@ -305,7 +322,7 @@ class ConvLCA(SparseCoder):
         The channels of the input and of the code.
     kernel_size, stride, padding
         As for `nn.Conv2d`: one number, or a pair for height and width.
-    threshold, steps, step_size, signed, hard
+    threshold, steps, step_size, signed, hard, group_size
         As for `LCA`.
 
     Raises
@@ -327,6 +344,7 @@ class ConvLCA(SparseCoder):
         step_size: float | None = None,
         signed: bool = False,
         hard: bool = False,
+        group_size: int = 1,
     ) -> None:
         require_count("channels", channels)
         require_count("neurons", neurons)
@@ -335,7 +353,7 @@ class ConvLCA(SparseCoder):
         self._geometry = stride, padding
         shape = (neurons, channels, *_sides("kernel_size", kernel_size, 1))
         snapshots = Snapshots(partial(Convolution, stride=stride, padding=padding))
-        super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard)
+        super().__init__(shape, snapshots, threshold, steps, step_size, signed, hard, group_size)
 
     @classmethod
     def from_weight(cls, weight: Any, **options: Any) -> Self:
@@ -386,6 +404,14 @@ class ConvLCA(SparseCoder):
 def unit_atoms(weight: Tensor) -> Tensor:
     """Scale each atom to length one."""
     return nn.functional.normalize(weight.flatten(1), dim=1, eps=1e-30).view_as(weight)
+
+
+def orthonormal_groups(weight: Tensor, group_size: int) -> Tensor:
+    """Return the nearest atoms that have length one, and are at right angles within each group."""
+    if group_size == 1:
+        return unit_atoms(weight)
+    left, _, right = torch.linalg.svd(unit_atoms(weight).view(-1, group_size, weight[0].numel()), False)
+    return (left @ right).view_as(weight)
 
 
 def _finite(rows: Tensor) -> bool:

@@ -19,7 +19,7 @@ from advgeom.core.validation import as_inputs, require_count, require_positive
 from advgeom.sparse import cpu_dispatch
 from advgeom.sparse.dictionaries import Convolution, Dictionary, per_row, row_sum
 from advgeom.sparse.equilibrium import fista
-from advgeom.sparse.layers import LCA, ConvLCA, Sides, SparseCoder, unit_atoms
+from advgeom.sparse.layers import LCA, ConvLCA, Sides, SparseCoder, orthonormal_groups, unit_atoms
 
 BATCHES = {"fast": 1000, "paper": 50_000}  # each method's default; more gives a lower energy
 SAVE_SECONDS = 10.0  # the most work that a killed run loses
@@ -82,7 +82,8 @@ def learn_dictionary(
     `rate`, along its smoothed gradient, so that rare atoms learn as quickly as common ones. Its threshold
     starts high, which makes early codes cheap and atoms local.
 
-    In both, atoms that fall silent are redrawn from badly coded inputs.
+    In both, atoms that fall silent are redrawn from badly coded inputs. With a `group_size`, the atoms of a
+    group are kept at right angles, since otherwise they would lower the penalty by becoming copies.
 
     Parameters
     ----------
@@ -145,6 +146,10 @@ def learn_dictionary(
     if layer.hard and method == "fast":
         raise AdvgeomError(
             'The fast method needs a soft threshold. Set layer.hard afterwards, or use "paper".'
+        )
+    if layer.group_size > layer.weight[0].numel():
+        raise AdvgeomError(
+            f"group_size is {layer.group_size}, which is more than an atom has values. Lower it."
         )
     if batch_size is None:
         batch_size = _default_batch_size(layer, x, method)
@@ -261,6 +266,7 @@ class _Learner:
             patches = _patches(self.layer.snapshots.build(weight), inputs)
             rows = _draw(row_sum(patches.square()), neurons, random)
             weight[: len(rows)] = unit_atoms(unit_atoms(patches[rows]) + TRACE_SHARE * weight[: len(rows)])
+        weight = orthonormal_groups(weight, self.layer.group_size) if self.layer.group_size > 1 else weight
         return _State(weight, torch.zeros_like(weight), *(weight.new_zeros(neurons) for _ in range(3)))
 
     def _step(self, state: _State, batch: int) -> None:
@@ -292,14 +298,14 @@ class _Learner:
             weight[dead] += (1 / TRACE_SHARE) * unit_atoms(_patches(dictionary, x)[badly_coded])
             state.velocity[dead] = 0
             state.idle[dead] = 0
-        state.weight = unit_atoms(weight)
+        state.weight = orthonormal_groups(weight, self.layer.group_size)
 
     def _redundant(self, dictionary: Dictionary, use: Tensor) -> Tensor:
         """Mark the signs of a local minimum: the weakest atoms if hardly used, and one of two duplicates."""
         weakest = use <= use.sort().values[len(use) // ATOMS_PER_STARVED]
         redundant = weakest & (use < STARVED_SHARE * use.median())
         if len(use) <= cpu_dispatch.MAX_NEURONS:
-            correlations = self.layer.rule().excitation(dictionary.gram).triu(1)
+            correlations = self.layer.rule()._replace(group_size=1).excitation(dictionary.gram).triu(1)
             redundant |= (correlations > DUPLICATE_CORRELATION).any(0)[: len(use)]
         return redundant
 
@@ -312,7 +318,7 @@ class _Learner:
         rule = rule._replace(
             threshold=rule.threshold * ANNEALING_FACTOR ** max(0.0, 1 - done / ANNEALING_SHARE)
         )
-        if cpu_dispatch.has_dense_kernels(dictionary):
+        if cpu_dispatch.has_dense_kernels(dictionary, rule):
             return cpu_dispatch.rough_lasso(dictionary, rule, x, SWEEPS, EXACT_ATOMS)
         return next(islice(fista(dictionary, rule, x), FISTA_STEPS, None))
 

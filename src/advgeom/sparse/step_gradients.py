@@ -16,17 +16,27 @@ RECOMPUTED_VALUES = 1 << 26  # the most potentials that autograd holds at once; 
 class Steps(torch.autograd.Function):
     """The code after the steps of a `Schedule`, without storing the steps.
 
-    The input's gradient needs only one bit per neuron and step, which says whether it was active. The
-    weights' gradient and higher derivatives need the codes themselves, so for those the steps run again.
+    The input's gradient needs only one bit per neuron and step, which says whether it was active.
+
+    Let a_t be the code before step t, r_t = x - a_t W its residual, and g_t the gradient for the potentials
+    after that step. The step adds step W r_t to them, so the weights' gradient is
+
+        step * sum over t of (g_t^T r_t - a_t^T (g_t W)).
+
+    The CPU kernels compute that on the active neurons. Elsewhere, and for higher derivatives, the steps run
+    again under autograd.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, dictionary: Dictionary, schedule: Schedule) -> Tensor:
-        run = cpu_dispatch.run(dictionary, schedule, x, for_backward=x.requires_grad)
+        run = cpu_dispatch.run(
+            dictionary, schedule, x, x.requires_grad or weight.requires_grad, weight.requires_grad
+        )
         dynamics.require_settling(dictionary, schedule, run.code, run.energies)
         ctx.dictionary = dictionary
         ctx.schedule = schedule
         ctx.input_gradient = run.input_gradient
+        ctx.both_gradients = run.both_gradients
         ctx.save_for_backward(x, weight if weight.requires_grad else None, *run.saved)
         return run.code
 
@@ -35,6 +45,8 @@ class Steps(torch.autograd.Function):
         x, weight, *saved = ctx.saved_tensors
         # `needs_input_grad` is also true where `autograd.grad` asks for the input's gradient alone.
         learning = weight is not None and backward_pass_reaches(weight)
+        if learning and ctx.both_gradients is not None and not torch.is_grad_enabled():
+            return *ctx.both_gradients(ctx.dictionary, ctx.schedule, code_gradient, x, *saved), None, None
         if learning or torch.is_grad_enabled():
             dictionary = ctx.dictionary.using(ctx.dictionary.weight if weight is None else weight)
             return *_by_autograd(dictionary, ctx.schedule, x, code_gradient, learning), None, None

@@ -16,8 +16,13 @@ from numba import njit, types
 from numba.extending import models, overload, register_model
 
 from advgeom.core.kernels import intrinsic, kernel, llvm_function, lowest_bit
+from advgeom.core.private_numba import compiles_for
 
 LANES = 64  # numbers in a vector, so that a comparison of all of them fills one 64-bit word
+SHORT = 8  # numbers in a short vector, which copies part of one row of an image
+# AVX-512 has registers for seven whole vectors and more, and AVX2 for only two.
+MANY_REGISTERS = compiles_for("avx512f")
+PANEL = LANES if MANY_REGISTERS else 16  # atoms that `correlate` takes at once, for six rows in registers
 inlined: Any = njit(forceinline=True, error_model="numpy")  # compiled and cached as part of its callers
 _WORD = ir.IntType(LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
@@ -26,9 +31,10 @@ _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 class _Vector(types.Type):
     """Numba's type for a vector."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+        self.lanes = lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(_Vector)
@@ -36,13 +42,15 @@ class _VectorModel(models.PrimitiveModel):
     """Tells Numba how LLVM represents a vector."""
 
     def __init__(self, manager: Any, kind: _Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+        super().__init__(
+            manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes)
+        )
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, values: Any, kind: _Vector) -> Any:
     """Return a pointer to the vector at `array[offset]`, for an intrinsic that takes those first."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
-    vector = context.get_value_type(_Vector(signature.args[0].dtype))
+    vector = context.get_value_type(kind)
     return builder.bitcast(builder.gep(array.data, [values[1]]), vector.as_pointer())
 
 
@@ -52,38 +60,62 @@ def _operands(context: Any, builder: Any, signature: Any, values: Any) -> tuple[
     if other != kind:
         number = context.cast(builder, right, other, kind.dtype)
         first = builder.insert_element(left, number, ir.IntType(32)(0))
-        right = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        right = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.lanes)(None))
     return left, right
 
 
-@intrinsic
-def load(typing: Any, array: Any, offset: Any) -> Any:
-    """Read the vector that starts at `offset`."""
+def _loading(lanes: int) -> Any:
+    """Make a function that reads the vector of this many numbers that starts at `array[offset]`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
+    @intrinsic
+    def read(typing: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.load(_address(context, builder, signature, values, signature.return_type), align=4)
 
-    return _Vector(array.dtype)(array, types.intp), emit
+        return _Vector(array.dtype, lanes)(array, types.intp), emit
+
+    return read
+
+
+def _zeroing(lanes: int) -> Any:
+    """Make a function that returns this many zeros, with the element type of the array `like`."""
+
+    @intrinsic
+    def make(typing: Any, like: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return context.get_value_type(signature.return_type)(None)
+
+        return _Vector(like.dtype, lanes)(like), emit
+
+    return make
+
+
+load, load_panel, load_short = _loading(LANES), _loading(PANEL), _loading(SHORT)
+zeros, panel_of_zeros = _zeroing(LANES), _zeroing(PANEL)
 
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """Write a vector from `offset` on."""
+    """Write a vector of any length from `offset` on."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values), align=4)
+        builder.store(values[2], _address(context, builder, signature, values, vector), align=4)
 
-    return types.void(array, types.intp, _Vector(array.dtype)), emit
+    return types.void(array, types.intp, vector), emit
 
 
 @intrinsic
-def zeros(typing: Any, like: Any) -> Any:
-    """Return a vector of zeros with the element type of the array `like`."""
+def clamped(typing: Any, vector: Any, least: Any, most: Any) -> Any:
+    """Return each lane, or the nearer of two numbers if it lies outside them."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return context.get_value_type(signature.return_type)(None)
+        result = values[0]
+        for inside, kind, value in zip("><", signature.args[1:], values[1:], strict=True):
+            _, limit = _operands(context, builder, vector(vector, kind), (result, value))
+            result = builder.select(builder.fcmp_ordered(inside, result, limit), result, limit)
+        return result
 
-    return _Vector(like.dtype)(like), emit
+    return vector(vector, least, most), emit
 
 
 @intrinsic
@@ -190,6 +222,10 @@ def subtract_rows(
 def sum_rows(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.ndarray, count: int) -> Any:
     """Return that sum for one vector from `column` on. It stays in registers, which suits short rows."""
     even = odd = zeros(matrix)
+    if not MANY_REGISTERS:
+        for i in range(count):
+            even = even + load(matrix, offsets[i] + column) * weights[i]
+        return even
     for i in range(count >> 1):
         even = even + load(matrix, offsets[2 * i] + column) * weights[2 * i]
         odd = odd + load(matrix, offsets[2 * i + 1] + column) * weights[2 * i + 1]
@@ -245,36 +281,47 @@ def beyond(vector: Any, level: float, signed: bool) -> int:
 def shrink(potentials: Any, threshold: float, signed: bool, hard: bool) -> Any:
     """Apply the threshold function. Return the bits of the active lanes, and the code."""
     bits = beyond(potentials, threshold, signed)
-    high = above(potentials, threshold)
-    cut = 0.0 if hard else threshold
-    return bits, masked(high, potentials - cut) + masked(bits ^ high, potentials + cut)
+    if hard:
+        return bits, masked(bits, potentials)
+    return bits, potentials - clamped(potentials, -threshold if signed else -np.inf, threshold)
 
 
 @kernel
 def correlate(
     source: np.ndarray, bases: np.ndarray, taps: np.ndarray, panels: np.ndarray, out: np.ndarray
 ) -> None:
-    """out[i, k] = the sum over p of source[bases[i] + taps[p]] * weight[k, p], four rows at a time.
+    """out[i, k] = the sum over p of source[bases[i] + taps[p]] * weight[k, p], six rows at a time.
 
-    `panels` is the weight as (neurons / LANES, taps, LANES). Indices are unsigned, which spares
+    `panels` is the weight as (neurons / PANEL, taps, PANEL). Indices are unsigned, which spares
     Numba's test for negative ones.
     """
-    width = len(panels) * LANES
+    width = len(panels) * PANEL
     last = len(bases) - 1
-    for block in range(0, width, LANES):
-        for i in range(0, last + 1, 4):
-            j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-            p, q, r, s = bases[i], bases[j], bases[k], bases[m]
-            a = b = c = d = zeros(panels)
+    for block in range(0, width, PANEL):
+        for i in range(0, last + 1, 6):
+            rows = (
+                i,
+                min(i + 1, last),
+                min(i + 2, last),
+                min(i + 3, last),
+                min(i + 4, last),
+                min(i + 5, last),
+            )
+            p, q, r = bases[rows[0]], bases[rows[1]], bases[rows[2]]
+            s, u, v = bases[rows[3]], bases[rows[4]], bases[rows[5]]
+            a = b = c = d = e = f = panel_of_zeros(panels)
             for t in range(len(taps)):
                 tap = taps[t]
-                row = load(panels, block * len(taps) + t * LANES)
+                row = load_panel(panels, block * len(taps) + t * PANEL)
                 a, b = a + row * source[p + tap], b + row * source[q + tap]
                 c, d = c + row * source[r + tap], d + row * source[s + tap]
-            store(out, i * width + block, a)
-            store(out, j * width + block, b)
-            store(out, k * width + block, c)
-            store(out, m * width + block, d)
+                e, f = e + row * source[u + tap], f + row * source[v + tap]
+            store(out, rows[0] * width + block, a)
+            store(out, rows[1] * width + block, b)
+            store(out, rows[2] * width + block, c)
+            store(out, rows[3] * width + block, d)
+            store(out, rows[4] * width + block, e)
+            store(out, rows[5] * width + block, f)
 
 
 @kernel
