@@ -37,8 +37,8 @@ class RuleOptions:
         str,
         Option(
             metavar="LOW,HIGH",
-            help="The range of valid inputs, 'none', or ranges by column: age=18:90,income=0:. 'auto' is a "
-            "table's observed range, and otherwise 0,1, or none for features outside it.",
+            help="The range of valid inputs, 'none', or ranges by column: age=18:,income=0:inf. 'auto' is "
+            "a table's observed range, and otherwise 0,1, or none for features outside it.",
         ),
     ] = "auto"
     mask: Annotated[
@@ -116,11 +116,15 @@ def _range(entry: str) -> tuple[str, tuple[float | None, float | None]]:
     name, _, limits = entry.rpartition("=")
     if limits.count(":") != 1:
         raise BadParameter(f"{entry!r} is no range like age=18:90 or income=0:.", param_hint="--bounds")
-    low, high = (
-        None if side.strip() in ("", "inf", "-inf") else options.number(side, "--bounds")
-        for side in limits.split(":")
-    )
+    low, high = (_side(side.strip()) for side in limits.split(":"))
     return name.strip(), (low, high)
+
+
+def _side(text: str) -> float | None:
+    """Parse one end of a range. An empty one keeps its default, and "inf" or "-inf" has no limit."""
+    if text.lstrip("+-").lower() == "inf":
+        return float(text)
+    return options.number(text, "--bounds") if text else None
 
 
 def _unit(entry: str) -> tuple[str, float]:
