@@ -1,5 +1,6 @@
 """The stages that `audit` and `compare` both take a classifier through."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -132,19 +133,31 @@ class Evaluator:
             samples=self.plan.checked,
             effort=self.plan.check_effort,
             bounds=options.bounds,
+            constraints=options.constraints,
+            reference=self.setup.reference,
             seed=self.setup.options.seed,
         )
 
     def strengthen_where_needed(
         self, found: Mapping[str, Adversarial], gradients: Check, twin: Model | None = None
     ) -> dict[str, Adversarial]:
-        """Search without gradients if the check failed, or if an attack failed or met no gradient."""
+        """Search without gradients if the check failed, or if an attack failed or met no gradient.
+
+        Scores without gradients also allow Square, which in Linf often beats the search from labels. On a
+        table it does not.
+        """
+        suits_square = self.classifier.access == "scores" and self.setup.schema is None
         improved = dict(found)
         for name, adv in found.items():
             met_no_gradient = adv.no_gradient is not None and adv.no_gradient.any()
-            if not gradients.reliable or met_no_gradient or adv.failed.any():
+            in_doubt = not gradients.reliable or (met_no_gradient and self.has_gradients) or adv.failed.any()
+            if in_doubt or (suits_square and adv.norm == math.inf):
                 improved[name] = strengthen(
-                    self.classifier, adv, twin=twin, steps=self.plan.gradient_free_steps
+                    self.classifier,
+                    adv,
+                    twin=twin,
+                    reference=self.setup.reference,
+                    steps=self.plan.gradient_free_steps,
                 )
         return improved
 

@@ -18,6 +18,7 @@ from advgeom.attacks import (
     Standard,
     Sweep,
 )
+from advgeom.attacks.decision import decision_based_for
 from advgeom.core.errors import AdvgeomError
 from advgeom.models.classifier import OpenClassifier
 from advgeom.threat.norms import NAMES, NORMS, channels
@@ -30,7 +31,6 @@ SWEEP_STEPS_IN_COLOUR = 5
 DECISION_NORMS = ("l2", "linf")
 DECISION_QUERIES = 1000  # per input and norm, at an effort of 1 ...
 FEWEST_QUERIES = 100  # ... but enough to find a start and to follow its line to the boundary
-JUDGING_QUERIES = 400  # more for a stochastic model, whose examples are judged in many fresh passes
 SQUARE_STEPS = 1000  # per input that a budget leaves standing, at an effort of 1
 NEAREST = Minimal, DecisionBased  # the methods that seek the nearest example, and do not stop at any other
 Choice = str | Method | Sequence[str | Method]
@@ -50,15 +50,15 @@ class Catalogue:
         The range of the inputs, in the units of the distances.
     colour
         Whether the inputs are colour images.
-    draws
-        The passes that one answer of the model takes, which is more than one if it is stochastic.
+    queries
+        The cap for each input in a search from labels.
     """
 
     access: str = "gradients"
     effort: float = 1
     span: float = 1
     colour: bool = False
-    draws: int = 1
+    queries: int = DECISION_QUERIES
 
     @staticmethod
     def of(classifier: OpenClassifier, effort: float, x: Tensor, scale: Tensor | None) -> "Catalogue":
@@ -70,14 +70,15 @@ class Catalogue:
             ranges = x.nan_to_num(-math.inf).amax(0) - x.nan_to_num(math.inf).amin(0)
             span = (ranges.cpu() / scale).nan_to_num(0, 0, 0).max()
         colour = channels(tuple(x.shape[1:])) == 3
-        return Catalogue(classifier.access, effort, float(span), colour, classifier.draws)
+        search = decision_based_for(classifier, 2, max(FEWEST_QUERIES, round(DECISION_QUERIES * effort)))
+        return Catalogue(classifier.access, effort, float(span), colour, search.queries)
 
     @property
     def minimal(self) -> dict[str, Method]:
         """The search for the nearest example in each norm that the access allows."""
         if self.access == "gradients":
             return {name: Minimal(norm=norm, effort=self.effort) for name, norm in NORMS.items()}
-        return {name: self._from_labels(NORMS[name]) for name in DECISION_NORMS}
+        return {name: DecisionBased(NORMS[name], self.queries) for name in DECISION_NORMS}
 
     def within_budget(self, budgets: float | Sequence[float], norm: float) -> Method:
         """Return the attack that measures robust accuracy within some budgets."""
@@ -87,7 +88,7 @@ class Catalogue:
         if NAMES[norm] not in DECISION_NORMS:
             raise self._needs_gradients(f"A budget in {NAMES[norm]}", "Give --norm l2 or linf")
         square_steps = math.ceil(SQUARE_STEPS * self.effort) if self.access == "scores" else 0
-        return BlackBox(standard.budgets, self._from_labels(norm), square_steps)
+        return BlackBox(standard.budgets, DecisionBased(norm, self.queries), square_steps)
 
     def choose(self, choice: Choice) -> dict[str, Method]:
         """Turn names, groups and methods into methods, under the names that results use.
@@ -125,10 +126,6 @@ class Catalogue:
             if type(method) is type(strongest.get(NAMES[method.measure]))
         }
         return {f"minimal_{NAMES[norm]}": strongest[NAMES[norm]] for norm in norms if norm not in covered}
-
-    def _from_labels(self, norm: float) -> DecisionBased:
-        queries = max(FEWEST_QUERIES, round(DECISION_QUERIES * self.effort))
-        return DecisionBased(norm, queries * self.draws + JUDGING_QUERIES * (self.draws > 1))
 
     def _named(self, name: str) -> Method:
         steps = SWEEP_STEPS_IN_COLOUR if self.colour else SWEEP_STEPS

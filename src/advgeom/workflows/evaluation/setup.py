@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advgeom.attacks.references import References
 from advgeom.attacks.run import AttackOptions
-from advgeom.core.rows import excerpt
+from advgeom.core.rows import Inputs, excerpt
 from advgeom.core.storage import PathLike, fingerprint
 from advgeom.data import Data, Schema, Source
 from advgeom.loading.data_matching import match_data
@@ -144,6 +144,11 @@ class Setup:
     model_options: ModelOptions
     options: RunOptions
     notes: list[str]
+
+    @property
+    def reference(self) -> tuple[Inputs, Tensor]:
+        """The training inputs and their classes, from which searches without gradients start."""
+        return self.data.x_train, self.data.y_train
 
     def catalogue(self, classifier: OpenClassifier) -> Catalogue:
         """Return the attacks that suit one of the classifiers."""
