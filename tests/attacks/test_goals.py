@@ -117,6 +117,18 @@ def test_a_rejected_clean_input_is_neither_fooled_nor_correct():
         A.strengthen(linear, adv, steps=2)
 
 
+def test_a_gradient_leads_through_a_region_that_a_rule_rejects():
+    def abstains_in_doubt(x):
+        p = x.softmax(1)
+        sure = p.amax(1, keepdim=True) > 0.9
+        return torch.cat([p * sure, ~sure], 1)
+
+    x, classifier = torch.tensor([[3.0, 0], [0, 3]]), ag.Classifier(abstains_in_doubt, reject=2)
+    needed = (3 + math.log(9)) / 2
+    for budget, broken in ((0.98 * needed, 0), (1.02 * needed, 2)):
+        assert ag.attack(classifier, x, [0, 1], A.PGD(budget), bounds=None).success.sum() == broken
+
+
 @pytest.mark.parametrize("reject", [-1, 7])
 def test_a_function_may_reject_with_a_label_of_its_own(reject):
     def labels(x):

@@ -58,11 +58,13 @@ class OutputReader:
 
     multi_label = open_ended = False
 
-    def __init__(self, model: Model, sample: Tensor, selector: Selector) -> None:
+    def __init__(self, model: Model, sample: Tensor, selector: Selector, reject: int | None = None) -> None:
         self.selector = selector
+        self.reject = reject  # the column of a reject class, which the model may add after its softmax
         with _LastSquash() as squash:
             output = model(sample)
         scores = select(output, len(sample), selector)
+        squash.add_column(scores, reject)
         self.precision = torch.finfo(scores.dtype).eps
         self.width = scores.shape[1]
         self.single = self.multi_label or self.width == 1
@@ -87,6 +89,7 @@ class OutputReader:
         else:
             output = model(x)
         scores = select(output, len(x), self.selector)
+        squash.add_column(scores, self.reject)
         returned = scores.to(torch.promote_types(scores.dtype, torch.float32))
         logits = self._from_probabilities(returned) if self.probabilities else returned
         if squash.fits(scores):
@@ -253,6 +256,21 @@ class _LastSquash(TorchFunctionMode):
             self.after = result.detach().clone()
             self.sigmoid = func in SIGMOIDS
         return result
+
+    def add_column(self, scores: Tensor, column: int | None) -> None:
+        """Insert a class of probability zero, if the scores have just that column more than the softmax."""
+        if column is None or self.before is None or self.after is None or self.sigmoid:
+            return
+        if self.after.shape == (len(scores), scores.shape[1] - 1):
+            column %= scores.shape[1]
+            lowest = self.before.detach().amin(1, keepdim=True) - ZERO_GAP
+            self.before, self.after = (
+                torch.cat([values[:, :column], filler, values[:, column:]], 1)
+                for values, filler in (
+                    (self.before, lowest),
+                    (self.after, torch.zeros_like(self.after[:, :1])),
+                )
+            )
 
     def fits(self, scores: Tensor) -> bool:
         """Say whether there was one, with a value for each score."""
