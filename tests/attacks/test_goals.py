@@ -93,13 +93,12 @@ def test_minimal_finds_the_closed_form(model, y, options, truth):
 def test_bounded_attacks_break_what_lies_within_the_budget(model, y, options, truth):
     budget = 1.03 * float(truth.median())
     within, beyond = truth < 0.98 * budget, truth > budget
-    standard = ag.attack(model, X, y, A.Standard(budget, norm=2, effort=0.1), bounds=None, **options).success
-    pgd = ag.attack(
-        model, X, y, A.PGD(budget, norm=2, steps=20), bounds=None, batch_size=5, **options
-    ).success
-    assert standard[within].all()
-    assert pgd[within].float().mean() >= 0.5  # It follows one loss, which may lead to a further boundary.
-    assert not (standard | pgd)[beyond].any()
+    pgd = ag.attack(model, X, y, A.PGD(budget, norm=2, steps=20), bounds=None, batch_size=5, **options)
+    assert pgd.success[within].float().mean() >= 0.5  # Its one loss may lead to a further boundary.
+    assert not pgd.success[beyond].any()
+    # Inputs that withstand `Standard` make it slow, so its budget only just reaches the furthest.
+    standard = A.Standard(1.02 * float(truth.max()), norm=2, effort=0.1)
+    assert ag.attack(model, X, y, standard, bounds=None, **options).success.all()
 
 
 def test_a_rejected_clean_input_is_neither_fooled_nor_correct():

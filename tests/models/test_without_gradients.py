@@ -114,6 +114,11 @@ def test_an_estimator_gets_the_table_that_it_was_fitted_on():
     pipeline = make_pipeline(encode, LogisticRegression()).fit(decode(x), Y)
     assert torch.equal(ag.Classifier(pipeline, decode=decode).predict(x), Y)
     assert torch.equal(ag.Classifier(lambda frame: pipeline.predict(frame), decode=decode).predict(x), Y)
+    frame = decode(x)
+    assert torch.equal(ag.Classifier(pipeline).predict(frame[["kind", "size"]]), Y)
+    assert torch.equal(ag.Classifier(lambda rows: pipeline.predict(rows)).predict(frame), Y)
+    network, inputs, classes = problem()
+    assert torch.equal(ag.Classifier(lambda v: network(v)).predict(pd.DataFrame(inputs.double())), classes)
     named = HistGradientBoostingClassifier(max_iter=3).fit(pd.DataFrame(x, columns=["a", "b"]), Y)
     assert torch.equal(ag.Classifier(named).predict(x), Y)
 
@@ -197,6 +202,20 @@ def test_a_function_sees_few_rows_beyond_the_reported_queries():
     adv = ag.attack(counted, X, Y, A.Square(0.1, steps=10))
     assert 0 <= sum(batches) - adv.queries.sum() <= 40
     assert len(batches) < 40
+
+
+def test_reading_a_table_and_text_labels_counts_among_capped_queries():
+    batches = []
+
+    def counted(frame):
+        batches.append(len(frame))
+        return np.where(frame["size"] > 0.5, "big", "small")
+
+    frame = pd.DataFrame({"size": X[:, 0], "kind": NAMES[Y]})
+    y = np.where(X[:, 0] > 0.5, "big", "small")
+    adv = ag.attack(counted, frame[:8], y[:8], A.DecisionBased(2, queries=60), reference=(frame, y))
+    assert adv.success.all()
+    assert adv.queries.sum() >= sum(batches) and adv.queries.max() <= 60
 
 
 def test_a_fingerprint_sees_inside_a_tree():

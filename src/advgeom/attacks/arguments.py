@@ -60,8 +60,8 @@ def for_margins(model: Classifier, x: Tensor, reference: Any) -> Indexed:
 
 
 def _references(model: Classifier, reference: Any, missing: bool) -> References | None:
-    if reference is None:
-        return None
+    if reference is None or isinstance(reference, References):
+        return reference
     missing = missing or estimator_behind(model.model) is not None or model.decode is not None
     if _is_pair(reference):
         pair = reference[0], class_indices(model, reference[1], "reference y")

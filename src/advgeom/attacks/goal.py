@@ -123,9 +123,6 @@ class Goal:
 Loss = Callable[[Goal, Tensor, Tensor, Tensor | None], Tensor]  # `Goal.margin`, `.cross_entropy` or `.dlr`
 
 
-strongest_wrong_classes = Goal().strongest_wrong_classes
-
-
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, classes[:, None])[:, 0]
 

@@ -149,10 +149,10 @@ def attack(
     """
     if y is None and margin is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
-    given = read_inputs(
-        model, x, y, reference=reference, bounds=bounds, constraints=constraints, output=output
-    )
-    model = as_classifier(given.model, output)
+    model = as_classifier(model, output)
+    rows_before = model.tally.rows
+    given = read_inputs(model, x, y, reference=reference, bounds=bounds, constraints=constraints)
+    model = given.model
     x, constraints = inputs_and_rules(model, given.x, given.constraints)
     goal = margin_goal(model, len(x), given.y, margin, target, confidence)
     conditions = replace(goal, extra_inputs=as_extra_inputs(extra_inputs, len(x)))
@@ -175,7 +175,7 @@ def attack(
     )
     with open_classifier(model, x, batch_size=batch_size, seed=seed, conditions=conditions) as classifier:
         labels = classifier.as_labels(y, len(x))
-        planned = PlannedAttack(classifier, x, labels, method, options, just_opened=classifier is not model)
+        planned = PlannedAttack(classifier, x, labels, method, options, rows_before=rows_before)
         planned.warn_about_inputs()
         result = restated(planned.run(), goal) if goal else planned.run()
     if given.schema is not None:
@@ -236,8 +236,8 @@ class AttackOptions:
 class PlannedAttack:
     """An attack on an open classifier, divided into chunks but not yet run.
 
-    `warm_start` holds one earlier example per input. Each counts if it meets the goal. With `just_opened`,
-    the passes that opened the classifier count against a method's query cap.
+    `warm_start` holds one earlier example per input. Each counts if it meets the goal. All rows that
+    the model has run since its tally stood at `rows_before` count against a method's query cap.
     """
 
     def __init__(
@@ -249,9 +249,9 @@ class PlannedAttack:
         options: AttackOptions,
         warm_start: Tensor | None = None,
         *,
-        just_opened: bool = False,
+        rows_before: int | None = None,
     ) -> None:
-        rows_before = 0 if just_opened else classifier.loan.rows_run
+        rows_before = classifier.tally.rows if rows_before is None else rows_before
         if not isinstance(method, Method):
             raise AdvgeomError(
                 f"method is {method!r}. Pass an attack with its options, such as attacks.Minimal(norm=2)."
@@ -295,7 +295,7 @@ class PlannedAttack:
         self.spent = torch.ones_like(self.labels)  # the queries that each input has cost before its search
         if method.query_cap is not None:
             rows = torch.arange(len(x), device=x.device)
-            self.spent = (classifier.loan.rows_run - rows_before + rows) // max(1, len(x))
+            self.spent = (classifier.tally.rows - rows_before + rows) // max(1, len(x))
         pending = (~self.clean.met).nonzero()[:, 0]
         chunks = math.ceil(len(pending) / chunk_rows(classifier))
         self.parts = pending.tensor_split(chunks) if chunks else ()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError, InputShapeError, cause
 from advgeom.models.batches import out_of_memory
-from advgeom.models.borrowing import Loan, Model, placement
+from advgeom.models.borrowing import Loan, Model, placement, weights_type
 from advgeom.models.conditions import Conditions
 
 Decode = Callable[[Tensor], Any]
@@ -72,7 +72,7 @@ class Trial:
 
     def run(self, model: Model, device: torch.device, dtype: torch.dtype) -> Any:
         """Return the model's output for a copy of them."""
-        self.loan.rows_run += len(self.sample)
+        self.loan.tally.rows += len(self.sample)
         return self.conditions.to(device, dtype).bind(model)(self.sample.to(device, dtype, copy=True))
 
 
@@ -120,6 +120,32 @@ def adapt(model: Any, trial: Trial, loan: Loan, decode: Decode | None, *, plain:
     if isinstance(getattr(model, "__self__", model), nn.Module | Adapter):
         return model
     return _adapt_function(model, trial, loan, decode)
+
+
+def for_frame(model: Any, frame: Any) -> tuple[Any, Decode | None, Tensor]:
+    """Return a model, a decoder and a tensor that together classify a DataFrame.
+
+    A model that may need the frame's own types is run on row numbers, which the decoder looks up.
+    """
+    estimator = estimator_behind(model)
+    if (names := _column_names(estimator)) and set(names) <= set(frame.columns):
+        frame = frame[names]
+    numeric = all(dtype.kind in "biuf" for dtype in frame.dtypes)
+
+    def look_up(rows: Tensor) -> Any:
+        return frame.iloc[np.asarray(rows)[:, 0].astype(int)]
+
+    numbers = torch.arange(len(frame), dtype=torch.float64)[:, None]
+    if estimator is not None:
+        return model, look_up, numbers
+    if numeric:
+        values = torch.tensor(frame.to_numpy(float, na_value=np.nan))
+        return model, partial(_as_frame, list(frame.columns)), values.to(weights_type(model) or values.dtype)
+    if isinstance(model, nn.Module):
+        raise AdvgeomError(
+            "The DataFrame holds text, but a PyTorch model takes only numbers. Encode it first."
+        )
+    return (lambda rows, *extra, **named: model(look_up(rows), *extra, **named)), None, numbers
 
 
 def without_scores(model: Model) -> Model:
@@ -181,8 +207,10 @@ def _for_estimator(names: list[str] | None, records_names: bool, decode: Decode 
     if decode is not None:
         table = decode(x)
         return np.array(table) if records_names and names is None else table
-    if names is None:
-        return x.numpy()
+    return x.numpy() if names is None else _as_frame(names, x)
+
+
+def _as_frame(names: list[Any], x: Tensor) -> Any:
     import pandas as pd
 
     return pd.DataFrame(x.numpy(), columns=names)

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -49,6 +50,19 @@ def placement(model: Model, x: Tensor) -> tuple[torch.device, torch.dtype]:
     return x.device, x.dtype
 
 
+def weights_type(model: Model) -> torch.dtype | None:
+    """Return the type of a module's weights, or of one that a function refers to, or None without any."""
+    weight = _first_weight(_captured_modules(model))
+    return None if weight is None else weight.dtype
+
+
+@dataclass
+class Tally:
+    """A count of the inputs that a model has been given, for an attack with a cap on queries."""
+
+    rows: int = 0
+
+
 class Loan:
     """The modules of a borrowed model, with what is needed to give them back as they were."""
 
@@ -58,7 +72,7 @@ class Loan:
         self.buffers: list[SavedBuffers] = []
         # Whether dropout was in training mode inside a model in evaluation mode, and is now off.
         self.stopped_dropout = False
-        self.rows_run = 0  # the inputs that the model has been given, for an attack with a cap on queries
+        self.tally = Tally()
 
     @property
     def has_weights(self) -> bool:

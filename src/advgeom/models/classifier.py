@@ -20,8 +20,17 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs
 from advgeom.core.seeding import generator_states, seeded
 from advgeom.core.validation import as_inputs, as_labels, require_count
-from advgeom.models.adapters import Adapter, Decode, Trial, adapt, estimator_classes, is_model, without_scores
-from advgeom.models.borrowing import Loan, Model, borrowed, placement
+from advgeom.models.adapters import (
+    Adapter,
+    Decode,
+    Trial,
+    adapt,
+    estimator_classes,
+    for_frame,
+    is_model,
+    without_scores,
+)
+from advgeom.models.borrowing import Loan, Model, Tally, borrowed, placement
 from advgeom.models.conditions import Conditions, as_extra_inputs
 from advgeom.models.fingerprint import PROBE_INPUTS, fingerprint_model
 from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError
@@ -137,6 +146,7 @@ class Classifier:
         self.reject = reject
         self.multi_label = multi_label
         self.threshold = threshold
+        self.tally = Tally()
 
     def predict(self, x: Any, extra_inputs: Any = None) -> Tensor:
         """Classify inputs by what the model really returns.
@@ -144,7 +154,7 @@ class Classifier:
         Parameters
         ----------
         x
-            A batch of shape (n, ...).
+            A batch of shape (n, ...), or a DataFrame.
         extra_inputs
             The model's further inputs, as for `attack`.
 
@@ -155,6 +165,9 @@ class Classifier:
             none of the classes. A multi-label model gives a row of booleans for each input. For a stochastic
             model the answer is the commonest in `eot_samples` passes.
         """
+        if hasattr(x, "iloc") and x.ndim == 2:
+            model, decode, x = for_frame(self.model, x)
+            return self.with_options(model=model, decode=decode or self.decode).predict(x, extra_inputs)
         x = as_inputs(x, missing=True)
         # Held against no labels, a label's margin is positive exactly where the label is present.
         none_present = torch.zeros(len(x), dtype=torch.bool) if self.multi_label else None
@@ -183,7 +196,9 @@ class Classifier:
         """Return a classifier in which some of the constructor's arguments have other values."""
         kept = {name: getattr(self, name) for name in signature(Classifier).parameters if name != "classes"}
         kept["classes"] = self.listed_classes
-        return Classifier(**kept | changes)
+        other = Classifier(**kept | changes)
+        other.tally = self.tally
+        return other
 
 
 class OpenClassifier(OpenModel, Classifier):
@@ -543,6 +558,7 @@ def open_classifier(
     with ExitStack() as stack:
         runnable = classifier.model if callable(classifier.model) else classifier
         loan = stack.enter_context(borrowed(runnable, seed, keep_dropout=classifier.dropout))
+        loan.tally = classifier.tally
         opened = OpenClassifier(classifier, loan, x, batch_size, conditions)
         if classifier.surrogate is not None:
             opened.open_surrogate = stack.enter_context(_open_surrogate(opened, classifier.surrogate, seed))

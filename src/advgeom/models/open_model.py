@@ -77,7 +77,7 @@ class OpenModel:
     def run(self, x: Tensor) -> Any:
         """Return the model's output for one batch, as if no earlier pass had touched its buffers."""
         self.loan.restore_buffers()
-        self.loan.rows_run += len(x)
+        self.loan.tally.rows += len(x)
         return self.bind(self.model)(self.place(x))
 
     def bind(self, model: Model) -> Model:
