@@ -71,6 +71,12 @@ def test_classes_beyond_the_first_inputs_keep_their_labels():
         assert opened.logits(x[-1:]).argmax() == 8
 
 
+def test_zeros_and_ones_may_turn_out_to_be_labels_or_a_probability():
+    x = torch.tensor([[0.0], [0], [1], [1], [2], [0.4], [0.6]])
+    with open_classifier(lambda v: np.where(abs(v) > 9, 1, v.astype(float))[:, 0], x) as opened:
+        assert opened.predict(x).tolist() == [0, 0, 1, 1, 2, 0, 1]
+
+
 def test_text_labels_need_a_list_of_classes():
     def function(x):
         return NAMES[x.argmax(1)]
@@ -158,6 +164,8 @@ def test_attack_takes_the_models_own_labels(labels):
 def test_a_function_takes_text_classes_from_the_labels():
     adv = ag.attack(lambda v: NAMES[v.argmax(1)], X[:9], NAMES[Y[:9]], A.DecisionBased(2, queries=40))
     assert torch.equal(adv.predicted, adv.examples.argmax(1))
+    adv = ag.attack(lambda v: NAMES[v.argmax(1)], X[Y == 1][:2], ["bee"] * 2, A.DecisionBased(2, queries=60))
+    assert adv.success.all() and adv.predicted.tolist() == [1, 1]
     with pytest.raises(ag.AdvgeomError, match="outputs have no names"):
         ag.attack(lambda v: v, X, NAMES[Y], A.PGD(0.1))
 

@@ -519,11 +519,13 @@ def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Select
     classifier = as_classifier(model, output)
     if classifier.class_list or classifier.multi_label or isinstance(classifier.model, torch.nn.Module):
         return classifier
-    signed = any(str(name).startswith("-") for name in names)  # A few answers may all be 1, and none -1.
+    # The first answer shows nothing if it is 1 and others are -1, or if it is a word for "reject".
+    signed = any(str(name).startswith("-") for name in names)
+    rejects_in_words = classifier.reject is not None and classifier.reading.reject_index is None
     with suppress(UnknownLabelError), open_classifier(classifier, x[:1]) as opened:
-        if not (signed and opened.read.open_ended):
+        if not ((signed or rejects_in_words) and opened.read.open_ended):
             return classifier
-    return classifier.with_options(classes=names)
+    return classifier.with_options(classes=ClassList(names, complete=False))
 
 
 def class_indices(model: Any, y: Any, name: str = "y") -> Any:

@@ -26,18 +26,22 @@ class UnknownLabelError(AdvgeomError):
 class ClassList:
     """A model's labels in order. A class's index is its place here.
 
-    Labels are matched by their text, so that 7, 7.0 and "7" are one class.
+    Labels are matched by their text, so that 7, 7.0 and "7" are one class. A list that is not `complete`
+    comes from the data, and the model may know further labels. They all get the index after the last.
     """
 
-    def __init__(self, labels: Sequence[Any]) -> None:
+    def __init__(self, labels: Sequence[Any], *, complete: bool = True) -> None:
         self.labels = list(labels)
+        self.complete = complete
         self.places = {label_text(label): index for index, label in enumerate(self.labels)}
-        if len(self.places) < max(2, len(self.labels)):
+        if len(self.places) < max(2 if complete else 1, len(self.labels)):
             raise AdvgeomError(f"The classes are {self}, but must be two or more different labels.")
 
     @staticmethod
-    def of(own: Sequence[Any] | None, given: Sequence[Any] | int | None) -> "ClassList | None":
+    def of(own: Sequence[Any] | None, given: "Sequence[Any] | int | ClassList | None") -> "ClassList | None":
         """Settle the list from an estimator's own classes and the user's, of which either may be None."""
+        if isinstance(given, ClassList):
+            return given
         if given is None:
             return None if own is None else ClassList(own)
         if not isinstance(given, int) and np.ndim(given) != 1:
@@ -50,14 +54,14 @@ class ClassList:
     def __str__(self) -> str:
         return ", ".join(map(repr, self.labels[:10])) + (", ..." if len(self.labels) > 10 else "")
 
-    def indices(self, values: Any, source: str) -> Tensor:
+    def indices(self, values: Any, source: str, *, answers: bool = False) -> Tensor:
         """Look labels up. Whole numbers that are not all among the labels are taken to be indices already."""
         values = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
         distinct, inverse = np.unique(values.astype(str) if values.dtype == object else values, False, True)
         texts = [label_text(value) for value in distinct.tolist()]
         unknown = [text for text in texts if text not in self.places]
-        if not unknown:
-            places = [self.places[text] for text in texts]
+        if not unknown or (answers and not self.complete):
+            places = [self.places.get(text, len(self.labels)) for text in texts]
         elif values.dtype.kind in "biuf" and all(value in range(len(self.labels)) for value in distinct):
             places = distinct.tolist()
         else:
@@ -112,7 +116,8 @@ class LabelReader:
         self.has_scores = isinstance(output, Prediction)
         self.probabilities = self.has_scores and output.probabilities
         self.known = known
-        self.open_ended = known is None and not self.has_scores
+        self.may_be_probability = known is None and not self.has_scores
+        self.open_ended = not (known.complete if known else self.has_scores)
         if known is not None:
             self.classes = len(known.labels)
         elif self.has_scores:
@@ -123,7 +128,7 @@ class LabelReader:
 
     def include(self, classes: Tensor) -> None:
         """Raise the lower bound on the number of classes, so that each of these has its own logit."""
-        if self.open_ended and len(classes) and int(classes.max()) < MOST_CLASSES:
+        if self.open_ended and self.known is None and len(classes) and int(classes.max()) < MOST_CLASSES:
             self.classes = max(self.classes, int(classes.max()) + 1)
 
     def close(self, classes: int) -> None:
@@ -145,7 +150,7 @@ class LabelReader:
         """Do nothing, since labels are checked as they are read."""
 
     def _indices(self, output: Any, n: int) -> Tensor:
-        labels = _labels_in(output, n, self.selector)
+        labels = _labels_in(output, n, self.selector, round_probabilities=self.may_be_probability)
         if labels is None:
             raise AdvgeomError(
                 f"The model returned one label per input at first, but does not for these {n} inputs. If it "
@@ -175,15 +180,16 @@ class LabelReader:
         """Look labels up in one way for every batch: as indices only if the classes are not numbers."""
         if labels.dtype.kind != "U" and all(text.lstrip("-").isdecimal() for text in known.places):
             labels = labels.astype(np.int64).astype(str)
-        return known.indices(labels, "The model's answer")
+        return known.indices(labels, "The model's answer", answers=True)
 
     def _logits(self, output: Prediction, n: int) -> Tensor:
         scores = torch.tensor(np.asarray(output.scores, dtype=np.float64)).reshape(n, -1)
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores if output.probabilities else 0 * scores, scores], 1)
         if scores.shape[1] != self.classes:  # One-against-one scores have a column for each pair.
-            return torch.zeros(n, self.classes)
-        return (log_probabilities(scores.float()) if output.probabilities else scores.float()).nan_to_num(0)
+            return torch.zeros(n, self.classes + self.open_ended)
+        logits = (log_probabilities(scores.float()) if output.probabilities else scores.float()).nan_to_num(0)
+        return torch.cat([logits, logits.amin(1, keepdim=True)], 1) if self.open_ended else logits
 
 
 def answers_with_labels(
@@ -192,7 +198,8 @@ def answers_with_labels(
     """Say whether a model's output for the sample holds labels, and not scores.
 
     One floating-point number per input is usually a score. It is a label if it is one of the known classes,
-    or else if it is a whole number on wild inputs too, is never negative, and goes beyond 1.
+    or else if it is a whole number on wild inputs too, and never negative. Zeros and ones in a tensor count
+    as a saturated probability, which keeps its gradient. In an array they are labels, since a 2 may follow.
     """
     labels = _labels_in(output, len(sample), selector)
     if labels is None or labels.dtype.kind != "f" or isinstance(output, Prediction):
@@ -204,14 +211,18 @@ def answers_with_labels(
     for factor in WILD_FACTORS:
         with suppress(Exception):  # the model may refuse inputs outside its range
             seen.append(_labels_in(model(sample * factor), len(sample), selector))
-    return all(part is not None and part.min() >= 0 for part in seen) and max(map(np.max, seen)) > 1
+    if not all(part is not None and part.min() >= 0 for part in seen):
+        return False
+    return max(map(np.max, seen)) > 1 or not isinstance(follow(output, selector), Tensor)
 
 
 def _is_index(label: Any) -> bool:
     return label_text(label).isdecimal()
 
 
-def _labels_in(output: Any, n: int, selector: Selector) -> np.ndarray | None:
+def _labels_in(
+    output: Any, n: int, selector: Selector, *, round_probabilities: bool = False
+) -> np.ndarray | None:
     """Return the output as n labels, or None unless it holds one text or whole number per input."""
     output = output.labels if isinstance(output, Prediction) else follow(output, selector)
     if isinstance(output, Tensor):
@@ -226,6 +237,8 @@ def _labels_in(output: Any, n: int, selector: Selector) -> np.ndarray | None:
         return None
     if labels.size != n or labels.shape[:1] not in ((n,), ()) or labels.dtype.kind not in "biufU":
         return None
+    if round_probabilities and labels.dtype.kind == "f":  # The zeros and ones were a probability after all.
+        labels = np.where((labels > 0) & (labels < 1), labels > 0.5, labels)
     whole = labels.dtype.kind != "f" or (np.isfinite(labels) & (labels == labels.round())).all()
     return labels.reshape(n) if whole else None
 

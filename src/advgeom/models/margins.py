@@ -28,6 +28,10 @@ class PerLabelReader(OutputReader):
 
     def __init__(self, model: Model, sample: Tensor, selector: Selector, threshold: Any) -> None:
         super().__init__(model, sample, selector)
+        if threshold is not None and not self.has_scores:
+            raise AdvgeomError(
+                "threshold needs scores, but the model returns labels. Pass its scores instead."
+            )
         threshold = (0.5 if self.probabilities else 0.0) if threshold is None else threshold
         self.threshold = as_tensor(threshold, "threshold").cpu().double()
         low, high = (0, 1) if self.probabilities else (-torch.inf, torch.inf)

@@ -70,7 +70,7 @@ class OutputReader:
         self.single = self.multi_label or self.width == 1
         self.classes = max(2, scores.shape[1])
         self.has_scores = not (self.multi_label and _holds_whole_numbers(follow(output, selector)))
-        self.watches_squash = squash.fits(scores)
+        self.watches_squash = squash.fits(scores) and (squash.sigmoid or not self.multi_label)
         self.probabilities = self._holds_probabilities(model, sample, scores, squash)
 
     def __call__(self, model: Model, x: Tensor) -> Scores:
