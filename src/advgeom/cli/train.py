@@ -12,7 +12,7 @@ from advgeom.cli import options, pipeline
 NETWORKS = (
     "fc (128-128), conv (16-16), vgg (three blocks); lca2 or lca3 (two or three layers, the first an LCA), "
     "mlp2 or mlp3 (controls without LCA); or, also with --data vanhateren, dictionary (an LCA alone), "
-    "linear-ae, relu-ae, sigmoid-ae or divisive-ae."
+    "linear-ae, relu-ae, sigmoid-ae, divisive-ae, learned-divisive-ae or energy-ae."
 )
 
 
@@ -41,6 +41,7 @@ def train(
     lca_steps: Annotated[int | None, typer.Option(help="The LCA's Euler steps.")] = None,
     batches: Annotated[int | None, typer.Option(help="Batches of dictionary learning.")] = None,
     method: Annotated[str | None, typer.Option(help="Of dictionary learning: fast or paper.")] = None,
+    group_size: Annotated[int | None, typer.Option(help="Neurons that share the LCA's threshold.")] = None,
     dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this file's LCA.")] = None,
     views: Annotated[int | None, typer.Option(help="Crops of each gray-cifar10 image to code.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="Learn from patches of photographs.")] = None,
@@ -69,6 +70,7 @@ def train(
         lca_steps=lca_steps,
         batches=batches,
         method=cast(Any, method),  # `train` refuses an unknown one.
+        group_size=group_size,
         dictionary=dictionary,
         views=views,
         patch_size=patch_size,

@@ -2,5 +2,14 @@
 
 from advgeom.networks.autoencoders import DivisiveNormalisation
 from advgeom.networks.files import ARCHITECTURES, build, describe, load, save
+from advgeom.networks.populations import LearnedNormalisation
 
-__all__ = ["ARCHITECTURES", "DivisiveNormalisation", "build", "describe", "load", "save"]
+__all__ = [
+    "ARCHITECTURES",
+    "DivisiveNormalisation",
+    "LearnedNormalisation",
+    "build",
+    "describe",
+    "load",
+    "save",
+]

@@ -122,10 +122,12 @@ class LinearAutoencoder(Autoencoder):
     """
 
     unused: Tensor  # Its columns are the directions in which the training inputs do not vary.
+    unsphering: Tensor  # Takes prepared rows back to inputs of unit power.
 
     def __init__(self, shape: Sequence[int], neurons: int = 768) -> None:
         super().__init__(shape, neurons, nn.Identity(), bias=False)
         self.register_buffer("unused", torch.zeros(math.prod(shape), 0), persistent=False)
+        self.register_buffer("unsphering", torch.zeros(0), persistent=False)
 
     def prepare(self, x: Tensor) -> Tensor:
         """Return the training inputs sphered, and note the directions in which they do not vary."""
@@ -135,6 +137,7 @@ class LinearAutoencoder(Autoencoder):
         used = powers > LEAST_POWER
         self.unused = directions[:, ~used].to(rows.device)
         sphering = directions[:, used] / powers[used].sqrt() @ directions[:, used].T
+        self.unsphering = covariance @ sphering.to(rows.device)
         return rows @ sphering.to(rows.device)
 
     def loss(self, rows: Tensor) -> Tensor:
@@ -143,11 +146,9 @@ class LinearAutoencoder(Autoencoder):
         On sphered inputs that error is |W^T W - I|^2 = |W^T W|^2 - 2 neurons + dimensions.
         """
         weight = self._filters()
-        code = rows @ weight.T
         inputs, left_out = self.unused.shape
         error = (weight.T @ weight).square().sum() - 2 * len(weight) + inputs - left_out
-        log_cosh = code + nn.functional.softplus(-2 * code) - math.log(2)
-        return error / SPARSITY + log_cosh.sum() / len(rows)
+        return error / SPARSITY + self._sparsity(rows @ weight.T).sum() / len(rows)
 
     def finish(self) -> None:
         self.encoder.weight.data = self._filters().detach()
@@ -156,6 +157,10 @@ class LinearAutoencoder(Autoencoder):
         """Decode by least squares, since W^T would amplify the inputs when unit rows outnumber them."""
         decoder = torch.linalg.pinv(self.encoder.weight, rtol=RANK_TOLERANCE)
         return (self.encoder(x.flatten(1)) @ decoder.T).view_as(x)
+
+    def _sparsity(self, drive: Tensor) -> Tensor:
+        """Return log cosh of each drive."""
+        return drive + nn.functional.softplus(-2 * drive) - math.log(2)
 
     def _filters(self) -> Tensor:
         """Return the weights without their unused directions, as rows of length one."""

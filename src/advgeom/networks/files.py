@@ -9,7 +9,7 @@ from torch import nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike, read_tensors, write_tensors
-from advgeom.networks import autoencoders, proximity, selectivity
+from advgeom.networks import autoencoders, populations, proximity, selectivity
 
 # Files store these names and each function's keyword arguments, so neither may change once released.
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
@@ -25,6 +25,8 @@ ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "relu-ae": autoencoders.ReluAutoencoder,
     "sigmoid-ae": autoencoders.SigmoidAutoencoder,
     "divisive-ae": autoencoders.DivisiveAutoencoder,
+    "learned-divisive-ae": populations.LearnedDivisiveAutoencoder,
+    "energy-ae": populations.EnergyAutoencoder,
 }
 
 

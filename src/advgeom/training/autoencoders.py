@@ -20,6 +20,8 @@ _LINEAR = Schedule(epochs=3, step_size=0.01, optimiser="adam", batch_size=500)
 SCHEDULES = {
     "linear-ae": _LINEAR,
     "divisive-ae": _LINEAR,
+    "learned-divisive-ae": _LINEAR,
+    "energy-ae": _LINEAR,
     "relu-ae": Schedule(epochs=2, step_size=0.001, batch_size=100),
     "sigmoid-ae": Schedule(epochs=2, step_size=0.005, optimiser="adam", batch_size=100),
 }

@@ -23,7 +23,7 @@ from advgeom.training.sparse_coding import Coding, train_dictionary, unlabelled
 
 # The options of gradient descent, and those of dictionary learning.
 FITTING = frozenset({"epochs", "step_size", "batch_size", "weight_decay", "flip", "budget"})
-LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method"})
+LEARNING = frozenset({"neurons", "threshold", "lca_steps", "batches", "method", "group_size"})
 
 
 class Recipe(NamedTuple):
@@ -87,6 +87,7 @@ def train(
     lca_steps: int | None = None,
     batches: int | None = None,
     method: Literal["fast", "paper"] | None = None,
+    group_size: int | None = None,
     dictionary: PathLike | None = None,
     views: int | None = None,
     patch_size: int | None = None,
@@ -101,7 +102,7 @@ def train(
     network
         A classifier: "fc", "conv", "vgg", "lca2", "lca3", "mlp2" or "mlp3". The two with an LCA first learn
         its dictionary, and leave that frozen. Or a network that needs no labels: "dictionary" (an LCA
-        alone), "linear-ae", "relu-ae", "sigmoid-ae" or "divisive-ae".
+        alone), "linear-ae", "relu-ae", "sigmoid-ae", "divisive-ae", "learned-divisive-ae" or "energy-ae".
     data
         Anything that `data.load` takes. A network that needs no labels also learns from natural scenes:
         "vanhateren", or with `patch_size` any folder of photographs.
@@ -136,6 +137,8 @@ def train(
         The number of batches of dictionary learning.
     method
         How the dictionary is learned, as in `learn_dictionary`.
+    group_size
+        Above 1, the LCA does group sparse coding, with signed codes and this many neurons in a group.
     dictionary
         A network file whose LCA is taken, in place of learning one.
     views
@@ -174,6 +177,7 @@ def train(
         lca_steps=lca_steps,
         batches=batches,
         method=method,
+        group_size=group_size,
         dictionary=dictionary,
     )
     recipe = _recipe(

@@ -97,6 +97,7 @@ class Coding:
     lca_steps: int | None
     batches: int | None
     method: Literal["fast", "paper"] | None
+    group_size: int | None
     dictionary: PathLike | None
 
     def build(self, run: TrainingRun, data: Unlabelled, /, **options: Any) -> nn.Module:
@@ -109,6 +110,8 @@ class Coding:
         else:
             layer = _stored_layer(self.dictionary, shape, crop)
         lca = {"threshold": layer.threshold, "steps": layer.steps, "step_size": layer.step_size}
+        if layer.group_size > 1:
+            lca |= {"signed": layer.signed, "group_size": layer.group_size}
         neurons = len(layer.weight)
         network = networks.build(
             run.architecture, seed=run.seed, shape=shape, neurons=neurons, lca=lca, crop=crop, **options
@@ -126,6 +129,7 @@ class Coding:
         defaults = PAPER_SETTINGS.get(kind, GENERAL_SETTINGS)
         if self.lca_steps is not None:
             require_count("lca_steps", self.lca_steps)
+        group_size = 1 if self.group_size is None else self.group_size
         layer = learn_dictionary(
             x.float().to(run.device),
             NEURONS if self.neurons is None else self.neurons,
@@ -135,6 +139,8 @@ class Coding:
             checkpoint=run.checkpoint({"x": x}, (self, kind, run.seed)),
             seed=run.seed,
             steps=self.lca_steps or defaults.steps,
+            group_size=group_size,
+            signed=group_size != 1,
         )
         # Where the paper's step size could oscillate, the same time passes in more and shorter steps.
         stretch = max(1.0, STEP_SIZE / layer.stable_step())
