@@ -168,6 +168,16 @@ def test_rules_that_differ_by_input_follow_their_rows_through_indexing_and_files
     assert torch.equal(loaded.threat.upper, upper[[3, 2]])
 
 
+@pytest.mark.parametrize("start", ["uniform", "pixels"])
+def test_rubbish_is_valid_too(start):
+    model, like = tables.linear_model(0), tables.draw_rows(30, 0)
+    options = {"bounds": (tables.LOWER, tables.UPPER), "constraints": ag.Constraints(**tables.RULES)}
+    grown = ag.rubbish(model, like, n=20, start=start, confidence=0.6, steps=3, **options)
+    assert tables.is_valid(grown.inputs)
+    assert tables.is_valid(grown.examples)
+    assert grown.success.all()
+
+
 def test_a_missing_value_stays_missing():
     x = torch.tensor([[math.nan, 0.2, 1, 0], [0.1, 0.2, math.nan, math.nan]])
     rules = ag.Constraints(one_hot=[[2, 3]], missing=True)

@@ -73,7 +73,7 @@ class DiscreteColumns:
         highest = claim == least.scatter_reduce(1, member, claim, "amax").gather(1, member)
         # Among the highest, the present 1 comes first and then the earliest column.
         places = torch.arange(point.shape[1], 0, -1, device=point.device).to(point)
-        rank = places.where(clean != 1, point.shape[1] + 1).where(highest, 0)
+        rank = (places + point.shape[1] * (clean == 1)).where(highest, 0)
         first = torch.ones_like(least).scatter_reduce(1, member, rank, "amax").gather(1, member)
         return (rank == first).to(point).where((self.group >= 0) & ~clean.isnan(), rounded)
 

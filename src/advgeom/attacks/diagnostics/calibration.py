@@ -142,13 +142,13 @@ def calibrate(
     3.64
     """
     require_count("bins", bins)
-    x = x if isinstance(x, Rows) else as_inputs(x)
+    x = x if isinstance(x, Rows) else as_inputs(x, missing=True)
     with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as classifier:
         logits, labels = _logits_and_labels(classifier, x, y)
         warn_near_chance(logits.argmax(1), labels, classifier.classes)
         temperature = _fit(logits, labels)
         if test is not None:
-            logits, labels = _logits_and_labels(classifier, as_inputs(test[0]), test[1])
+            logits, labels = _logits_and_labels(classifier, as_inputs(test[0], missing=True), test[1])
     settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
     fitted = _measured(logits, labels, temperature, bins)
     if fitted.error_after > fitted.error_before:
