@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
 from advgeom.core.prepared import Prepared
-from advgeom.loading.data_matching import match_data, match_twin, read_for, settle_bounds
+from advgeom.loading.data_matching import match_data, match_twin, read_for, settle_limits
 from advgeom.models.classifier import Classifier
 from advgeom.workflows.evaluation import plan
 
@@ -39,7 +39,7 @@ def test_images_outside_the_unit_range_stay_an_error():
     y = torch.zeros(2)
     for x in (torch.randn(2, 3, 4, 4), torch.tensor([[0.0, 255], [3, 4]])):
         with pytest.raises(ag.AdvgeomError, match="outside the bounds"):
-            settle_bounds("auto", ag.data.load((x, y, x, y)))
+            settle_limits(ag.data.load((x, y, x, y)))
 
 
 def test_loaders_give_the_audit_that_tensors_give():
@@ -196,7 +196,7 @@ def test_flat_bytes_are_pixels_only_if_the_model_scores_better(logit, largest, s
     data, _, notes = matched(model, flat_bytes())
     assert float(data.x_test.max()) == float(read_for(model, flat_bytes(), None).x_test.max()) == largest
     assert said in notes and len(data.notes) == 1
-    assert settle_bounds("auto", data)[0] == ((0, 1) if largest == 1 else None)
+    assert settle_limits(data).bounds == ((0, 1) if largest == 1 else None)
 
 
 def test_a_subset_of_the_classes_is_traced_among_its_own():

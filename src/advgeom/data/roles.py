@@ -111,8 +111,9 @@ def choose_roles(table: Table, reading: Reading) -> Roles:
             cell = next(filter(None, table.cells(column)), "")
             raise table.refusal(column, cell, "Name that column, or quote the stray delimiter.")
 
+    notes: list[str] = []
     if reading.multi_label:
-        chosen, notes = _find_labels(table, reading), []
+        chosen = _find_labels(table, reading)
     else:
         label, notes = _choose_label(table, used, taken, reading)
         chosen = [label]

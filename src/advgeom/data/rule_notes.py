@@ -17,6 +17,8 @@ def rule_notes(
     yield _units_note(ruled, rules, units)
     if observed_range:
         yield "Each column stays within its observed range, widened where needed to hold the input."
+    elif rules.defaults:
+        yield "Columns are not held to their observed ranges, except categories and those of 0 and 1."
     if rules.bounds:
         ranges = (f"{name!r} {_range_text(*pair)}" for name, pair in rules.bounds.items())
         yield f"Bounds are given for some columns: {listing(ranges, SHOWN)}."

@@ -46,7 +46,6 @@ __all__ = [
     "match_data",
     "match_twin",
     "read_for",
-    "settle_bounds",
     "settle_limits",
 ]
 
@@ -266,19 +265,18 @@ def settle_limits(
         like = torch.empty(()).expand(x.shape)
         bounds, constraints = select_inputs(bounds, rows, like), select_inputs(constraints, rows, like)
         x, origins = subset(x, rows), origins[rows]
-    note = None
+    notes: tuple[str, ...] = ()
     if is_auto(bounds) and (data.schema is None or not as_column_rules(data.schema, constraints).defaults):
-        bounds, note = settle_bounds(bounds, data)
+        bounds, notes = _bounds_of_arrays(data)
     if data.schema is not None:
         return table_limits(data.schema, x[:], origins, bounds, constraints, units)
     if units == "std":
         raise AdvgeomError("Only a table file or a DataFrame has the units 'std'. Give Constraints a scale.")
     given = cast(Bounds, bounds)
     if not _differs_by_input(given, x):
-        settle_bounds(given, data)
-    return Limits(
-        constraints=require_no_column_rules(constraints), bounds=given, notes=(note,) if note else ()
-    )
+        for inputs in (data.x_test, data.x_train):  # Of inputs that stay on disk, a sample is checked.
+            as_box(given, excerpt(inputs))
+    return Limits(constraints=require_no_column_rules(constraints), bounds=given, notes=notes)
 
 
 def _differs_by_input(bounds: Bounds, x: Inputs) -> bool:
@@ -286,42 +284,22 @@ def _differs_by_input(bounds: Bounds, x: Inputs) -> bool:
     return isinstance(bounds, tuple | list) and any(np.ndim(side) == len(x.shape) for side in bounds)
 
 
-def settle_bounds(bounds: AutoBounds, data: Data) -> tuple[Bounds, str | None]:
-    """Choose the range of valid inputs, and check the data against it.
+def _bounds_of_arrays(data: Data) -> tuple[Bounds, tuple[str, ...]]:
+    """Choose (0, 1), or no bounds and a note for features and signals that leave this range.
 
-    Parameters
-    ----------
-    bounds
-        A pair (lower, upper), None for no bounds, or "auto". That is (0, 1), or None for tables and
-        signals that leave this range. Images outside it are far more often scaled by mistake than
-        unbounded, so they remain an error.
-    data
-        The data. Of inputs that stay on disk, a sample is checked.
-
-    Returns
-    -------
-    tuple
-        The bounds, and a note if the features were taken to be unbounded, or else None.
-
-    Raises
-    ------
-    AdvgeomError
-        If an input lies outside the bounds.
+    Images outside it are far more often scaled by mistake than unbounded, so they remain an error.
     """
     splits = [excerpt(data.x_test), excerpt(data.x_train)]
-    note = None
-    if isinstance(bounds, str) and bounds == "auto":
-        low = min(float(np.nanmin(x.cpu().float())) for x in splits)
-        high = max(float(np.nanmax(x.cpu().float())) for x in splits)
-        flat_images = (low, high) == (0, 255) and not data.features and not splits[0].frac().any()
-        is_image = len(data.shape) >= 3 or (flat_images and not data.doubts.pixel_scale)
-        bounds = (0, 1)
-        if not is_image and (low < 0 or high > 1):
-            bounds = None
-            note = (
-                f"The features range from {low:.4g} to {high:.4g} and are taken to be unbounded; --bounds "
-                "limits them. Distances are in the features' own units."
-            )
-    for x in splits:
-        as_box(bounds, x)
-    return bounds, note
+    if data.schema is not None:  # A table's missing values lie within any bounds.
+        splits = [x.nan_to_num(0) for x in splits]
+    low = min(float(x.min()) for x in splits)
+    high = max(float(x.max()) for x in splits)
+    flat_images = (low, high) == (0, 255) and not data.features and not splits[0].frac().any()
+    is_image = len(data.shape) >= 3 or (flat_images and not data.doubts.pixel_scale)
+    if is_image or (low >= 0 and high <= 1):
+        return (0, 1), ()
+    note = (
+        f"The features range from {low:.4g} to {high:.4g} and are taken to be unbounded; --bounds "
+        "limits them. Distances are in the features' own units."
+    )
+    return None, (note,)
