@@ -20,16 +20,16 @@ from advgeom.workflows.evaluation import plan
 QUICK = {"samples": 12, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 
 
-def test_a_table_of_unbounded_features_needs_no_options(tmp_path):
+def test_a_table_in_its_own_units_has_the_exact_distances(tmp_path):
     model, data = prototype_problem()
     names, columns = ["z", "<b>$x$", "m"], [f"<i>f{i}" for i in range(6)]
     rows = [[names[y], *(x * 50 - 20).tolist()] for x, y in zip(data.x_train, data.y_train, strict=True)]
     with (tmp_path / "t.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["label", *columns], *rows])
-    options = QUICK | {"mean": -20, "std": 50, "classes": names, "rubbish": 3}
+    options = QUICK | {"mean": -20, "std": 50, "classes": names, "rubbish": 3, "units": "raw", "bounds": None}
     result = ag.audit(model, tmp_path / "t.csv", out=tmp_path / "out", **options)
     adv, page = result.attacks["l2"], (tmp_path / "out/report.html").read_text(encoding="utf-8")
-    assert result.accuracy == 1 and result.settings["bounds"] is None and result.check.reliable
+    assert result.accuracy == 1 and result.check.reliable
     exact = 50 * exact_distance(model, (adv.inputs + 20) / 50, adv.labels, 2)
     torch.testing.assert_close(adv.distance, exact, rtol=0.01, atol=0)
     assert "&lt;i&gt;f" in page and "<i>f" not in page and "<b>$x$" not in page

@@ -275,7 +275,7 @@ def _origins(source: Any, places: list[int] | None) -> Origins | None:
         places = [int(dataset.indices[place]) for place in places]
         dataset = dataset.dataset
     if not (hasattr(dataset, "find_classes") and len(getattr(dataset, "samples", ())) == len(dataset)):
-        return Origins("item ", np.array(places))
+        return None if places == list(range(len(dataset))) else Origins("item ", np.array(places))
     root = PurePath(getattr(dataset, "root", ""))
     files = (PurePath(dataset.samples[place][0]) for place in places)  # As an ImageFolder keeps them.
     inside = (file.relative_to(root.parent) if file.is_relative_to(root) else file for file in files)
