@@ -16,7 +16,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_tensor
 from advgeom.models.borrowing import Model
 from advgeom.models.conditions import Conditions
-from advgeom.models.outputs import OutputReader, Scores, Selector, follow, tensor_of
+from advgeom.models.outputs import OutputReader, Scores, Selector, beside, follow, tensor_of
 
 MOST_LABELS_IN_SETS = 10  # whose 1,024 sets are about as many classes as ImageNet has
 
@@ -105,7 +105,7 @@ class MarginReader:
     def _margins(self, model: Model, x: Tensor) -> Tensor:
         y, chosen = self.conditions.y, self.conditions.chosen
         if self.per_label is None:
-            return self._users_margins(tensor_of(follow(model(x), self.selector)), len(x))
+            return self._users_margins(beside(tensor_of(follow(model(x), self.selector)), x), len(x))
         leads = self.per_label.leads(model, x)
         assert y is not None
         if y.shape[1:] not in ((), leads.shape[1:]):

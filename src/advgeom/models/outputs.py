@@ -88,7 +88,7 @@ class OutputReader:
                 output = model(x)
         else:
             output = model(x)
-        scores = select(output, len(x), self.selector)
+        scores = beside(select(output, len(x), self.selector), x)
         squash.add_column(scores, self.reject)
         returned = scores.to(torch.promote_types(scores.dtype, torch.float32))
         logits = self._from_probabilities(returned) if self.probabilities else returned
@@ -192,6 +192,13 @@ def tensor_of(output: Any) -> Any:
         with suppress(TypeError, ValueError):  # It holds something other than numbers.
             return torch.from_numpy(np.array(output))
     return output
+
+
+def beside(output: Any, x: Tensor) -> Any:
+    """Move a tensor that was made from an array to the device of the inputs, which may have no float64."""
+    if not isinstance(output, Tensor) or not output.is_cpu or x.is_cpu:
+        return output
+    return output.to(x.device, x.dtype if output.dtype == torch.float64 else None)
 
 
 def _holds_whole_numbers(output: Any) -> bool:
