@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -112,3 +113,14 @@ def test_sets_in_different_units_are_refused():
     sets = {s: ag.attack(model, x[:2], y[:2], method, constraints=Constraints(scale=s)) for s in (1, 2)}
     with pytest.raises(ag.AdvgeomError, match="different units"):
         ag.trace(model, sets, reference=(x, y), k=2)
+
+
+def test_an_attack_on_a_dataframe_is_traced_among_a_dataframe():
+    frame = pd.DataFrame({"dose": torch.randn(40).numpy(), "income": 1e4 * torch.randn(40).numpy()})
+    y = (frame["dose"] > 0).astype(int)
+    model = nn.Sequential(nn.Linear(2, 1, bias=False))
+    model[0].weight.data = torch.tensor([[1.0, 0]])
+    adv = ag.attack(model, frame[:3], y[:3], ag.attacks.Minimal(effort=0.1), reference=(frame, y))
+    path = ag.trace(model, adv, reference=(frame, y), k=4)
+    steps = (adv.examples[:, None] - torch.tensor(frame.to_numpy())) / torch.tensor(frame.std().to_numpy())
+    assert path.traced.all() and torch.equal(path.neighbours[:, 0], steps.norm(dim=2).argsort()[:, :4])

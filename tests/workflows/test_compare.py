@@ -12,7 +12,14 @@ from advgeom.cli import main
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.plan import Plan
 
-QUICK = {"samples": 30, "effort": 0.3, "references": 0}
+QUICK = {"samples": 30, "effort": 0.1, "references": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_checks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Plan, "of", lambda *_: Plan(checked=8, check_effort=0.1, gradient_free_steps=100))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +45,7 @@ def test_ratios_match_the_exact_distances(tmp_path):
     tilted.head.weight[0] += sideways
     tilted.head.bias[0] -= sideways @ model.head.weight.mean(0) / 200
     models = {"<b>tilted</b>": tilted, "square": model}
-    result = ag.compare(models, data, samples=30, bounds=None, out=tmp_path)
+    result = ag.compare(models, data, samples=30, effort=0.1, bounds=None, out=tmp_path)
     x, y = data.x_test[result.indices[result.attacked]], result.labels[result.attacked]
     expected = (exact_distance(model, x, y, 2) / exact_distance(tilted, x, y, 2)).log().mean().exp()
     assert result.differences["square"]["l2"].value == pytest.approx(float(expected), rel=1e-3)
@@ -53,8 +60,7 @@ def test_ratios_match_the_exact_distances(tmp_path):
     assert len(back.plot().axes) == 5
 
 
-def test_hiding_the_gradient_wins_nothing(monkeypatch):
-    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.2, gradient_free_steps=100))
+def test_hiding_the_gradient_wins_nothing():
     model, data = prototype_problem()
     result = ag.compare({"plain": model, "hidden": Then(model, with_gradient(0))}, data, **QUICK)
     assert result.verdict("hidden") == "unreliable"
@@ -92,6 +98,8 @@ def test_the_command_prints_the_verdict(tmp_path, capsys):
                 str(tmp_path / "d.npz"),
                 "--samples",
                 "12",
+                "--effort",
+                "0.1",
                 "--out",
                 str(tmp_path / "o"),
             ]

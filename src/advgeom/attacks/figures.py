@@ -20,10 +20,11 @@ CURVE_POINTS = 400
 def plot(adv: Adversarial, *, label: str = "_", color: str | None = None, **where: Any) -> Figure:
     """Draw the share of inputs that resist each budget. `label` and `color` tell it from other curves."""
     norm = NAMES[adv.norm]
+    distance = adv.distance if adv.abstained is None else adv.distance.masked_fill(adv.abstained, 0)
 
     def draw(axes: Axes) -> None:
         colours = {norm: color or canvas.COLOURS[norm]}
-        accuracy(axes, {norm: adv.distance}, colours, words.meaning(norm, adv.inputs.ndim == 4))
+        accuracy(axes, {norm: distance}, colours, words.meaning(norm, adv.inputs.ndim == 4))
         axes.lines[-1].set_label(label)
 
     return canvas.sheet([(f"{words.NORMS[norm]} attack", draw)], **where)
@@ -35,20 +36,21 @@ def accuracy(
     colours: Mapping[str, str],
     label: str,
     mark: tuple[float, float] | None = None,
+    reach: float = 0,
 ) -> None:
     """Draw accuracy against budget with its 95% interval, for attacks in one norm.
 
-    `mark` is a (budget, accuracy) to point out.
+    `mark` is a (budget, accuracy) to point out. The axis goes at least to the budget `reach`.
     """
     pooled = torch.cat(list(distances.values())).cpu().double()
     pooled = pooled[pooled.isfinite() & (pooled > 0)]
-    end = 1.1 * max(float(pooled.quantile(0.99)) if len(pooled) else 1, mark[0] if mark else 0)
+    end = 1.1 * max(float(pooled.quantile(0.99)) if len(pooled) else 1, mark[0] if mark else 0, reach)
     end = max(end, axes.get_xlim()[1]) if axes.lines else end  # Earlier curves stay in view.
     budgets = torch.linspace(0, end, CURVE_POINTS, dtype=torch.float64)
     for name, distance in distances.items():
         fooled = torch.searchsorted(distance.cpu().double().sort().values, budgets, right=True)
         standing = 1 - fooled.numpy() / len(distance)
-        title = words.title(name) if len(distances) > 1 else "_"
+        title = canvas.legend_entry(name) if len(distances) > 1 else "_"
         canvas.share_curve(axes, budgets.numpy(), standing, len(distance), colours[name], label=title)
     if mark:
         axes.scatter(*mark, s=22, color=canvas.INK, zorder=3, clip_on=False)

@@ -90,6 +90,10 @@ class Result:
         """Write the result's report as one self-contained HTML page."""
         raise AdvgeomError(f"There is no page for a {type(self).__name__}. Call its plot() instead.")
 
+    def files(self) -> dict[str, str]:
+        """Return the texts, by file name, that a run's folder holds besides its usual four files."""
+        return {}
+
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={_brief(value)}" for name, value in self.summary().items())
         return f"{type(self).__name__}({values})"

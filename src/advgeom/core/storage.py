@@ -140,6 +140,16 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], header: Mapping
     return write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
+def stored_kind(path: PathLike) -> str | None:
+    """Say what a file that `write_tensors` stored holds, without reading it all. Anything else gives None."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+        return json.loads(metadata["header"])["kind"] if "advgeom_format" in metadata else None
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError):
+        return None
+
+
 def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read a file that `write_tensors` stored.
 

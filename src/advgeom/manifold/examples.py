@@ -95,6 +95,8 @@ def example_set(classifier: OpenClassifier, value: Any, batch: BatchOptions) -> 
     rules = batch.constraints_of(value)
     adv = value if isinstance(value, Adversarial) else None
     _require_consistent(batch, adv is not None)
+    if adv is not None:
+        adv.require_plain_goal("trace")
     value, labels, clean = (
         (value, batch.labels, batch.clean) if adv is None else (adv.examples, adv.labels, adv.inputs)
     )

@@ -34,7 +34,7 @@ def ratio(axes: Axes, traces: Traces, colours: Colours, pair: Pair | None = None
     """Draw the share of neighbours in the original class. The controls are those of the last trace."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
-        draw_curve(axes, path.curve("ratio", pair=pair), color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("ratio", pair=pair), color=colours[name], label=canvas.legend_entry(name))
     for kind, control in path.controls.items() if pair is None else ():
         label, line = CONTROLS[kind]
         label = label.format(words.title(name))
@@ -47,7 +47,10 @@ def crossed(axes: Axes, traces: Traces, colours: Colours) -> None:
     """Draw the share of examples that have crossed for good."""
     axes.axhline(0.5, color=canvas.MUTED, linewidth=0.6)
     for name, path in traces.items():
-        shares, style = path.crossed().numpy(), {"label": words.title(name), **_dots(len(path.layers))}
+        shares, style = (
+            path.crossed().numpy(),
+            {"label": canvas.legend_entry(name), **_dots(len(path.layers))},
+        )
         canvas.share_curve(axes, range(len(shares)), shares, int(path.traced.sum()), colours[name], **style)
     canvas.share_axis(axes, "examples that have crossed")
     canvas.layer_axis(axes, path.layer_titles)
@@ -68,7 +71,7 @@ def distances(axes: Axes, path: Trace, pair: Pair | None = None) -> None:
 def share(axes: Axes, traces: Traces, colours: Colours) -> None:
     """Draw the share of neighbours, of any class, that are in the predicted class."""
     for name, path in traces.items():
-        draw_curve(axes, path.curve("share_predicted"), color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("share_predicted"), color=colours[name], label=canvas.legend_entry(name))
     canvas.share_axis(axes, "neighbours in the predicted class")
     canvas.layer_axis(axes, path.layer_titles)
 
@@ -76,7 +79,7 @@ def share(axes: Axes, traces: Traces, colours: Colours) -> None:
 def hull(axes: Axes, traces: Traces, colours: Colours, clean: Trace | None) -> None:
     """Draw the distance from each activation to the hull of its neighbours."""
     for name, path in traces.items():
-        draw_curve(axes, path.curve("distance_hull"), color=colours[name], label=words.title(name))
+        draw_curve(axes, path.curve("distance_hull"), color=colours[name], label=canvas.legend_entry(name))
     if clean is not None:
         label, line = CONTROLS["clean"]
         draw_curve(axes, clean.curve("distance_hull"), color=canvas.MUTED, linestyle=line, label=label)

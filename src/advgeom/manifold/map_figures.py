@@ -45,7 +45,7 @@ def entangled(axes: Axes, result: Entanglement) -> None:
     """Draw each set's loss against the references, with a line where it cannot be told from them."""
     axes.axhline(math.log(2), color=canvas.MUTED, linewidth=0.6)
     for name, colour in _colours(result).items():
-        draw_curve(axes, result.curve(name), color=colour, label=words.title(str(name)))
+        draw_curve(axes, result.curve(name), color=colour, label=canvas.legend_entry(str(name)))
     if CLEAN in result.sets:
         label, line = CONTROLS[CLEAN]
         draw_curve(axes, result.curve(CLEAN), color=canvas.MUTED, linestyle=line, label=label)
@@ -69,7 +69,15 @@ def layer_map(axes: Axes, result: Entanglement, column: int, classes: Sequence[s
     axes.scatter(x, y, s=14, c=shades, alpha=0.25, linewidth=0)
     for (name, colour), marker in zip(_colours(result).items(), cycle(MARKERS), strict=False):
         x, y = places[result.points(name)].T.numpy()
-        axes.plot(x, y, marker, color=colour, markersize=3, markeredgewidth=0.7, label=words.title(str(name)))
+        axes.plot(
+            x,
+            y,
+            marker,
+            color=colour,
+            markersize=3,
+            markeredgewidth=0.7,
+            label=canvas.legend_entry(str(name)),
+        )
     present = labels.unique().tolist()
     for label in present if len(present) <= MOST_NAMED_CLASSES else ():
         x, y = places[references][labels == label].median(0).values.tolist()

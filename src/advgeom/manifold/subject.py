@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
+from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_labels, warn_near_chance
+from advgeom.data.table_inputs import encoded_reference
+from advgeom.data.table_models import for_schema
 from advgeom.manifold.examples import BatchOptions, ExampleSet, example_set
 from advgeom.manifold.input_space import InputSpace
 from advgeom.manifold.reference import Reference
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import OpenClassifier, as_classifier, class_indices, open_classifier
 from advgeom.models.layers import INPUT, Layer, list_layers
 from advgeom.models.outputs import Selector
 
@@ -62,10 +65,11 @@ def open_subject(
     if not named:
         raise AdvgeomError("The dict of examples is empty. Pass at least one set.")
     constraints = [batch.constraints_of(value) for value in named.values()]
+    model, reference = _for_tables(model, named.values(), reference, output)
     references = Reference(reference, missing=any(rules.missing for rules in constraints))
     spread = torch.arange(0, len(references), math.ceil(len(references) / ACCURACY_SAMPLE))
     sample = references.take(spread)
-    with open_classifier(model, sample, output=output, batch_size=batch_size, seed=seed) as classifier:
+    with open_classifier(model, sample, batch_size=batch_size, seed=seed) as classifier:
         classifier.require_independent_rows()
         small = min(classifier.batch_size, classifier.default_batch_size(SMALL_BATCH))
         classifier = classifier.with_batch_size(batch_size or small)
@@ -76,3 +80,14 @@ def open_subject(
         queries = [x for one in sets.values() for x in (one.examples, one.clean) if x is not None]
         references.space = InputSpace.of(constraints, references.inputs, queries)
         yield Subject(classifier, chosen, references, sets)
+
+
+def _for_tables(model: Model, sets: Iterable[Any], reference: Any, output: Selector) -> tuple[Model, Any]:
+    """Read a DataFrame of references as the attack read its inputs, and an estimator's labels as classes."""
+    classifier = as_classifier(model, output)
+    for adv in [one for one in sets if isinstance(one, Adversarial) and one.schema is not None][:1]:
+        classifier = for_schema(classifier, adv.schema, adv.inputs)
+        reference = encoded_reference(reference, adv.schema, adv.inputs.dtype)
+    if isinstance(reference, tuple) and len(reference) == 2:
+        reference = reference[0], class_indices(classifier, reference[1], "reference y")
+    return classifier, reference

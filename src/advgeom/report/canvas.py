@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.report import words
 from advgeom.report.intervals import share_bounds
 from advgeom.report.pages import data_url
 from advgeom.report.print_ready import embed_truetype, legend_below
-from advgeom.report.words import short
 
 INK = "#1f2430"
 MUTED = "#667085"
@@ -37,6 +37,7 @@ COLOURS = {
     "pixels": "#8c5a3c",
 }
 SPARE = ("#d46aa8", "#7a9a1f", "#3aa7c9", "#e8823a")  # for names that have no colour of their own
+LONGEST_ENTRY = 40  # letters of a legend's entry, which then fits under one panel
 MOST_LAYER_TICKS = 12  # whose labels fit side by side
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names come from users
@@ -164,6 +165,12 @@ def share_curve(axes: Axes, x: Any, shares: Any, trials: Any, colour: str, **sty
     band(axes, x, *share_bounds(np.rint(shares * trials), trials), colour)
 
 
+def legend_entry(name: str) -> str:
+    """Make a name fit a legend. Matplotlib would leave out one that starts with an underscore."""
+    entry = words.short(words.title(name), LONGEST_ENTRY)
+    return f" {entry}" if entry.startswith("_") else entry
+
+
 def colours(names: Iterable[str]) -> dict[str, str]:
     """Give each attack its usual colour, and other names the spare ones in turn."""
     spare = cycle(SPARE)
@@ -184,5 +191,5 @@ def share_axis(axes: Axes, label: str) -> None:
 def layer_axis(axes: Axes, layers: Sequence[str]) -> None:
     """Label the horizontal axis with as many of the layers as fit."""
     ticks = spread(len(layers), MOST_LAYER_TICKS)
-    names = [short(layers[i], 16) for i in ticks]
+    names = [words.short(layers[i], 16) for i in ticks]
     axes.set_xticks(ticks, names, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)

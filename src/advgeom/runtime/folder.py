@@ -73,6 +73,11 @@ def resumes(workflow: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+def claim_others(out: PathLike, overwrite: bool, names: Sequence[str]) -> None:
+    """Inside `running`, refuse to replace a result's further files, unless a stopped run wrote them."""
+    by_leader(lambda: claim(out, overwrite or Path(out, WORK, WRITING).exists(), *names))
+
+
 def claim(out: PathLike, overwrite: bool, *other_files: str) -> None:
     """Make sure, before any long work, that the results can be written and replace nothing by accident.
 
@@ -109,7 +114,7 @@ def claim(out: PathLike, overwrite: bool, *other_files: str) -> None:
 
 
 def write(out: PathLike, result: Result) -> None:
-    """Write a result's four files, each atomically. The results go first, as the others follow from them."""
+    """Write a result's files, each atomically. The results go first, as the others follow from them."""
     with progress("Writing the report", None):
         by_leader(lambda: _write(out, result))
 
@@ -118,10 +123,13 @@ def _write(out: PathLike, result: Result) -> None:
     if Path(out, WORK).is_dir():
         Path(out, WORK, WRITING).touch()
     result.save(Path(out, RESULTS))
-    for name in (SUMMARY, ROWS, REPORT):  # An earlier run's page must never stand beside these results.
+    others = result.files()
+    for name in (SUMMARY, ROWS, REPORT, *others):  # An earlier run's must never stand beside these results.
         Path(out, name).unlink(missing_ok=True)
     write_atomically(Path(out, SUMMARY), json.dumps(_strict(result.summary()), indent=2) + "\n")
     write_atomically(Path(out, ROWS), csv_text(result.rows()))
+    for name, text in others.items():
+        write_atomically(Path(out, name), text)
     write_atomically(Path(out, REPORT), result.page())
 
 

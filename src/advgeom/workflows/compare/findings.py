@@ -15,7 +15,7 @@ def findings(result: Comparison) -> dict[str, Finding]:
 
 def _claim(result: Comparison, name: str) -> str:
     baseline = result.models[0]
-    above, below = (words.listing([words.NORMS[norm] for norm in side]) for side in result.norms(name))
+    above, below = map(words.listing, result.changes(name))
     doubted = [f"“{model}”" for model in (baseline, name) if not Verdict.of(result.checks[model]).trusted]
     trade = "harder to fool where it is right, but less" if above else "easier to fool, but more"
     return {
@@ -28,12 +28,21 @@ def _claim(result: Comparison, name: str) -> str:
             f"“{name}” shows no measurable difference in robustness from “{baseline}”."
         ),
         "unreliable": f"No verdict on “{name}”: the attacks on {words.listing(doubted)} cannot be trusted.",
+        "unequal": (
+            f"No verdict on “{name}”: the attacks had its {result.access(name)}, and the "
+            f"{result.access(baseline)} of “{baseline}”."
+        ),
     }[result.verdict(name)]
 
 
 def _detail(result: Comparison, name: str) -> str:
     row = result.differences[name]
-    ratios = [f"{words.size(row[norm].value)} in {title}" for norm, title in words.NORMS.items()]
+    ratios = [f"{words.size(row[norm].value)} in {words.NORMS[norm]}" for norm in result.compared_norms]
+    outcomes = zip(result.robustness.get(result.models[0], ()), result.robustness.get(name, ()), strict=True)
+    robust = [
+        f"{words.percent(after.robust.value)} against {words.percent(before.robust.value)} at {after.title}"
+        for before, after in outcomes
+    ]
     accuracies = []
     for key, title in ACCURACIES.items():
         if key in row:
@@ -44,4 +53,4 @@ def _detail(result: Comparison, name: str) -> str:
     return (
         f"Its minimal distances are the baseline's times {words.listing(ratios)}. "
         f"On {words.count(len(result.test_answers(name)), 'test input')}, {words.listing(accuracies)}."
-    )
+    ) + (f" Its robust accuracy is {words.listing(robust)}." if robust else "")

@@ -17,6 +17,7 @@ from advgeom.manifold import figures as trace_figures
 from advgeom.report import canvas, words
 from advgeom.report.canvas import Drawing, panel
 from advgeom.report.pages import render
+from advgeom.workflows.compare import table
 from advgeom.workflows.compare.findings import findings
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.evaluation.verdict import Verdict
@@ -54,7 +55,8 @@ def page(result: Comparison) -> str:
         result=result,
         summary=result.summary(),
         colours=colours,
-        measures=MEASURES,
+        measures=measures(result),
+        table=table,
         findings=findings(result),
         tones={name: TONES.get(result.verdict(name), "caution") for name in result.differences},
         verdicts={name: Verdict.of(check) for name, check in result.checks.items()},
@@ -65,23 +67,29 @@ def page(result: Comparison) -> str:
     )
 
 
+def measures(result: Comparison) -> dict[str, str]:
+    """Return the title of each distance that was compared."""
+    return {key: MEASURES[key] for key in result.measures}
+
+
 def ratios(axes: Axes, result: Comparison) -> None:
     """Draw each model's paired ratios with their intervals, on a logarithmic axis."""
     axes.axvline(1, color=canvas.MUTED, linewidth=0.8)
     colours = _colours(result)
+    titles = measures(result)
     shown = [1 / 1.1, 1.1]  # The axis reaches at least this far.
     for place, (name, row) in enumerate(result.differences.items(), 1):
         offset = 0.6 * (place / len(result.models) - 0.5)
-        heights = [line + offset for line in range(len(MEASURES))]
-        values = [row[key].value for key in MEASURES]
-        axes.plot(values, heights, "o", color=colours[name], label=words.title(name))
-        for key, height in zip(MEASURES, heights, strict=True):
+        heights = [line + offset for line in range(len(titles))]
+        values = [row[key].value for key in titles]
+        axes.plot(values, heights, "o", color=colours[name], label=canvas.legend_entry(name))
+        for key, height in zip(titles, heights, strict=True):
             shown += [end for end in row[key] if 0 < end < math.inf]
             if row[key].high < math.inf:
                 axes.hlines(height, row[key].low, row[key].high, color=colours[name])
     _ratio_axis(axes, min(shown) / 1.05, max(shown) * 1.05)
-    axes.set_ylim(len(MEASURES) - 0.5, -0.5)
-    axes.set_yticks(range(len(MEASURES)), list(MEASURES.values()))
+    axes.set_ylim(len(titles) - 0.5, -0.5)
+    axes.set_yticks(range(len(titles)), list(titles.values()))
 
 
 def _ratio_axis(axes: Axes, low: float, high: float) -> None:
@@ -99,19 +107,23 @@ def _colours(result: Comparison) -> dict[str, str]:
 
 
 def _accuracy(result: Comparison) -> list[Drawing]:
-    """Draw each model from its own accuracy. An input that was never attacked counts only at 0."""
-    image = result.attacks[result.models[0]]["l2"].inputs.ndim == 4
-    return [
-        (
-            f"{title} budget",
-            attack_figures.accuracy,
-            {name: _curve_distances(result, name, norm) for name in result.models},
-            _colours(result),
-            words.meaning(norm, image),
-        )
-        for norm, title in words.NORMS.items()
-    ]
+    return [(f"{words.NORMS[norm]} budget", _curves, result, norm) for norm in result.compared_norms]
+
+
+def _curves(axes: Axes, result: Comparison, norm: str) -> None:
+    """Draw each model from its own accuracy, with a dot at each budget of the table."""
+    colours = _colours(result)
+    distances = {name: _curve_distances(result, name, norm) for name in result.models}
+    points = [(one, name) for name, row in result.robustness.items() for one in row if one.norm == norm]
+    reach = max((one.budget for one, _ in points), default=0)
+    image = result.attacks[result.models[0]][norm].inputs.ndim == 4
+    attack_figures.accuracy(axes, distances, colours, words.meaning(norm, image), reach=reach)
+    for one, name in points:
+        axes.scatter(one.budget, one.robust.value, s=16, color=colours[name], zorder=3, clip_on=False)
 
 
 def _curve_distances(result: Comparison, name: str, norm: str) -> Tensor:
-    return result.distance(name, norm).nan_to_num(nan=torch.finfo(torch.float32).tiny, posinf=math.inf)
+    """Return the distance to each input's nearest example. One that was never attacked counts only at 0."""
+    distance = result.distance(name, norm).nan_to_num(nan=torch.finfo(torch.float32).tiny, posinf=math.inf)
+    certificate = result.certificates.get(name, {}).get(norm)
+    return distance if certificate is None else distance.minimum(certificate.distance.to(distance))

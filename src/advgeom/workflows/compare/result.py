@@ -12,9 +12,15 @@ from advgeom.attacks import Calibration, Check
 from advgeom.attacks.result import Adversarial, median, share
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
+from advgeom.report import latex, words
 from advgeom.report.intervals import Interval, gain_interval, mean_interval
+from advgeom.runtime.folder import csv_text
 from advgeom.threat.norms import NORMS
+from advgeom.verification import Certificate
+from advgeom.workflows.compare import methods, table
+from advgeom.workflows.compare.robustness import Robustness
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.rules import Rules
 from advgeom.workflows.evaluation.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -23,6 +29,8 @@ if TYPE_CHECKING:
 ERROR_RATE = 0.05  # that some ratio's interval misses, and again that some accuracy's does
 NEGLIGIBLE = 1.02  # a ratio of distances; the attacks themselves are no more exact than this
 ACCURACIES = {"accuracy": "accuracy", "single_pass_accuracy": "accuracy in a single pass"}
+ACCESS = ("labels", "scores", "gradients")  # from the least to the most
+FILES = ("table.tex", "table.csv", "methods.tex")  # besides the four that every run writes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,6 +43,8 @@ class Comparison(Result):
     ----------
     data
         A name for titles.
+    rules
+        The units of every distance and budget, and what an example may change.
     indices, labels
         The compared rows of the test set, and their classes.
     predicted
@@ -44,15 +54,22 @@ class Comparison(Result):
     tested
         Each model's answers on all test inputs that were run: the compared ones, and those for calibration.
     attacks
-        Each model's minimal attacks under the four norms' names, and its sign steps under "confident".
+        Each model's minimal attacks under their norms' names, and its sign steps under "confident". Saved
+        audits, and models without gradients, allow only some of these. `measures` lists them.
     unpaired
         Each model's minimal attacks on the inputs that it gets right and another model does not.
+    standard
+        By model and norm, the attack within the budgets, on all inputs that the model gets right.
+    certificates
+        By model and norm, the proven radius of each compared input, where there are proofs.
+    robustness
+        Each model's outcome at every budget, in one order for all models. It is empty without budgets.
     traces
         Of each model's confident examples.
     checks
         Each model's tests for gradient masking, and those on every input of its minimal attacks.
     calibrations
-        Each model's temperature.
+        The temperature of each model that returns scores.
     notes
         Sentences on what was guessed, and on what limits the results.
     seconds
@@ -60,6 +77,7 @@ class Comparison(Result):
     """
 
     data: str
+    rules: Rules = field(default_factory=Rules)
     indices: Tensor
     labels: Tensor
     predicted: dict[str, Tensor]
@@ -67,6 +85,9 @@ class Comparison(Result):
     tested: dict[str, Accuracy] = field(default_factory=dict)
     attacks: dict[str, dict[str, Adversarial]]
     unpaired: dict[str, dict[str, Adversarial]] = field(default_factory=dict)
+    standard: dict[str, dict[str, Adversarial]] = field(default_factory=dict)
+    certificates: dict[str, dict[str, Certificate]] = field(default_factory=dict)
+    robustness: dict[str, list[Robustness]] = field(default_factory=dict)
     traces: dict[str, Trace]
     checks: dict[str, Check]
     calibrations: dict[str, Calibration]
@@ -81,7 +102,10 @@ class Comparison(Result):
         models = {
             name: {
                 "predicted": int(self.predicted[name][index]),
-                **{f"{norm}_distance": float(self.distance(name, norm)[index]) for norm in NORMS},
+                **{
+                    f"{norm}_distance": float(self.distance(name, norm)[index])
+                    for norm in self.compared_norms
+                },
             }
             for name in self.models
         }
@@ -91,6 +115,36 @@ class Comparison(Result):
     def models(self) -> list[str]:
         """The models' names."""
         return list(self.predicted)
+
+    @property
+    def measures(self) -> list[str]:
+        """The keys of each model's `attacks`."""
+        return list(self.attacks[self.models[0]])
+
+    @property
+    def compared_norms(self) -> list[str]:
+        """The norms in which all models have minimal distances."""
+        return [norm for norm in NORMS if norm in self.measures]
+
+    def model_settings(self, name: str) -> dict[str, Any]:
+        """Return what is recorded of one model's weights and attacks. A 0.1.0 file has nothing."""
+        return self.settings.get("models", {}).get(name, {})
+
+    def access(self, name: str) -> str:
+        """Say what the attacks could get from a model: "gradients", "scores" or "labels"."""
+        return self.model_settings(name).get("access", "gradients")
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences on how the models were not attacked alike."""
+        unequal = []
+        if len(set(map(self.access, self.models))) > 1:
+            had = words.listing([f"the {self.access(name)} of “{name}”" for name in self.models])
+            unequal.append(
+                f"The comparison is unequal: the attacks had {had}. With less access they find looser "
+                "distances, so such a model can seem more robust than it is."
+            )
+        return unequal + self.settings.get("caveats", [])
 
     def test_answers(self, name: str) -> Accuracy:
         """Return `tested[name]`, or for a 0.1.0 file that model's answers on the compared inputs."""
@@ -127,20 +181,45 @@ class Comparison(Result):
         probability, and so do those of all accuracies.
         """
         baseline, *others = self.models
-        ratio_level = 1 - ERROR_RATE / (len(NORMS) * len(others))
-        table = {}
+        ratio_level = 1 - ERROR_RATE / (len(self.compared_norms) * len(others))
+        found = {}
         for name in others:
-            table[name] = _gains(
+            found[name] = _gains(
                 self.test_answers(baseline), self.test_answers(name), ERROR_RATE / len(others)
             )
             for key, adv in self.attacks[name].items():
                 logs = _log_ratios(adv.distance, self.attacks[baseline][key].distance)
-                table[name][key] = Interval(*map(math.exp, mean_interval(logs, ratio_level)))
-        return table
+                found[name][key] = Interval(*map(math.exp, mean_interval(logs, ratio_level)))
+        return found
+
+    @cached_property
+    def robust_gains(self) -> dict[str, dict[str, Interval]]:
+        """Each later model's gain in robust accuracy over the baseline, by the `title` of each budget.
+
+        The intervals of all budgets and models hold together with 95% probability.
+        """
+        baseline, *others = self.models
+        before = self.robustness.get(baseline, [])
+        level = 1 - ERROR_RATE / max(1, len(before) * len(others))
+        return {
+            name: {
+                one.title: gain_interval(one.standing, other.standing, level)
+                for one, other in zip(before, self.robustness.get(name, []), strict=True)
+            }
+            for name in others
+        }
+
+    def changes(self, name: str) -> tuple[list[str], list[str]]:
+        """Name the norms and budgets in which a model lies measurably above the baseline, and below."""
+        above, below = ([words.NORMS[norm] for norm in side] for side in self.norms(name))
+        for title, gain in self.robust_gains[name].items():
+            if gain.low > 0 or gain.high < 0:
+                (above if gain.low > 0 else below).append(f"robust accuracy at {title}")
+        return above, below
 
     def norms(self, name: str) -> tuple[list[str], list[str]]:
         """List the norms in which the model `name` lies measurably above the baseline, and below."""
-        ratios = {norm: self.differences[name][norm] for norm in NORMS}
+        ratios = {norm: self.differences[name][norm] for norm in self.compared_norms}
         above = [norm for norm, ratio in ratios.items() if ratio.low > 1 and ratio.value > NEGLIGIBLE]
         below = [norm for norm, ratio in ratios.items() if ratio.high < 1 and ratio.value < 1 / NEGLIGIBLE]
         return above, below
@@ -155,7 +234,7 @@ class Comparison(Result):
         """Judge a model against the baseline.
 
         Distances are upper bounds, so a model whose check failed can lose, but can neither win nor draw.
-        Nor can a model that is measurably less accurate.
+        Nor can one that was attacked with less access than the other, or is measurably less accurate.
 
         Parameters
         ----------
@@ -165,12 +244,13 @@ class Comparison(Result):
         Returns
         -------
         str
-            "more robust", "less robust", "less accurate", "trade-off", "mixed", "no measurable difference"
-            or "unreliable".
+            "more robust", "less robust", "less accurate", "trade-off", "mixed", "no measurable difference",
+            "unreliable" or "unequal".
         """
-        above, below = self.norms(name)
-        baseline_trusted = Verdict.of(self.checks[self.models[0]]).trusted
-        trusted = Verdict.of(self.checks[name]).trusted
+        above, below = self.changes(name)
+        checked = [Verdict.of(self.checks[one]).trusted for one in (self.models[0], name)]
+        baseline_trusted = checked[0] and self._access_gained(name) <= 0
+        trusted = checked[1] and self._access_gained(name) >= 0
         less_accurate = bool(self.lost_accuracy(name))
         if above and not below and trusted:
             return "trade-off" if less_accurate else "more robust"
@@ -178,7 +258,7 @@ class Comparison(Result):
             more_accurate = self.differences[name]["accuracy"].low > 0 and not less_accurate
             return "trade-off" if more_accurate else "less robust"
         if not (trusted and baseline_trusted):
-            return "unreliable"
+            return "unequal" if all(checked) else "unreliable"
         if above:
             return "mixed"
         return "less accurate" if less_accurate else "no measurable difference"
@@ -190,7 +270,7 @@ class Comparison(Result):
         -------
         list of str
             A sentence for each failed test of a check, each measurable loss of accuracy or robustness, and
-            each model with too few attacked inputs to show a loss.
+            each model with too few attacked inputs, or too little access, to show a loss.
         """
         baseline = self.models[0]
         reasons = []
@@ -205,9 +285,36 @@ class Comparison(Result):
             _, below = self.norms(name)
             if below:
                 reasons.append(f"{name} is easier to fool than {baseline} in {', '.join(below)}.")
-            elif math.isinf(row["l2"].high):
+            elif math.isinf(row[self.compared_norms[0]].high):
                 reasons.append(f"Too few inputs were attacked to judge {name}. Raise --samples.")
+            reasons += [
+                f"The robust accuracy of {name} at {title} is {-100 * gain.value:.1f} points below "
+                f"that of {baseline}."
+                for title, gain in self.robust_gains[name].items()
+                if gain.high < 0
+            ]
+            if self._access_gained(name) < 0:
+                reasons.append(
+                    f"{name} gives only {self.access(name)}, so a loss against {baseline} may not show."
+                )
         return reasons
+
+    def table(self) -> list[dict[str, Any]]:
+        """Return the records of table.csv: each model's accuracies and their intervals at each budget."""
+        return table.records(self)
+
+    def latex(self) -> str:
+        """Return table.tex, which needs only the LaTeX package booktabs."""
+        return table.latex(self)
+
+    def methods(self) -> str:
+        """Return a paragraph for a paper's methods, in plain text, with every setting behind the table."""
+        return methods.paragraph(self)
+
+    def files(self) -> dict[str, str]:
+        """Return the table in LaTeX and as CSV, and the methods paragraph in LaTeX."""
+        contents = self.latex(), csv_text(self.table()), latex.escape(self.methods()) + "\n"
+        return dict(zip(FILES, contents, strict=True))
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the paired ratios, and accuracy against budget in each norm."""
@@ -238,8 +345,9 @@ class Comparison(Result):
     def summary(self) -> dict[str, Any]:
         """Return the content of summary.json."""
         return {
-            "format": 1,
+            "format": 2,
             "data": self.data,
+            **self.rules.summary(),
             "samples": len(self),
             "attacked": int(self.attacked.sum()),
             "baseline": self.models[0],
@@ -248,26 +356,36 @@ class Comparison(Result):
                 name: {key: interval._asdict() for key, interval in row.items()}
                 for name, row in self.differences.items()
             },
+            "robust_gains": {
+                name: {title: gain._asdict() for title, gain in row.items()}
+                for name, row in self.robust_gains.items()
+            },
             "models": {name: self._model_entry(name) for name in self.models},
-            "notes": self.notes,
+            "methods": self.methods(),
+            "notes": [*self.caveats, *self.notes],
             "settings": self.settings,
             "seconds": self.seconds,
             "versions": self.versions,
         }
 
+    def _access_gained(self, name: str) -> int:
+        """Return a positive number if attacks had more access to a model than to the baseline."""
+        return ACCESS.index(self.access(name)) - ACCESS.index(self.access(self.models[0]))
+
     def _model_entry(self, name: str) -> dict[str, Any]:
-        confident = self.attacks[name]["confident"]
-        squared = confident.distance[confident.success].double().square() / confident.inputs[0].numel()
+        confident = self.attacks[name].get("confident")
         return {
+            "access": self.access(name),
             "accuracy": share(self.predicted[name] == self.labels),
             **self.test_answers(name).summary(),
             **self.checks[name].summary(),
-            "calibration": self.calibrations[name].summary(),
+            "calibration": self.calibrations[name].summary() if name in self.calibrations else None,
             "attacks": {
                 key: {"success_rate": share(adv.success), "median_distance": median(adv.distance)}
                 for key, adv in self.attacks[name].items()
             },
-            "mean_squared_distance": float(squared.mean()),
+            "budgets": [one.summary() for one in self.robustness.get(name, ())],
+            "mean_squared_distance": None if confident is None else _mean_squared_distance(confident),
             "trace": self.traces[name].summary() if name in self.traces else None,
         }
 
@@ -280,6 +398,11 @@ class Comparison(Result):
         from advgeom.workflows.compare.findings import findings
 
         return as_html(self, list(findings(self).values()))
+
+
+def _mean_squared_distance(adv: Adversarial) -> float:
+    """Return the mean over the examples of the squared change per feature."""
+    return float(adv.distance[adv.success].double().square().mean() / adv.inputs[0].numel())
 
 
 def _gains(before: Accuracy, after: Accuracy, error_rate: float) -> dict[str, Interval]:

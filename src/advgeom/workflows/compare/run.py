@@ -1,9 +1,12 @@
 """`compare`: take the options, load the models and the data, run the stages, and write the files."""
 
+import inspect
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,20 +25,28 @@ from advgeom.models.preprocessing import root
 from advgeom.runtime import folder
 from advgeom.runtime.stages import Stages
 from advgeom.threat.model import ChannelAxis
-from advgeom.workflows.compare.result import Comparison
-from advgeom.workflows.compare.stages import run_stages
+from advgeom.workflows.audit.result import Audit
+from advgeom.workflows.compare.budgets import BudgetChoice, as_budgets
+from advgeom.workflows.compare.result import FILES, Comparison
+from advgeom.workflows.compare.saved import as_audit, compare_audits
+from advgeom.workflows.compare.stages import CompareOptions, run_stages
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.setup import load_classifier, open_setup
 
-Models = Mapping[str, Model | PathLike] | Sequence[Model | PathLike]
+Models = Mapping[str, Model | PathLike | Audit] | Sequence[Model | PathLike | Audit]
 USUAL_SAMPLES = 500  # half of an audit's, since paired ratios vary less than distances
+# The options that mean something for saved audits, or can do no harm there.
+FOR_AUDITS = {"models", "data", "budget", "norm", "units", "out", "overwrite", "device", "batch_size"}
 
 
 @folder.resumes
 def compare(
     models: Models,
-    data: Source,
+    data: Source | None = None,
     *,
+    budget: BudgetChoice = None,
+    norm: float | str = math.inf,
+    certify: float | None = None,
     weights: Sequence[PathLike | None] | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -71,14 +82,23 @@ def compare(
     It is also searched along the others' examples, so that masking its gradients gains it nothing. Distances
     are compared in pairs, on the inputs that all models get right. Those inputs also go through the protocol
     of Paiton et al. (2020): sign steps toward a random class, the same for all models, up to `confidence`.
+    Budgets add a table of clean, robust and certified accuracy.
 
     Parameters
     ----------
     models
         Two or more, as a list or as a dict by name. Each is anything that `audit` takes, so a `Classifier`
-        gives one of them a surrogate or options of its own.
-    data, out, overwrite, shape, classes, label
-        As in `audit`.
+        gives one of them a surrogate or options of its own. They may instead all be saved audits of the same
+        inputs under the same rules, as `Audit` objects, folders or files, and then nothing is run.
+    data, overwrite, shape, classes, label
+        As in `audit`. Saved audits need no data.
+    budget, norm
+        Measure robust accuracy within one budget or a list of them in `norm`, or in several norms, as in
+        `budget={"linf": 8 / 255, "l2": [0.5, 1]}`. The default for saved audits is their own budgets.
+    certify
+        As in `audit`, for each model and each norm that has a budget.
+    out
+        The folder for an audit's four files, and for table.tex, table.csv and methods.tex.
     weights
         A checkpoint, or None, for each model.
     mean, std, eot_samples, dropout, reject, multi_label, threshold, output
@@ -99,53 +119,111 @@ def compare(
     ------
     AdvgeomError
         In the same cases as `audit`, and if the models differ in their classes or no input is classified
-        correctly by all of them.
+        correctly by all of them. For saved audits, the message says how their inputs or rules differ.
 
     Examples
     --------
     >>> import torch
     >>> x, y = torch.tensor([[0.8, 0.2]]), torch.tensor([0])
     >>> models = {"old": lambda v: v, "new": lambda v: v - torch.tensor([0.3, 0])}
-    >>> result = compare(models, (x, y, x, y), references=0)
+    >>> result = compare(models, (x, y, x, y), budget=0.2, references=0)
+    >>> [row["robust_accuracy"] for row in result.table()]
+    [1.0, 0.0]
     >>> round(result.differences["new"]["linf"].value, 2)
     0.5
     """
+    given = dict(locals())
+    options = CompareOptions(as_budgets(budget, norm), confidence, certify)
     model_options = ModelOptions(
         mean, std, output, eot_samples, dropout, device, batch_size, reject, multi_label, threshold
     )
     data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis, units, constraints, mask)
     run_options = RunOptions(samples, effort, references, k, seed)
 
-    stage = Stages()
-    with ExitStack() as stack:
-        with stage("Loading"):
-            loaded = _load_models(models, weights, model_options)
-            classifiers = [one.model for one in loaded.values()]
-            opening = open_setup(classifiers, data, model_options, data_options, run_options, USUAL_SAMPLES)
-            setup = stack.enter_context(opening)
-        result = run_stages(loaded, setup, confidence, stage)
+    if isinstance(models, str | os.PathLike) or not isinstance(models, Mapping | Sequence) or len(models) < 2:
+        raise AdvgeomError("A comparison needs two or more models. Pass them as a list, or a dict by name.")
+    if out is not None:
+        folder.claim_others(out, overwrite, FILES)
+
+    if audits := _load_audits(models):
+        _require_nothing_to_run(given)
+        result = compare_audits(audits, options.budgets, units)
+    elif data is None:
+        raise AdvgeomError(
+            "Models are compared on data. Pass --data (data=), or else the models' saved audits."
+        )
+    else:
+        stage = Stages()
+        with ExitStack() as stack:
+            with stage("Loading"):
+                loaded = _load_models(models, weights, model_options)
+                classifiers = [one.model for one in loaded.values()]
+                opening = open_setup(
+                    classifiers, data, model_options, data_options, run_options, USUAL_SAMPLES
+                )
+                setup = stack.enter_context(opening)
+                if options.budgets:
+                    setup.rules.require_named_units("The budget")
+            result = run_stages(loaded, setup, options, stage)
     if out is not None:
         folder.write(out, result)
     return result
+
+
+def _listed(models: Models) -> list[Any]:
+    return list(models.values() if isinstance(models, Mapping) else models)
+
+
+def _names(models: Models, *defaults: list[str]) -> list[str]:
+    """Name the models by their keys, or else by the first of the `defaults` that tells them apart."""
+    choices = [list(map(str, models))] if isinstance(models, Mapping) else defaults
+    numbered = [f"{name} ({place})" for place, name in enumerate(choices[0], 1)]
+    return next(names for names in (*choices, numbered) if len(set(names)) == len(names))
+
+
+def _load_audits(models: Models) -> dict[str, Audit]:
+    """Load the audits under distinct names, or return none if these are models."""
+    audits = [audit for audit in map(as_audit, _listed(models)) if audit is not None]
+    if not audits:
+        return {}
+    if len(audits) < len(models):
+        raise AdvgeomError(
+            f"Only {len(audits)} of the {len(models)} are saved audits. Check the paths, and pass either an "
+            "audit of every model or the models themselves."
+        )
+    own = [audit.model for audit in audits]
+    places = [
+        Path(str(Path(one).resolve()).removesuffix(folder.RESULTS)).name
+        if isinstance(one, str | os.PathLike)
+        else name
+        for one, name in zip(_listed(models), own, strict=True)
+    ]
+    return dict(zip(_names(models, own, places), audits, strict=True))
+
+
+def _require_nothing_to_run(given: dict[str, Any]) -> None:
+    """Refuse the options that a comparison of saved audits would silently ignore."""
+    for name, parameter in inspect.signature(compare).parameters.items():
+        value = given[name]
+        if name not in FOR_AUDITS and not (
+            isinstance(value, str | float | int | None) and value == parameter.default
+        ):
+            raise AdvgeomError(
+                f"Saved audits are not run again, so {name} can have no effect. Leave it out, or pass the "
+                "models themselves."
+            )
 
 
 def _load_models(
     models: Models, weights: Sequence[PathLike | None] | None, options: ModelOptions
 ) -> dict[str, LoadedModel]:
     """Load the models as classifiers, under distinct names."""
-    if isinstance(models, str | os.PathLike) or not isinstance(models, Mapping | Sequence) or len(models) < 2:
-        raise AdvgeomError("A comparison needs two or more models. Pass them as a list, or a dict by name.")
     files = weights or [None] * len(models)
     if isinstance(files, str | os.PathLike) or len(files) != len(models):
         raise AdvgeomError(f"Give weights for each of the {len(models)} models, in their order, or for none.")
-    if isinstance(models, Mapping):
-        names = list(map(str, models))
-        models = list(models.values())
-    else:
-        names = [model_name(file or model) for model, file in zip(models, files, strict=True)]
-    if len(set(names)) < len(names):
-        names = [f"{name} ({place})" for place, name in enumerate(names, 1)]
-    loaded = [load_classifier(model, options, file) for model, file in zip(models, files, strict=True)]
+    sources = list(zip(_listed(models), files, strict=True))
+    names = _names(models, [model_name(file or model) for model, file in sources])
+    loaded = [load_classifier(model, options, file) for model, file in sources]
     for (first, first_file), (second, second_file) in combinations(zip(loaded, files, strict=True), 2):
         if (first_file or second_file) and root(unwrapped(first.model)) is root(unwrapped(second.model)):
             raise AdvgeomError(

@@ -1,183 +1,282 @@
 """The stages of a comparison, in the order in which they run."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from advgeom.attacks import Method, SignDescent, transfer
+from advgeom.attacks import Check, Method, SignDescent, transfer
 from advgeom.attacks.result import Adversarial
-from advgeom.core.errors import AdvgeomError
-from advgeom.core.validation import near_chance
+from advgeom.attacks.run import PlannedAttack
+from advgeom.core.validation import near_chance, require_positive
 from advgeom.loading.models import LoadedModel
 from advgeom.models.classifier import OpenClassifier
 from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
+from advgeom.threat.norms import NORMS
+from advgeom.workflows.compare.budgets import Budgets
+from advgeom.workflows.compare.pairing import merge_notes, paired_inputs, split_attacks
 from advgeom.workflows.compare.result import Comparison
+from advgeom.workflows.compare.robustness import Evidence, Robustness, described
+from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.evaluator import (
     Evaluator,
     calibrate_on_held_out,
     measure_accuracy,
     run_attacks,
-    share_examples,
     with_inputs,
 )
-from advgeom.workflows.evaluation.plan import announce_duration
+from advgeom.workflows.evaluation.plan import STANDARD_PASSES, announce_duration
+from advgeom.workflows.evaluation.proofs import Proofs, prove
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
 
 TRACE_CONTROLS = 50  # clean inputs per model, against which alone a crossing counts
 SIGN_STEP = 0.005  # of the data's range, as in the code of Paiton et al.
-Evaluators = Mapping[str, Evaluator]
-Attacks = dict[str, dict[str, Adversarial]]  # by model, and then by norm
+ByNorm = dict[str, Adversarial]
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    """The options of `compare` that it does not share with every evaluation."""
+
+    budgets: Budgets
+    confidence: float
+    certify: float | None
+
+    def __post_init__(self) -> None:
+        if self.certify is not None:
+            require_positive("certify", self.certify, or_zero=True)
+
+
+class Contestant:
+    """One model, and everything that is found about it as the stages go on.
+
+    Attributes
+    ----------
+    minimal, standard
+        The nearest examples so far, and the attacks within the budgets, each by norm.
+    confident
+        The sign steps on the inputs that all models get right, if they ran.
+    evidence
+        Every attack as it ended, in the order in which they ran.
+    """
+
+    def __init__(self, classifier: OpenClassifier, setup: Setup) -> None:
+        accuracy = measure_accuracy(classifier, setup)
+        calibration = calibrate_on_held_out(classifier, setup)
+        self.correct = accuracy.correct[: len(setup.labels)]
+        self.evaluator = Evaluator(classifier, setup, accuracy, calibration, self.correct)
+        self.minimal: ByNorm = {}
+        self.standard: ByNorm = {}
+        self.confident: Adversarial | None = None
+        self.evidence: list[Evidence] = []
+        self.proofs: dict[str, Proofs] = {}
+
+    def improve(self, found: ByNorm, name: str | None = None) -> None:
+        """Take in new minimal attacks. Each norm then gets the nearest example that any attack has."""
+        self.evidence += [Evidence(self.correct, adv, name) for adv in found.values()]
+        everything = [*found.values(), *self.standard.values()]
+        self.minimal = {norm: adv.nearest(*everything) for norm, adv in found.items()}
+
+    def search_along(self, others: list["Contestant"]) -> ByNorm:
+        """Search this model along the examples of the others. Where one has none, it offers the input."""
+        improved = {}
+        for norm, adv in self.minimal.items():
+            offered = []
+            for other in others:
+                examples = self.evaluator.setup.inputs.index_put(
+                    (other.correct,), other.minimal[norm].examples
+                )
+                offered.append(replace(adv, examples=examples[self.correct]))
+            improved[norm] = transfer(self.evaluator.classifier, adv, *offered)
+        return improved
+
+    def certify(self, options: CompareOptions) -> None:
+        """Prove radii in each norm that has a budget, and seek a verdict at its largest budget."""
+        found = list(self.minimal.values())
+        for norm, sizes in options.budgets.items():
+            self.proofs[norm] = prove(self.evaluator, found, NORMS[norm], sizes[-1], options.certify)
+
+    def robustness(self, norm: str, budget: float) -> Robustness:
+        """Count the outcomes at one budget. A stochastic model also answers its examples in single passes."""
+        outcome = Robustness.of(self.correct, self.evidence, self.proofs[norm].certificate, norm, budget)
+        classifier, setup = self.evaluator.classifier, self.evaluator.setup
+        if not classifier.stochastic:
+            return outcome
+        fooled = self.minimal[norm].fooled_within(budget)
+        x = setup.inputs.index_put((self.correct.nonzero()[fooled, 0],), self.minimal[norm].examples[fooled])
+        return replace(outcome, single_pass=Accuracy.measure(classifier, x, setup.labels))
+
+    def covered_by(self, gradients: Check) -> Check:
+        """Extend the verdict of the check to every input of the attacks."""
+        return gradients.covering(
+            self.minimal | {f"{norm} budget": adv for norm, adv in self.standard.items()}
+        )
+
+    def notes(self) -> list[str]:
+        """Gather the sentences on this model's accuracy and attacks."""
+        accuracy = self.evaluator.accuracy
+        chance = near_chance(accuracy.predicted, accuracy.labels, self.evaluator.classifier.classes)
+        reasons = [one.reason for one in self.proofs.values() if one.reason and self.evaluator.has_gradients]
+        unproven = [f"There is no certified accuracy, because {reason}." for reason in reasons]
+        return [*filter(None, [chance]), *self.evaluator.notes(one.adv for one in self.evidence), *unproven]
+
+    def settings(self) -> dict[str, Any]:
+        """Return what the result records of how this model was attacked."""
+        return {
+            "access": self.evaluator.classifier.access,
+            "attacks": described([one for one in self.evidence if one.name is None]),
+            "why_uncertified": {norm: proofs.reason for norm, proofs in self.proofs.items() if proofs.reason},
+        }
+
+
+Contestants = Mapping[str, Contestant]
 
 
 def run_stages(
-    models: Mapping[str, LoadedModel], setup: Setup, confidence: float, stage: Stages
+    models: Mapping[str, LoadedModel], setup: Setup, options: CompareOptions, stage: Stages
 ) -> Comparison:
     """Compare the classifiers of a setup, which are those of `models` in the same order."""
     classifiers = dict(zip(models, setup.classifiers, strict=True))
+    # The sign steps need gradients, and the trace follows their examples.
+    sign_steps = all(classifier.access == "gradients" for classifier in setup.classifiers)
     with stage("Loading"):
-        methods = setup.catalogue(setup.classifiers[0]).minimal
-        traced_models = {} if setup.options.references == 0 else classifiers
+        traced_models = classifiers if sign_steps and setup.options.references != 0 else {}
         tracings = {name: Tracing.of(classifier, setup) for name, classifier in traced_models.items()}
     with stage("Calibrating"):
-        evaluators = {name: _calibrated(classifier, setup) for name, classifier in classifiers.items()}
-    paired = _paired_inputs(evaluators)
-    _announce_duration(evaluators, len(methods) + 1, tracings)
+        field = {name: Contestant(classifier, setup) for name, classifier in classifiers.items()}
+    paired = paired_inputs({name: one.correct for name, one in field.items()})
+    _announce_duration(field, options, tracings)
     with stage("Attacking"):
-        confident, found = _attack(evaluators, methods, paired, confidence)
+        _attack(field, options, paired if sign_steps else None)
     with stage("Checking"):
-        checks = {
-            name: one.check(_others(evaluators, name)[0].classifier) for name, one in evaluators.items()
-        }
+        checks = {name: one.evaluator.check(_twin(field, name)) for name, one in field.items()}
     with stage("Transferring"):
-        found = {name: _transfer_to(name, evaluators, found) for name in evaluators}
+        transferred = {name: one.search_along(_others(field, name)) for name, one in field.items()}
     with stage("Attacking without gradients"):
-        for name, evaluator in evaluators.items():
-            found[name] = share_examples(
-                evaluator.strengthen_where_needed(found[name], checks[name]), methods
+        for name, one in field.items():
+            one.improve(transferred[name], "transfer")
+            one.improve(
+                one.evaluator.strengthen_where_needed(one.minimal, checks[name]), "gradient-free search"
             )
+    with stage("Certifying"):
+        for one in field.values():
+            one.certify(options)
+    confident = {name: one.confident for name, one in field.items() if one.confident is not None}
     with stage("Tracing"):
         traced = {
             name: one.run({name: confident[name]}, controls=TRACE_CONTROLS, images=0)
             for name, one in tracings.items()
         }
-
-    model_notes = {
-        name: [
-            *filter(None, [near_chance(one.accuracy.predicted, one.accuracy.labels, one.classifier.classes)]),
-            *models[name].notes,
-            *one.notes([*found[name].values(), confident[name]]),
-            *(traced[name].notes if name in traced else []),
-        ]
-        for name, one in evaluators.items()
+    notes = {
+        name: [*models[name].notes, *one.notes(), *(traced[name].notes if name in traced else [])]
+        for name, one in field.items()
     }
-    x = setup.inputs[paired]
-    return Comparison(
-        data=setup.data.name,
-        indices=setup.sample.indices,
-        labels=setup.labels,
-        predicted={name: one.predicted for name, one in evaluators.items()},
-        attacked=paired,
-        tested={name: one.accuracy for name, one in evaluators.items()},
-        attacks={
-            name: with_inputs(_select(found[name], one, paired) | {"confident": confident[name]}, x)
-            for name, one in evaluators.items()
-        },
-        unpaired={name: _select(found[name], one, ~paired) for name, one in evaluators.items()},
+    return _result(
+        field,
+        setup,
+        options,
         traces={name: path for one in traced.values() for name, path in one.traces.items()},
-        checks={name: checks[name].covering(found[name]) for name in evaluators},
-        calibrations={name: one.calibration for name, one in evaluators.items()},
-        notes=list(dict.fromkeys([*_merge_notes(model_notes), *setup.notes, *Runner.current().notes])),
+        checks={name: one.covered_by(checks[name]) for name, one in field.items()},
+        notes=list(dict.fromkeys([*merge_notes(notes), *setup.notes, *Runner.current().notes])),
         seconds=stage.seconds,
         settings={
-            "confidence": confidence,
-            "effort": setup.options.effort,
-            "levels": setup.attack_options.levels,
-            "seed": setup.options.seed,
-            "models": {name: describe_model(loaded) for name, loaded in models.items()},
+            **setup.settings(),
+            "confidence": options.confidence,
+            "certify": options.certify,
+            "models": {name: describe_model(models[name]) | one.settings() for name, one in field.items()},
         },
     )
 
 
-def _calibrated(classifier: OpenClassifier, setup: Setup) -> Evaluator:
-    """Classify and calibrate. A model is attacked on every sampled input that it gets right."""
-    accuracy = measure_accuracy(classifier, setup)
-    calibration = calibrate_on_held_out(classifier, setup)
-    return Evaluator(classifier, setup, accuracy, calibration, accuracy.correct[: len(setup.labels)])
+def _result(field: Contestants, setup: Setup, options: CompareOptions, **others: Any) -> Comparison:
+    """Gather what the contestants hold, with the `others` of the result's fields."""
+    correct = {name: one.correct for name, one in field.items()}
+    minimal = {name: one.minimal for name, one in field.items()}
+    attacks, unpaired = split_attacks(minimal, correct, setup.inputs)
+    for name, one in field.items():
+        if one.confident is not None:
+            attacks[name] |= with_inputs({"confident": one.confident}, attacks[name]["l2"].inputs)
+    budgets = [(norm, size) for norm, sizes in options.budgets.items() for size in sizes]
+    return Comparison(
+        data=setup.data.name,
+        rules=setup.rules,
+        indices=setup.sample.indices,
+        labels=setup.labels,
+        predicted={name: one.evaluator.predicted for name, one in field.items()},
+        attacked=paired_inputs(correct),
+        tested={name: one.evaluator.accuracy for name, one in field.items()},
+        attacks=attacks,
+        unpaired=unpaired,
+        standard={name: with_inputs(one.standard, setup.inputs[one.correct]) for name, one in field.items()},
+        certificates={
+            name: {norm: found.certificate for norm, found in one.proofs.items() if found.certificate}
+            for name, one in field.items()
+        },
+        robustness={
+            name: [one.robustness(*budget) for budget in budgets] for name, one in field.items() if budgets
+        },
+        calibrations={name: fit for name, one in field.items() if (fit := one.evaluator.calibration)},
+        **others,
+    )
 
 
-def _paired_inputs(evaluators: Evaluators) -> Tensor:
-    """Mark the sampled inputs that every model gets right."""
-    paired = torch.stack([evaluator.attacked for evaluator in evaluators.values()]).all(0)
-    if not paired.any():
-        raise AdvgeomError(
-            f"None of the {len(paired)} inputs is classified correctly by every model. "
-            "Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
-        )
-    return paired
-
-
-def _announce_duration(evaluators: Evaluators, attacks: int, tracings: Mapping[str, Tracing]) -> None:
+def _announce_duration(field: Contestants, options: CompareOptions, tracings: Mapping[str, Tracing]) -> None:
     """Print an estimate if the run will be long, going by the model with the most activations."""
-    largest = max((one.classifier for one in evaluators.values()), key=lambda one: one.row_bytes)
+    largest = max((one.evaluator.classifier for one in field.values()), key=lambda one: one.row_bytes)
+    attacks = len(_common_norms(field)) + 1
     passes = sum(
-        one.plan.passes(int(one.attacked.sum()), attacks, one.setup.options.effort)
-        for one in evaluators.values()
+        one.evaluator.attack_passes(attacks) + STANDARD_PASSES * len(options.budgets) * int(one.correct.sum())
+        for one in field.values()
     )
     announce_duration(largest, passes, sum(len(tracing.x) for tracing in tracings.values()))
 
 
-def _attack(
-    evaluators: Evaluators, methods: Mapping[str, Method], paired: Tensor, confidence: float
-) -> tuple[dict[str, Adversarial], Attacks]:
-    """Run the sign steps on the paired inputs, and `methods` on all inputs that each model gets right."""
-    planned = {}
-    for name, evaluator in evaluators.items():
-        x = evaluator.setup.inputs[paired]
-        descent = SignDescent(step_size=SIGN_STEP * (float(x.max() - x.min()) or 1))
-        # The protocol measures the path of one attack, so no fallback may finish that path for it.
-        planned[name, "confident"] = evaluator.prepare_attack(
-            descent, rows=paired, target="random", confidence=confidence, fallback=False
-        )
-        for norm, method in methods.items():
-            planned[name, norm] = evaluator.prepare_attack(method)
+def _common_norms(field: Contestants) -> list[str]:
+    """List the norms in which every model's access allows a minimal attack."""
+    return [norm for norm in NORMS if all(norm in one.evaluator.minimal_methods() for one in field.values())]
+
+
+def _attack(field: Contestants, options: CompareOptions, paired: Tensor | None) -> None:
+    """Attack each model on all inputs that it gets right, and take sign steps on the `paired` ones."""
+    norms = _common_norms(field)
+    planned: dict[tuple[str, ...], PlannedAttack] = {}
+    for name, one in field.items():
+        evaluator = one.evaluator
+        methods: dict[tuple[str, str], Method] = {
+            **{("minimal", norm): evaluator.minimal_methods()[norm] for norm in norms},
+            **{
+                ("budget", norm): evaluator.budget_method(sizes, NORMS[norm])
+                for norm, sizes in options.budgets.items()
+            },
+        }
+        planned |= {(name, *key): evaluator.prepare_attack(method) for key, method in methods.items()}
+        if paired is not None:
+            descent = SignDescent(
+                step_size=SIGN_STEP * (evaluator.setup.catalogue(evaluator.classifier).span or 1)
+            )
+            # The protocol measures the path of one attack, so no fallback may finish that path for it.
+            planned[name, "confident", "l2"] = evaluator.prepare_attack(
+                descent, rows=paired, target="random", confidence=options.confidence, fallback=False
+            )
     found = run_attacks(planned)
-    confident = {name: found[name, "confident"] for name in evaluators}
-    return confident, {name: {norm: found[name, norm] for norm in methods} for name in evaluators}
+    for name, one in field.items():
+        one.standard = {norm: found[name, "budget", norm] for norm in options.budgets}
+        one.improve({norm: found[name, "minimal", norm] for norm in norms})
+        one.evidence += [Evidence(one.correct, adv) for adv in one.standard.values()]
+        if paired is not None:
+            one.confident = found[name, "confident", "l2"]
+            one.evidence.append(Evidence(paired, one.confident))
 
 
-def _others(evaluators: Evaluators, name: str) -> list[Evaluator]:
-    return [evaluator for other, evaluator in evaluators.items() if other != name]
+def _others(field: Contestants, name: str) -> list[Contestant]:
+    return [one for other, one in field.items() if other != name]
 
 
-def _transfer_to(name: str, evaluators: Evaluators, found: Attacks) -> dict[str, Adversarial]:
-    """Search one model along the examples of the others. Where one has none, it offers the clean input."""
-    evaluator = evaluators[name]
-    improved = {}
-    for norm, adv in found[name].items():
-        offered = []
-        for other in evaluators:
-            if other != name:
-                examples = evaluator.setup.inputs.clone()
-                examples[evaluators[other].attacked] = found[other][norm].examples
-                offered.append(replace(adv, examples=examples[evaluator.attacked]))
-        improved[norm] = transfer(evaluator.classifier, adv, *offered)
-    return improved
-
-
-def _select(found: Mapping[str, Adversarial], evaluator: Evaluator, rows: Tensor) -> dict[str, Adversarial]:
-    """Take from one model's attacks the sampled inputs in the mask `rows`, or nothing if it has none."""
-    chosen = rows[evaluator.attacked]
-    if not chosen.any():
-        return {}
-    x = evaluator.setup.inputs[rows & evaluator.attacked]
-    return with_inputs({norm: adv[chosen] for norm, adv in found.items()}, x)
-
-
-def _merge_notes(notes: Mapping[str, list[str]]) -> list[str]:
-    """Put each model's name before its notes, except before those that hold for all models."""
-    common = set.intersection(*map(set, notes.values()))
-    return [note if note in common else f"{name}: {note}" for name, own in notes.items() for note in own]
+def _twin(field: Contestants, name: str) -> OpenClassifier | None:
+    """Choose another model with gradients, from which the check transfers examples."""
+    return next(
+        (one.evaluator.classifier for one in _others(field, name) if one.evaluator.has_gradients), None
+    )
