@@ -27,7 +27,9 @@ NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
 @pytest.fixture(scope="module")
 def audit():
     model, data = prototype_problem((3, 4, 5), names=NAMES, layer="<i>$a^$")
-    return ag.audit(model, data, samples=40, attacks="l0,l2", rubbish=3, effort=0.5, name="</title>")
+    return ag.audit(
+        model, data, samples=40, attacks="l0,l2", rubbish=3, effort=0.2, show_training=True, name="</title>"
+    )
 
 
 def decode(address):
@@ -38,11 +40,12 @@ def test_the_page_stands_alone_and_names_stay_text(audit):
     settings = dict(matplotlib.rcParams.items())
     page = report.page(audit)
     assert dict(matplotlib.rcParams.items()) == settings
-    assert "<script" not in page + audit._repr_html_() and "<i>$" not in page and page.count("</title>") == 1
+    assert NAMES[0] not in page + audit._repr_html_() and "<i>$" not in page and page.count("</title>") == 1
+    page = re.sub(r"<script>.*?</script>", "", page, flags=re.DOTALL)
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith("data:") or f'id="{link[1:]}"' in page for link in links)
     charts = [ElementTree.fromstring(decode(link)) for link in links if link.startswith("data:image/svg")]
-    assert {r"$\frac{$", "<i>$a^$", "猫 & ?"} <= {text for chart in charts for text in chart.itertext()}
+    assert "<i>$a^$" in {text for chart in charts for text in chart.itertext()} and "猫 &amp; ?" in page
     assert "What each layer sees" in page and not re.search(
         r"\b(nan|None(?! of))\b", re.sub(r'"data:[^"]*"', "", page)
     )

@@ -16,7 +16,7 @@ def page(result: Result) -> str:
     Returns
     -------
     str
-        The page, which has no scripts and no outside links.
+        The page, which makes no network request, and can be read without scripts.
 
     Raises
     ------

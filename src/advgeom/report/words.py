@@ -16,6 +16,8 @@ TITLES = {
     "cw": "Carlini-Wagner",
     "pgd": "PGD sweep",
     "confident": "Confident L2",
+    "budget": "Within the budget",
+    "spatial": "Rotation and shift",
     "uniform": "Uniform noise",
     "pixels": "Shuffled training data",
 }
@@ -64,6 +66,15 @@ def size(value: float) -> str:
     if not math.isfinite(value):
         return "n/a" if math.isnan(value) else "∞"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def exactly(value: float) -> str:
+    """Write a number so that it reads back the same: as k/255 if it is that, as budgets for images are."""
+    decimal = repr(float(value)).removesuffix(".0")
+    if not math.isfinite(value):
+        return decimal
+    fraction = f"{round(value * 255)}/255"
+    return fraction if round(value * 255) / 255 == value and len(fraction) < len(decimal) else decimal
 
 
 def decimals(value: float) -> str:

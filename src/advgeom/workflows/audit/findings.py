@@ -7,6 +7,7 @@ import torch
 
 from advgeom.attacks.result import Adversarial, median, share
 from advgeom.manifold import Trace
+from advgeom.report import canvas, words
 from advgeom.report.findings import Finding
 from advgeom.report.intervals import share_interval
 from advgeom.report.words import NORMS, count, estimate, listing, percent, size, title
@@ -15,6 +16,7 @@ from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation.verdict import Verdict
 
 FEWEST_PER_CLASS = 10  # attacked inputs from which a class's median is quoted
+NAMED_FEATURES = 3  # of those that the attacks exploit
 GOOD_ROBUST_ACCURACY = 0.9  # from which the banner is green
 BAD_ROBUST_ACCURACY = 0.5  # below which it is red
 USEFUL_TIGHTNESS = 0.25  # of the attacks' distances, below which proven radii say little about them
@@ -24,7 +26,8 @@ NEUTRAL_TEMPERATURES = 0.9, 1.1  # between which a model is neither overconfiden
 
 def findings(audit: Audit) -> list[Finding]:
     """List what an audit found. The first is its headline: robust accuracy, or else the typical distances."""
-    topics = _within_budget, _fooled, _proven, _crossing, _classes, _rubbish, _calibration
+    in_norms = _within_budget, _fooled, _proven, _exploited, _crossing, _classes
+    topics = *in_norms, _spatial, _corruptions, _rubbish, _calibration
     return list(filter(None, (topic(audit) for topic in topics)))
 
 
@@ -37,7 +40,8 @@ def tone(audit: Audit) -> str:
     robust_accuracy, _ = audit.gated("robust_accuracy")
     if robust_accuracy < BAD_ROBUST_ACCURACY:
         return "bad"
-    return "good" if robust_accuracy >= GOOD_ROBUST_ACCURACY else "caution"
+    is_good = robust_accuracy >= GOOD_ROBUST_ACCURACY and audit.access == "gradients"
+    return "good" if is_good else "caution"
 
 
 def accuracy_sentence(audit: Audit) -> str:
@@ -86,16 +90,26 @@ def goal(audit: Audit) -> str:
 
 
 def quoted(audit: Audit, norm: str, distance: float) -> str:
-    """Write a distance as people quote it, which for Linf on images in [0, 1] is in 255ths."""
-    if norm == "linf" and _has_unit_pixels(audit) and math.isfinite(distance):
+    """Write a distance as people quote it: in 255ths for Linf on images in [0, 1], or with its units."""
+    if norm == "linf" and has_unit_pixels(audit) and math.isfinite(distance):
         return f"{size(distance * 255)}/255"
+    if norm != "l0" and audit.rules.units != "raw":
+        return f"{size(distance)} {audit.rules.unit_words}"
     return size(distance)
 
 
-def _has_unit_pixels(audit: Audit) -> bool:
+def meaning(audit: Audit, norm: str) -> str:
+    """Say what a norm measures in this audit, with its units if they are not the inputs' own."""
+    text = words.meaning(norm, main_attack(audit).inputs.ndim == 4)
+    return text if norm == "l0" or audit.rules.units == "raw" else f"{text}, in {audit.rules.unit_words}"
+
+
+def has_unit_pixels(audit: Audit) -> bool:
+    """Say whether the inputs are images in [0, 1], and distances are in those units."""
     bounds = audit.settings["bounds"]
     are_numbers = bounds is not None and all(isinstance(side, int | float) for side in bounds)
-    return are_numbers and bounds == (0, 1) and main_attack(audit).inputs.ndim == 4
+    is_image = main_attack(audit).inputs.ndim == 4
+    return is_image and are_numbers and bounds == (0, 1) and audit.rules.units == "raw"
 
 
 def main_attack(audit: Audit) -> Adversarial:
@@ -108,6 +122,12 @@ def typical_distances(audit: Audit) -> dict[str, float]:
     return {norm: median(audit.nearest(norm)) for norm in NORMS if norm in audit.attacks}
 
 
+def possible_fall(audit: Audit) -> float:
+    """Return the largest share by which an attack's distances may still fall, or NaN if none can tell."""
+    falls = (adv.possible_fall for adv in (audit.attacks | audit.evidence).values())
+    return max(filter(math.isfinite, falls), default=math.nan)
+
+
 def confusions(*attacks: Adversarial) -> Counter[tuple[int, int]]:
     """Count the examples that went from each class to each other one."""
     return Counter(
@@ -118,6 +138,11 @@ def confusions(*attacks: Adversarial) -> Counter[tuple[int, int]]:
             zip(adv.labels[adv.success].tolist(), adv.predicted[adv.success].tolist(), strict=True)
         )
     )
+
+
+def attack_colours(audit: Audit) -> dict[str, str]:
+    """Give a colour to each attack and each kind of rubbish."""
+    return canvas.colours([*audit.adversarial, *audit.evidence, *audit.rubbish, "budget", "spatial"])
 
 
 def attack_traces(audit: Audit) -> dict[str, Trace]:
@@ -134,12 +159,10 @@ def _fooled(audit: Audit) -> Finding:
         f"{accuracy_sentence(audit)} {how_many} of the {len(nearest):,} that were attacked could be made to "
         f"{goal(audit)}."
     )
-    if medians.get("linf", 1) < 1 / 255 and _has_unit_pixels(audit):
+    if medians.get("linf", 1) < 1 / 255 and has_unit_pixels(audit):
         detail += " Saving as an 8-bit image would undo so faint a change; --levels 256 allows for that."
-    falls = [adv.possible_fall for adv in (audit.attacks | audit.evidence).values()]
-    if falls := [fall for fall in falls if math.isfinite(fall)]:
-        fall = percent(max(falls))
-        detail += f" Judging by independent starts, the distances may still fall by about {fall}."
+    if math.isfinite(fall := possible_fall(audit)):
+        detail += f" Judging by independent starts, the distances may still fall by about {percent(fall)}."
     if not medians:
         claim = "No attack fooled the model on more than half of the inputs."
         return Finding(claim, f"{detail} That is no evidence of robustness.", "attacks")
@@ -160,7 +183,9 @@ def _changes(audit: Audit, medians: dict[str, float]) -> list[str]:
         changes.append(f"changing {size(math.ceil(medians['l0']))} of its {count(units, unit)}")
     if "linf" in medians:
         changes.append(f"shifting each {unit} by at most {quoted(audit, 'linf', medians['linf'])}")
-    return changes or [f"a change of {NORMS[norm]} size {size(value)}" for norm, value in medians.items()]
+    return changes or [
+        f"a change of {NORMS[norm]} size {quoted(audit, norm, value)}" for norm, value in medians.items()
+    ]
 
 
 def _within_budget(audit: Audit) -> Finding | None:
@@ -169,9 +194,11 @@ def _within_budget(audit: Audit) -> Finding | None:
     norm = NAMES[audit.standard.norm]
     budget = f"{NORMS[norm]} budget of {quoted(audit, norm, audit.standard.budget)}"
     robust = share_interval(int(audit.robust.sum()), len(audit))
+    attacks = "the standard attacks, with and without gradients, and every other attack on this page"
+    if audit.access != "gradients":
+        attacks = f"attacks that had only the model's {audit.access}. The true share may be much lower"
     sentences = (
-        f"Of {count(len(audit), 'audited input')}, {estimate(robust)} are right and resist the standard "
-        "attacks, with and without gradients, and every other attack on this page.",
+        f"Of {count(len(audit), 'audited input')}, {estimate(robust)} are right and resist {attacks}.",
         smaller_budgets_sentence(audit),
         _credit_sentence(audit.standard),
         single_pass_sentence(audit),
@@ -256,7 +283,7 @@ def _classes(audit: Audit) -> Finding | None:
     weak = min(medians, key=medians.__getitem__)
     strong = max(medians, key=medians.__getitem__)
     (source, target), times = confusions(adv).most_common(1)[0]
-    names = audit.classes
+    names = audit.audited.classes
     return Finding(
         f"Class “{names[weak]}” is the easiest to fool, and “{names[strong]}” the hardest.",
         f"Their median {NORMS[NAMES[adv.norm]]} distances are {size(medians[weak])} and "
@@ -264,6 +291,40 @@ def _classes(audit: Audit) -> Finding | None:
         f"({count(times, 'example')}).",
         "classes",
     )
+
+
+def _exploited(audit: Audit) -> Finding | None:
+    if not audit.exploited:
+        return None
+    uses = audit.exploited[:NAMED_FEATURES]
+    shares = listing([f"“{words.short(use.feature, 60)}” {percent(use.share)}" for use in uses])
+    claim = f"The attacks rely most on “{words.short(uses[0].feature, 60)}”."
+    return Finding(claim, f"Of a perturbation, these carry the largest mean shares: {shares}.", "features")
+
+
+def _spatial(audit: Audit) -> Finding | None:
+    if audit.spatial is None:
+        return None
+    left = share_interval(int((~audit.spatial.success).sum()), len(audit))
+    degrees, pixels = audit.spatial.settings["degrees"], audit.spatial.settings["pixels"]
+    return Finding(
+        f"The worst rotation and shift leave an accuracy of {percent(left.value)}.",
+        f"That is for up to {size(degrees)}° and {count(pixels, 'pixel')} along each axis "
+        f"({words.interval(left)}). A finer search could only lower it.",
+        "beyond",
+    )
+
+
+def _corruptions(audit: Audit) -> Finding | None:
+    if audit.corruptions is None:
+        return None
+    clean = percent(share(audit.corruptions.clean))
+    worst = {kind: share(correct[-1]) for kind, correct in audit.corruptions.correct.items()}
+    names = {kind: "JPEG" if kind == "jpeg" else kind for kind in worst}
+    accuracies = listing([f"{percent(worst[kind])} under {names[kind]}" for kind in worst])
+    lowest = min(worst, key=worst.__getitem__)
+    claim = f"Common corruptions take the accuracy from {clean} to {percent(worst[lowest])} at the worst."
+    return Finding(claim, f"At the highest severity it is {accuracies}.", "beyond")
 
 
 def _rubbish(audit: Audit) -> Finding | None:
@@ -282,8 +343,10 @@ def _rubbish(audit: Audit) -> Finding | None:
     return Finding(claim, f"It worked {shares}.", "rubbish")
 
 
-def _calibration(audit: Audit) -> Finding:
+def _calibration(audit: Audit) -> Finding | None:
     fit = audit.calibration
+    if fit is None:
+        return None
     if fit.error_before < SMALL_CALIBRATION_ERROR:
         claim = "On clean inputs, the model's confidence is close to its accuracy."
     elif NEUTRAL_TEMPERATURES[0] <= fit.temperature <= NEUTRAL_TEMPERATURES[1]:

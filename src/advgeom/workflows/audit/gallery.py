@@ -3,13 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from advgeom.attacks.result import Adversarial
 from advgeom.manifold import Trace
-from advgeom.report import canvas, images, words
+from advgeom.report import canvas, images
+from advgeom.workflows.audit.features import Features
 
 CARDS = 4  # of each attack, which fill one row
 RUBBISH_CARDS = 10  # of each kind of noise, which are smaller
@@ -26,7 +23,7 @@ class Card(NamedTuple):
     confidence: float
     distance: float
     pictures: list[str]  # the clean input, the perturbation and the example; for rubbish only the last
-    features: list[str]  # the largest changes, where there are no pictures
+    changes: list[str]  # the largest, where there are no pictures
 
 
 class Frame(NamedTuple):
@@ -49,7 +46,7 @@ class Strip(NamedTuple):
 
 
 def cards(
-    adv: Adversarial, classes: Sequence[str], extent: tuple[float, float], columns: Sequence[str] = ()
+    adv: Adversarial, classes: Sequence[str], extent: tuple[float, float], features: Features
 ) -> list[Card]:
     """Show successes at evenly spaced ranks of distance, so that the choice flatters nobody."""
     rows = adv.success.nonzero()[:, 0]
@@ -59,7 +56,7 @@ def cards(
         ranked = rows[adv.distance[rows].argsort(stable=True)]
         n = min(CARDS, len(rows))
         chosen = [int(ranked[(2 * i + 1) * len(rows) // (2 * n)]) for i in range(n)]
-    return [_card(adv, row, classes, extent, columns) for row in chosen]
+    return [_card(adv, row, classes, extent, features) for row in chosen]
 
 
 def strips(
@@ -105,18 +102,18 @@ def _frames(path: Trace, place: int, extent: tuple[float, float]) -> list[Frame]
 
 
 def _card(
-    adv: Adversarial, row: int, classes: Sequence[str], extent: tuple[float, float], columns: Sequence[str]
+    adv: Adversarial, row: int, classes: Sequence[str], extent: tuple[float, float], features: Features
 ) -> Card:
-    clean, example = adv.inputs[row].float(), adv.examples[row].float()
-    pictures, features = [], []
+    clean, example = adv.inputs[row], adv.examples[row]
+    pictures, changes = [], []
     if not images.is_image(adv.inputs):
-        features = _largest_changes(clean, example, columns)
+        changes = features.change_lines(clean, example, CHANGED_FEATURES)
     elif adv.labels is None:
         pictures = [images.picture(example, *extent)]
     else:
         pictures = [
             images.picture(clean, *extent),
-            images.difference(example - clean),
+            images.difference(example.float() - clean.float()),
             images.picture(example, *extent),
         ]
     return Card(
@@ -125,18 +122,5 @@ def _card(
         confidence=float(adv.confidence[row]),
         distance=float(adv.distance[row]),
         pictures=pictures,
-        features=features,
+        changes=changes,
     )
-
-
-def _largest_changes(clean: Tensor, example: Tensor, columns: Sequence[str]) -> list[str]:
-    sizes = (example - clean).abs().flatten()
-    changed = int(torch.count_nonzero(sizes))
-    lines = []
-    for flat in sizes.topk(min(CHANGED_FEATURES, changed)).indices.tolist():
-        index = tuple(map(int, np.unravel_index(flat, clean.shape)))
-        name = words.short(columns[flat]) if columns else f"x{list(index)}"
-        lines.append(f"{name}: {words.size(float(clean[index]))} → {words.size(float(example[index]))}")
-    if changed > CHANGED_FEATURES:
-        lines.append(f"and {changed - CHANGED_FEATURES:,} more")
-    return lines

@@ -1,6 +1,8 @@
 """The audit's report."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,23 +11,30 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from advgeom.attacks import figures as attack_figures
+from advgeom.attacks import image_figures
 from advgeom.attacks.diagnostics import figures as check_figures
-from advgeom.attacks.result import median, share
+from advgeom.attacks.result import Status, median, share
 from advgeom.manifold import figures as trace_figures
+from advgeom.manifold import map_figures
 from advgeom.report import canvas, images, words
 from advgeom.report.canvas import Drawing, panel
 from advgeom.report.intervals import share_interval
-from advgeom.report.pages import render
+from advgeom.report.pages import as_json, render
 from advgeom.response import figures as response_figures
 from advgeom.threat.norms import NAMES
 from advgeom.verification.figures import band
 from advgeom.workflows.audit import gallery
+from advgeom.workflows.audit.explorer import SCRIPTS
+from advgeom.workflows.audit.explorer.embedding import Explorer
 from advgeom.workflows.audit.findings import (
+    attack_colours,
     attack_traces,
     confusions,
     findings,
     goal,
+    has_unit_pixels,
     main_attack,
+    meaning,
     quoted,
     tone,
     typical_distances,
@@ -33,8 +42,8 @@ from advgeom.workflows.audit.findings import (
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation.verdict import Verdict
 
-MATRIX_CLASSES = 20  # with more, a confusion matrix is unreadable and the commonest pairs stand alone
-LISTED_PAIRS = 5  # of each attack, in place of that matrix
+TEMPLATE = Path(__file__).with_name("audit.html")
+MOST_BYTES = 7_900_000  # of the page, which leaves room under 8 MB for the sentences on what did not fit
 TRACED_PAIRS = 3  # that get curves of their own ...
 FEWEST_PER_PAIR = 5  # ... from the attacks with this many examples of them
 SMALL = 2.9, 2.35  # inches of a panel that stands four abreast
@@ -58,15 +67,31 @@ def plot(audit: Audit, **where: Any) -> Figure:
 
 @canvas.styled
 def page(audit: Audit) -> str:
-    """Fill audit.html."""
+    """Fill audit.html, with as much of each input's details as the page has room for."""
+    fill = _with_fixed_parts(audit)
+
+    def filled(explorer: Explorer) -> str:
+        return fill(
+            explorer=explorer.data, explorer_json=as_json(explorer.data), explorer_notes=explorer.notes
+        )
+
+    outline = Explorer.outline(audit)
+    return filled(outline.detailed(audit, MOST_BYTES - len(filled(outline).encode())))
+
+
+def _with_fixed_parts(audit: Audit) -> Callable[..., str]:
+    """Draw all but the explorer, and return a function that renders the page given the explorer's values."""
     x = main_attack(audit).inputs
-    return render(
-        Path(__file__).with_name("audit.html"),
+    return partial(
+        render,
+        TEMPLATE,
+        SCRIPTS,
         audit=audit,
         summary=audit.summary(),
         shape=words.shape(x),
         pictured=images.is_image(x),
-        colours=_colours(audit),
+        aspect=images.aspect(x) if images.is_image(x) else None,
+        colours=attack_colours(audit),
         goal=goal(audit),
         tone=tone(audit),
         verdict=Verdict.of(audit.check),
@@ -75,28 +100,28 @@ def page(audit: Audit) -> str:
         accuracy=[panel(*drawing, size=SMALL) for drawing in _accuracy(audit)],
         distances=_distances(audit),
         cards={
-            name: gallery.cards(adv, audit.classes, images.extent(x), audit.features)
+            name: gallery.cards(adv, audit.audited.classes, images.extent(x), audit.audited.features)
             for name, adv in (audit.attacks | audit.rubbish).items()
         },
-        confusion=_confusion(audit),
-        commonest={name: confusions(adv).most_common(LISTED_PAIRS) for name, adv in audit.attacks.items()},
+        confusion={name: confusions(adv) for name, adv in audit.attacks.items() if adv.success.any()},
         neighbours=[panel(*drawing, size=WIDE) for drawing in _neighbours(audit)],
         hulls=[
             panel(words.title(name), trace_figures.distances, path, size=(3.4, 2.6))
             for name, path in attack_traces(audit).items()
         ],
+        entangled=_entangled(audit),
+        still_maps=_still_maps(audit),
         strips=_strips(audit),
         pairs=_pairs(audit),
+        angles=_angles(audit),
+        severities=audit.corruptions
+        and panel("Common corruptions", image_figures.by_severity, audit.corruptions, size=WIDE),
         boundaries=_boundaries(audit),
+        advice=audit.recommendations,
         rubbish=_rubbish(audit),
-        reliability=panel(
-            "Reliability diagram", check_figures.reliability, audit.calibration, size=(3.7, 3.2)
-        ),
+        reliability=audit.calibration
+        and panel("Reliability diagram", check_figures.reliability, audit.calibration, size=(3.7, 3.2)),
     )
-
-
-def _colours(audit: Audit) -> dict[str, str]:
-    return canvas.colours([*audit.adversarial, *audit.evidence, *audit.rubbish])
 
 
 def _tiles(audit: Audit) -> list[Tile]:
@@ -108,22 +133,35 @@ def _tiles(audit: Audit) -> list[Tile]:
         budget = f"within {words.NORMS[norm]} {quoted(audit, norm, audit.standard.budget)}"
         tiles.append(Tile(None, "Robust accuracy", words.percent(share(audit.robust)), budget))
     for norm, distance in typical_distances(audit).items():
-        meaning = words.meaning(norm, main_attack(audit).inputs.ndim == 4)
-        if quoted(audit, norm, distance) != words.size(distance):
-            meaning += f" ({quoted(audit, norm, distance)})"
+        text = meaning(audit, norm)
+        if norm == "linf" and has_unit_pixels(audit) and math.isfinite(distance):
+            text += f" ({quoted(audit, norm, distance)})"
         value = words.size(distance) if math.isfinite(distance) else "not found"
-        tiles.append(Tile(norm, f"Median {words.NORMS[norm]}", value, meaning))
+        tiles.append(Tile(norm, f"Median {words.NORMS[norm]}", value, text))
     return tiles
 
 
-def _confusion(audit: Audit) -> list[canvas.Panel]:
-    if len(audit.classes) > MATRIX_CLASSES:
+def _entangled(audit: Audit) -> list[canvas.Panel]:
+    if audit.entanglement is None:
         return []
-    colours = _colours(audit)
     return [
-        panel(words.title(name), attack_figures.confusion, adv, audit.classes, colours[name], size=(2.9, 2.9))
-        for name, adv in audit.attacks.items()
+        panel("Examples among clean inputs", map_figures.entangled, audit.entanglement, size=WIDE),
+        panel("Classes among each other", map_figures.classes_entangled, audit.entanglement, size=WIDE),
     ]
+
+
+def _still_maps(audit: Audit) -> list[canvas.Panel]:
+    """Draw the first, the middle and the last layer's map, for a reader without scripts."""
+    found = audit.entanglement
+    if found is None or found.coordinates is None:
+        return []
+
+    def draw(axes: Axes, layer: int) -> None:
+        map_figures.layer_map(axes, found, layer, audit.classes)
+        axes.set_rasterized(True)  # As vectors, the points would take ten times the bytes.
+
+    layers = canvas.spread(len(found.layers), 3)
+    return [panel(found.layer_titles[layer], draw, layer, size=(3.6, 3.6)) for layer in layers]
 
 
 def _strips(audit: Audit) -> list[gallery.Strip]:
@@ -134,7 +172,15 @@ def _strips(audit: Audit) -> list[gallery.Strip]:
     return gallery.strips(sets, audit.classes, images.extent(x))
 
 
+def _angles(audit: Audit) -> canvas.Panel | None:
+    if audit.spatial is None or not (audit.spatial.status == Status.FOUND).any():
+        return None
+    return panel("The worst rotation", image_figures.angles, audit.spatial, size=WIDE)
+
+
 def _boundaries(audit: Audit) -> list[canvas.Panel]:
+    if not any(boundary.summary()["measured"] for boundary in audit.boundaries.values()):
+        return []
     reach = response_figures.boundary_reach(list(audit.boundaries.values()))
     return [
         panel(words.title(name), response_figures.boundary, boundary, reach, size=SMALL)
@@ -146,7 +192,7 @@ def _rubbish(audit: Audit) -> list[canvas.Panel]:
     traces = {name: audit.traces[name] for name in audit.rubbish if name in audit.traces}
     if not traces:
         return []
-    colours = _colours(audit)
+    colours = attack_colours(audit)
     clean = next((path.controls.get("clean") for path in attack_traces(audit).values()), None)
     return [
         panel("Does it land among the predicted class?", trace_figures.share, traces, colours, size=WIDE),
@@ -162,7 +208,7 @@ def _accuracy(audit: Audit) -> list[Drawing]:
         curves = {name: audit.distance(name) for name, adv in attacks.items() if NAMES[adv.norm] == norm}
         mark = (budget["size"], budget["robust_accuracy"]) if budget and budget["norm"] == norm else None
         if curves:
-            label = words.meaning(norm, main_attack(audit).inputs.ndim == 4)
+            label = meaning(audit, norm).replace(", ", ",\n")
             drawings.append((f"{title} budget", _curves, audit, norm, curves, label, mark))
     return drawings
 
@@ -176,7 +222,7 @@ def _curves(
     mark: tuple[float, float] | None,
 ) -> None:
     """Draw accuracy under attack, and in the certificate's norm the band down to the proven accuracy."""
-    attack_figures.accuracy(axes, curves, _colours(audit), label, mark)
+    attack_figures.accuracy(axes, curves, attack_colours(audit), label, mark)
     if audit.certificate is not None and NAMES[audit.certificate.norm] == norm:
         band(axes, audit.certificate)
 
@@ -186,8 +232,8 @@ def _neighbours(audit: Audit) -> list[Drawing]:
     if not traces:
         return []
     return [
-        ("Whose neighbours are they?", trace_figures.ratio, traces, _colours(audit)),
-        ("How many have crossed?", trace_figures.crossed, traces, _colours(audit)),
+        ("Whose neighbours are they?", trace_figures.ratio, traces, attack_colours(audit)),
+        ("How many have crossed?", trace_figures.crossed, traces, attack_colours(audit)),
     ]
 
 
@@ -219,7 +265,7 @@ def _pairs(audit: Audit) -> list[list[canvas.Panel]]:
         enough = {name: traces[name] for name, n in counts.items() if n >= FEWEST_PER_PAIR}
         if enough:
             title = " → ".join(words.short(audit.classes[c]) for c in pair)
-            ratios.append(panel(title, trace_figures.ratio, enough, _colours(audit), pair))
+            ratios.append(panel(title, trace_figures.ratio, enough, attack_colours(audit), pair))
             most = max(counts, key=counts.__getitem__)
             title += f" ({words.title(most)}, {counts[most]} examples)"
             distances.append(panel(title, trace_figures.distances, traces[most], pair))

@@ -21,12 +21,15 @@ from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate
 from advgeom.workflows.audit import gates, summary
 from advgeom.workflows.audit.call import Call
+from advgeom.workflows.audit.inputs import AuditedInput, AuditedInputs
 from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.rules import Rules
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from advgeom.workflows.audit.advice import Recommendation
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -140,9 +143,21 @@ class Audit(Result):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """Return the record of one audited input, as in `rows`."""
-        return dict(self._records[index])
+    def __getitem__(self, index: int) -> AuditedInput:
+        """Return one audited input: its record in `rows`, with its examples, their paths, and a `plot`."""
+        return self.audited[index]
+
+    @cached_property
+    def audited(self) -> AuditedInputs:
+        """The audited inputs, from which `audit[i]` and the report take their facts."""
+        return AuditedInputs(self)
+
+    @property
+    def recommendations(self) -> list["Recommendation"]:
+        """What to do next, the most urgent first, each with its reason and its command."""
+        from advgeom.workflows.audit.advice import recommendations
+
+        return recommendations(self)
 
     @cached_property
     def names(self) -> list[str]:
@@ -344,10 +359,6 @@ class Audit(Result):
     def summary(self) -> dict[str, Any]:
         """Return the content of summary.json."""
         return summary.summary(self)
-
-    @cached_property
-    def _records(self) -> list[dict[str, Any]]:
-        return self.rows()
 
     def _meets_goal(self, adv: Adversarial) -> Tensor:
         """Mark the examples that reach the audit's target and confidence, whatever they were aimed at."""
