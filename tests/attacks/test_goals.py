@@ -165,6 +165,19 @@ def test_extra_inputs_follow_their_rows_through_chunks_and_the_optimised_copy(mo
         A.strengthen(model, adv)
 
 
+def test_saved_work_is_not_taken_for_other_extra_inputs_or_margins(tmp_path):
+    def distance(side, gap):
+        options = {"extra_inputs": side, "margin": lambda output, _: output[:, 0] - gap, "bounds": None}
+        with ag.resumable(tmp_path):
+            return ag.attack(
+                lambda x, s: linear(x) + s, X, None, A.Minimal(2, effort=0.1), **options
+            ).distance
+
+    other = torch.cat([SIDE[:6], -SIDE[6:]])
+    for side, gap in ((SIDE, 9), (SIDE, 9), (other, 9), (other, 8)):
+        torch.testing.assert_close(distance(side, gap), (gap - Z - side)[:, 0] / LENGTH[0], rtol=0.01, atol=0)
+
+
 def test_a_noisy_model_and_a_surrogate_get_the_extra_inputs():
     def noisy(x, side):
         return (linear(x) + 2 * side + 0.01 * torch.randn(len(x), 4)).detach().numpy()

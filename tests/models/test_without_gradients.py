@@ -200,6 +200,12 @@ def test_an_attack_on_a_data_frame_keeps_its_columns(tmp_path):
     assert (pipeline.predict(adv.schema.decode(adv.examples)) != frame["label"][:4]).all()
 
 
+def test_a_search_by_scores_does_not_read_as_robust_without_any():
+    with pytest.warns(ag.AdvgeomWarning, match="gives only labels"):
+        adv = ag.attack(lambda v: v.argmax(1), X, Y, A.Square(0.01, steps=2))
+    assert adv.failed.any() and (adv.success | adv.failed).all()
+
+
 def test_a_function_sees_few_rows_beyond_the_reported_queries():
     batches = []
 

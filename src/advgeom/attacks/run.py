@@ -178,6 +178,8 @@ def attack(
         planned = PlannedAttack(classifier, x, labels, method, options, rows_before=rows_before)
         planned.warn_about_inputs()
         result = restated(planned.run(), goal) if goal else planned.run()
+    if classifier.access == "labels" and method.query_cap is None and method.in_norm:
+        result = _unguided(result)
     if given.schema is not None:
         result = replace(result, schema=given.schema, settings=result.settings | {"rules": list(given.notes)})
     if result.doubts:
@@ -460,6 +462,13 @@ def margin_tolerance(logits: Tensor, precision: float) -> Tensor:
     """Return a margin for each row that is safely above rounding, which changes with the batch size."""
     share = min(max(ROUNDING_UNITS * precision, LEAST_TOLERANCE), max(2 * precision, MOST_TOLERANCE))
     return share * magnitude(logits)
+
+
+def _unguided(result: Adversarial) -> Adversarial:
+    """Mark the failures of a method that follows scores, on a model that gives none, as no evidence."""
+    assert result.no_gradient is not None
+    status = result.status.masked_fill(~result.success, Status.NO_GRADIENT)
+    return replace(result, status=status, no_gradient=result.no_gradient | ~result.success)
 
 
 def _targets(target: Any, labels: Tensor, classifier: OpenClassifier, keys: Tensor) -> Tensor | None:
