@@ -19,7 +19,7 @@ from advgeom.manifold import Entanglement, Trace
 from advgeom.response import Boundary
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate
-from advgeom.workflows.audit import gates, summary
+from advgeom.workflows.audit import gates, summary, table_files
 from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.inputs import AuditedInput, AuditedInputs
 from advgeom.workflows.audit.neighbours import Neighbours
@@ -351,6 +351,10 @@ class Audit(Result):
         from advgeom.workflows.audit.page import page
 
         return page(self)
+
+    def files(self) -> dict[str, str]:
+        """Return examples.csv and features.csv for a table, and nothing for other data."""
+        return table_files.files(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """Return one record per audited input, in which None marks what was not measured."""

@@ -25,7 +25,7 @@ from advgeom.workflows.audit.options import AuditModels, AuditOptions, SpatialLi
 from advgeom.workflows.audit.png import write_pngs
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.stages import run_stages
-from advgeom.workflows.audit.table_files import require_free_names, write_table_files
+from advgeom.workflows.audit.table_files import remove_earlier_files, require_free_names
 from advgeom.workflows.evaluation.methods import Choice, split_spatial
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.setup import open_setup
@@ -227,6 +227,6 @@ def audit(
     if out is not None:
         examples = result.examples if png else {}
         by_leader(lambda: write_pngs(out, examples, result))
-        by_leader(lambda: write_table_files(out, result))
+        by_leader(lambda: remove_earlier_files(out))
         folder.write(out, result)
     return result

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.storage import PathLike, write_atomically
+from advgeom.core.storage import PathLike
 from advgeom.data import Schema
 from advgeom.runtime.folder import csv_text
-from advgeom.workflows.audit.result import Audit
+
+if TYPE_CHECKING:
+    from advgeom.workflows.audit.result import Audit
 
 EXAMPLES = "examples.csv"
 FEATURES = "features.csv"
@@ -24,15 +26,19 @@ def require_free_names(out: PathLike) -> None:
             raise AdvgeomError(f"{out} holds a {name} that no audit wrote. Choose another --out, or move it.")
 
 
-def write_table_files(out: PathLike, audit: Audit) -> None:
-    """Write both files if the data is a table. Those of an earlier audit are removed in any case."""
+def remove_earlier_files(out: PathLike) -> None:
+    """Remove the files of an earlier audit of a table, which must not stand beside another's results."""
     for name in HEADERS:
         if _is_from_an_audit(Path(out, name)):
             Path(out, name).unlink()
-    if audit.schema is not None:
-        for name, records in ((EXAMPLES, _examples), (FEATURES, _features)):
-            if text := csv_text(list(records(audit, audit.schema))):
-                write_atomically(Path(out, name), text)
+
+
+def files(audit: "Audit") -> dict[str, str]:
+    """Return the text of both files by name, or nothing if the data is no table."""
+    if audit.schema is None:
+        return {}
+    records = {EXAMPLES: _examples(audit, audit.schema), FEATURES: _features(audit, audit.schema)}
+    return {name: text for name, rows in records.items() if (text := csv_text(list(rows)))}
 
 
 def _is_from_an_audit(file: Path) -> bool:
@@ -43,7 +49,7 @@ def _is_from_an_audit(file: Path) -> bool:
         return content.read(len(header)) == header
 
 
-def _examples(audit: Audit, schema: Schema) -> Iterator[dict[str, Any]]:
+def _examples(audit: "Audit", schema: Schema) -> Iterator[dict[str, Any]]:
     """Yield each successful example, with every digit, since rounding undoes a minimal one."""
     audited = audit.attacked.nonzero()[:, 0]
     for name, adv in audit.examples.items():
@@ -63,7 +69,7 @@ def _examples(audit: Audit, schema: Schema) -> Iterator[dict[str, Any]]:
             yield {OWN + key: value for key, value in own.items()} | dict(zip(schema.names, row, strict=True))
 
 
-def _features(audit: Audit, schema: Schema) -> Iterator[dict[str, Any]]:
+def _features(audit: "Audit", schema: Schema) -> Iterator[dict[str, Any]]:
     """Yield each feature with its rules, the most exploited first, and its share in each attack."""
     used = {use.feature: use for use in audit.exploited}
     by_attack = {

@@ -100,7 +100,9 @@ def _certify(
     options = replace(options, budget=budget)
     if effort is None:
         options = _spending(options, BUDGET_SHARE * work * len(x) / len(rows), BUDGET_WORK)
-    verdicts = replace(verifier, options=options).run(x[rows], labels[rows], radii.examples[rows])
+    verdicts = (
+        replace(verifier, options=options).select(rows, x).run(x[rows], labels[rows], radii.examples[rows])
+    )
     return Proofs(radii.tightened(rows, verdicts))
 
 
@@ -108,7 +110,7 @@ def _usual_share(verifier: Verifier, x: Tensor, labels: Tensor, examples: Tensor
     """Measure on a few inputs what share of the distance to an example CROWN can prove."""
     rows = slice(None, None, math.ceil(len(x) / PILOT_INPUTS))
     pilot = replace(verifier, options=replace(verifier.options, method="crown"))
-    tightness = pilot.run(x[rows], labels[rows], examples[rows]).tightness()
+    tightness = pilot.select(rows, x).run(x[rows], labels[rows], examples[rows]).tightness()
     return FIRST_SHARE if math.isnan(tightness) else max(tightness, LEAST_FIRST_SHARE)
 
 

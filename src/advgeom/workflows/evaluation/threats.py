@@ -69,7 +69,10 @@ def settle_threat(data: Data, rows: Tensor, x: Tensor, given: DataOptions) -> Se
     if given.levels is not None:
         rules.require_named_units("--levels")
     options = AttackOptions(
-        bounds=limits.bounds, levels=given.levels, channel_axis=given.channel_axis, constraints=constraints
+        bounds=_shared_where_equal(limits.bounds) if is_table else limits.bounds,
+        levels=given.levels,
+        channel_axis=given.channel_axis,
+        constraints=constraints,
     )
     threat_of(options, x)  # An input that breaks its rules is refused before any work.
     return Settled(options, rules, limits.schema, () if is_table else limits.notes)
@@ -111,6 +114,12 @@ def shared_by_all(options: AttackOptions, x: Tensor) -> AttackOptions:
     if constraints is not None:
         constraints = replace(constraints, mask=_merged(constraints.mask, x, torch.any))
     return replace(options, bounds=bounds, constraints=constraints)
+
+
+def _shared_where_equal(bounds: Any) -> Bounds:
+    """Keep one row of a table's bounds if all inputs have the same, since levels need that."""
+    lower, upper = bounds
+    return (lower[0], upper[0]) if all((side == side[0]).all() for side in bounds) else bounds
 
 
 def _merged(value: Any, x: Tensor, reduce: Any) -> Any:
