@@ -223,6 +223,8 @@ def test_a_large_model_gets_small_side_stages_and_an_estimate(monkeypatch, capsy
 def test_png_files_still_fool_the_model(tmp_path, channels, monkeypatch):
     monkeypatch.setattr("advgeom.workflows.Audit.page", lambda result: "")
     model, data = prototype_problem(shape=(channels, 4, 5))
+    for parameter in model.parameters():  # Saturated logits would start a long search without gradients.
+        parameter /= 8
     data = replace(data, x_test=(data.x_test * 255).round() / 255)
     options = QUICK | {"attacks": "linf,l0", "references": 0, "out": tmp_path}
     result = ag.audit(model, data, png=True, **options)

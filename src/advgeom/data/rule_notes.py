@@ -61,8 +61,9 @@ def _kind_notes(guessed: Schema, ruled: Schema, rules: ColumnRules) -> Iterator[
     declared.update(
         find_columns(guessed, (name for group in (*rules.one_hot, *rules.at_most_one) for name in group))
     )
-    whole = [place for place, column in enumerate(ruled.entries) if column.kind == "whole number"]
-    categories = [column for column in ruled.entries if column.kind == "category"]
+    free = {place: column for place, column in enumerate(ruled.entries) if column.change != "fixed"}
+    whole = [place for place, column in free.items() if column.kind == "whole number"]
+    categories = [column for column in free.values() if column.kind == "category"]
     sentences = {
         "Kept as whole numbers, as asked: {}.": [ruled.names[place] for place in whole if place in declared],
         "Kept as whole numbers, because all their values are: {}. The rule `continuous` allows fractions, "
