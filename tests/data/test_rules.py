@@ -116,6 +116,7 @@ def test_rules_by_name_go_on_top_of_the_defaults():
     assert (constraints.integer, constraints.at_most_one) == ((2, 3, 5, 10, 11), ())
     assert (lower[0, 1], upper[-1, 1], upper[0, 2], constraints.scale[0]) == (-9, 40, 9, 10)
     assert "a distance of 1 is 10 of 'age'" in found.notes[0]
+    assert "Fixed, as asked: 'job', 'blood_type'." in found.notes
 
 
 def test_constraints_take_names_and_indices_and_a_mask_for_each_input():

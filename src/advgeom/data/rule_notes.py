@@ -26,7 +26,7 @@ def rule_notes(
     fixed = set(find_columns(guessed, rules.fixed))
     free = [column for column in ruled.entries if column.change != "fixed"]
     sentences = {
-        "Fixed, as asked: {}.": [ruled.names[place] for place in sorted(fixed)],
+        "Fixed, as asked: {}.": list(dict.fromkeys(_fixed_name(ruled, place) for place in sorted(fixed))),
         "Fixed because they are constant in the data: {}. Bounds for such a column let it change.": [
             column.name
             for place, column in enumerate(ruled.entries)
@@ -39,6 +39,13 @@ def rule_notes(
         ],
     }
     yield from _filled_in(sentences)
+
+
+def _fixed_name(schema: Schema, place: int) -> str:
+    """Name a fixed column, or its one-hot group if all of that is fixed."""
+    group = schema.entries[place].group
+    is_whole_group = group and all(schema.entries[one].change == "fixed" for one in schema.features[group])
+    return group if is_whole_group else schema.names[place]
 
 
 def _units_note(schema: Schema, rules: ColumnRules, units: str) -> str:
