@@ -206,6 +206,17 @@ def test_a_search_by_scores_does_not_read_as_robust_without_any():
     assert adv.failed.any() and (adv.success | adv.failed).all()
 
 
+def test_calibration_takes_an_estimators_labels_and_needs_scores():
+    estimator = LogisticRegression().fit(X, Y + 1)
+    by_function = ag.calibrate(lambda x: estimator.predict_proba(x), X[Y < 2], Y[Y < 2])
+    by_estimator = ag.calibrate(estimator, X[Y < 2], Y[Y < 2] + 1)
+    assert by_estimator.temperature == pytest.approx(by_function.temperature, rel=1e-3)
+    with pytest.raises(ag.AdvgeomError, match="only labels"):
+        ag.calibrate(estimator.predict, X, Y + 1)
+    with pytest.raises(ag.AdvgeomError, match="only labels"):
+        ag.attack(estimator.predict, X, Y + 1, A.DecisionBased(), confidence=0.9)
+
+
 def test_a_function_sees_few_rows_beyond_the_reported_queries():
     batches = []
 

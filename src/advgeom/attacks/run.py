@@ -290,6 +290,8 @@ class PlannedAttack:
         )
         self.keys = row_noise.keys(self.x, options.seed)
         self.targets = _targets(options.target, self.labels, classifier, self.keys)
+        if options.confidence is not None and classifier.access == "labels":
+            raise AdvgeomError("confidence needs scores, but the model gives only labels. Leave it out.")
         self.goal = Goal(
             self.targets is not None, options.confidence, options.temperature, classifier.reject_class
         )

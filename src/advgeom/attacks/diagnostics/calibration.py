@@ -10,9 +10,9 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
 from advgeom.core.rows import Inputs, Rows
-from advgeom.core.validation import as_inputs, as_labels, require_count, warn_near_chance
+from advgeom.core.validation import as_inputs, require_count, warn_near_chance
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, open_classifier
+from advgeom.models.classifier import OpenClassifier, class_indices, open_classifier
 from advgeom.models.outputs import Selector
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ def calibrate(
     Raises
     ------
     AdvgeomError
-        If there are no inputs, a label is invalid, or the model returns NaN or infinite scores.
+        If there are no inputs, a label is invalid, or the model returns NaN, infinite or no scores.
 
     Examples
     --------
@@ -144,11 +144,13 @@ def calibrate(
     require_count("bins", bins)
     x = x if isinstance(x, Rows) else as_inputs(x, missing=True)
     with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as classifier:
-        logits, labels = _logits_and_labels(classifier, x, y)
+        logits, labels = _logits_and_labels(classifier, x, class_indices(model, y))
         warn_near_chance(logits.argmax(1), labels, classifier.classes)
         temperature = _fit(logits, labels)
         if test is not None:
-            logits, labels = _logits_and_labels(classifier, as_inputs(test[0], missing=True), test[1])
+            logits, labels = _logits_and_labels(
+                classifier, as_inputs(test[0], missing=True), class_indices(model, test[1])
+            )
     settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
     fitted = _measured(logits, labels, temperature, bins)
     if fitted.error_after > fitted.error_before:
@@ -174,14 +176,20 @@ def reliability(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, T
 
 
 def _logits_and_labels(classifier: OpenClassifier, x: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+    if classifier.access == "labels":
+        raise AdvgeomError(
+            "The model gives only labels, so it has no confidence to calibrate. Pass its scores."
+        )
     logits = classifier.logits(x).cpu().double()
     if not len(logits):
         raise AdvgeomError("There are no inputs to calibrate on. Pass some held-out data.")
     if not bool(logits.amax(1).isfinite().all()):
+        if isinstance(x, Tensor):
+            as_inputs(x)  # If missing values are the cause, this names the first of their rows.
         raise AdvgeomError(
             "The model returns NaN or infinite scores for some inputs. Fix the model or drop them."
         )
-    return logits, as_labels(y, len(logits), classifier.classes).cpu()
+    return logits, classifier.as_labels(y, len(logits)).cpu()
 
 
 def _fit(logits: Tensor, labels: Tensor) -> float:
