@@ -4,6 +4,7 @@ Networks differ too much for one choice. Those for digits respond to low spatial
 directions in which the data vary, while a CIFAR-10 ResNet responds almost only to the finest detail.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,7 @@ SMALLEST_SIGNAL = 64  # values per channel; with fewer, a band has too few frequ
 SUCCESS_RATE = 0.2  # that a search keeps to: low enough that only the sensitive families succeed
 PRIOR_TRIALS = 2.0  # at that rate, with which each family's record begins
 MEMORY = 0.995  # per query: the record fades, since a family is used up once its share of the normal is known
+TAPER = 0.5
 GREED = 3  # a family is drawn in proportion to this power of its success rate
 
 
@@ -89,15 +91,17 @@ def _frequency_bands(threat: ThreatModel) -> list[Family]:
     radius = 2 * torch.stack(torch.meshgrid(*frequencies, indexing="ij")).norm(dim=0).to(threat.lower.device)
     bands = [(band, False) for band in BANDS] + [(COLOUR_BAND, True)] * (channels > 1)
     masks = [((radius >= low) & (radius < high), coloured) for (low, high), coloured in bands]
-    return [partial(_filtered, layout, mask, coloured) for mask, coloured in masks if mask.sum() > 1]
+    arches = [torch.sin(math.pi * (torch.arange(length) + 0.5) / length) ** TAPER for length in axes]
+    window = torch.stack(torch.meshgrid(*arches, indexing="ij")).prod(0).to(threat.lower)
+    return [partial(_filtered, layout, window, mask, coloured) for mask, coloured in masks if mask.sum() > 1]
 
 
-def _filtered(layout: tuple[int, ...], band: Tensor, coloured: bool, noise: Tensor) -> Tensor:
+def _filtered(layout: tuple[int, ...], window: Tensor, band: Tensor, coloured: bool, noise: Tensor) -> Tensor:
     """Keep one band of the noise: the same in all channels, or else summing to zero over them."""
     noise = noise.view(-1, *layout)
     source = noise - noise.mean(1, keepdim=True) if coloured else noise[:, :1]
     spectrum = torch.fft.rfftn(source, s=layout[1:])
-    return torch.fft.irfftn(spectrum * band, s=layout[1:]).expand_as(noise).flatten(1)
+    return (window * torch.fft.irfftn(spectrum * band, s=layout[1:])).expand_as(noise).flatten(1)
 
 
 def _difference(references: Tensor, noise: Tensor) -> Tensor:

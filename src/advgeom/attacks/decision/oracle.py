@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.task import Task
+from advgeom.threat import ThreatModel
 
 TIDINESS = 1e-4  # the weight of the L2 size in an Linf cost, so that needless changes are undone
 
@@ -34,13 +35,14 @@ class Oracle:
     ----------
     task
         The inputs, one row for each.
-    left
-        How many more points each input may ask about.
+    allowance, left
+        How many points an input may ask about in all, and how many each has left.
     """
 
     def __init__(self, task: Task, queries: int) -> None:
         self.task = task
-        self.left = torch.full_like(task.rows, queries // task.search.draws)
+        self.allowance = queries // task.search.draws
+        self.left = torch.full_like(task.rows, self.allowance)
         self._repeated: dict[int, Task] = {}
 
     @cached_property
@@ -84,32 +86,35 @@ class Oracle:
         threat = self.repeated(perturbation.shape[1]).threat
         return threat.distance(perturbation.flatten(0, 1)).view(perturbation.shape[:2])
 
-    def cost(self, perturbation: Tensor) -> Tensor:
-        """Return what the search minimises, which is the distance up to ties."""
-        distance = self.distance(perturbation)
-        if self.task.threat.norm == 2:
-            return distance
-        threat = self.repeated(perturbation.shape[1]).threat
-        spread = threat.distance(perturbation.flatten(0, 1), 2).view_as(distance)
-        return distance + TIDINESS * spread / math.sqrt(perturbation.shape[2])
+    def ask(self, perturbation: Tensor, wanted: Tensor, below: Tensor | None = None) -> Answer:
+        """Try the perturbations of the inputs that `wanted` marks, as far as each one's allowance goes.
 
-    def ask(self, perturbation: Tensor, wanted: Tensor) -> Answer:
-        """Try the perturbations that `wanted` marks, as far as each input's allowance goes."""
-        inputs, points, _ = perturbation.shape
-        task = self.repeated(points)
-        wanted = wanted.view(inputs, -1).expand(-1, points)
-        wanted = wanted & (wanted.cumsum(1) <= self.left[:, None])
-        self.left -= wanted.sum(1)
-        task.best_so_far.queries.index_add_(0, self.task.rows, task.search.draws * wanted.sum(1))
-
+        A point whose answer would be of no use is not sent, and fails: the clean input, or one that costs no
+        less than `below`.
+        """
+        task = self.repeated(perturbation.shape[1])
         point = task.threat.nearest_valid(task.clean, perturbation.flatten(0, 1))
-        met = torch.zeros_like(wanted).flatten()
-        if len(rows := wanted.flatten().nonzero()[:, 0]):
-            met[rows] = _meets_goal(task, rows, point[rows])
-        tried = task.toward(point).view_as(perturbation)
-        cost = self.cost(tried).where(met.view_as(wanted), math.inf)
-        task.best_so_far.offer(task.rows, point, cost.flatten(), met)
-        return Answer(tried, cost)
+        tried = task.toward(point)
+        cost = _cost(task.threat, tried).view(perturbation.shape[:2])
+        sent = wanted[:, None] & (cost > 0) & (cost < (math.inf if below is None else below))
+        sent &= sent.cumsum(1) <= self.left[:, None]
+        self.left -= sent.sum(1)
+        task.best_so_far.queries.index_add_(0, self.task.rows, task.search.draws * sent.sum(1))
+
+        met = torch.zeros_like(sent)
+        if len(rows := sent.flatten().nonzero()[:, 0]):
+            met[sent] = _meets_goal(task, rows, point[rows])
+        cost = cost.where(met, math.inf)
+        task.best_so_far.offer(task.rows, point, cost.flatten(), met.flatten())
+        return Answer(tried.view_as(perturbation), cost)
+
+
+def _cost(threat: ThreatModel, perturbation: Tensor) -> Tensor:
+    """Return what the search minimises, which is the distance up to ties."""
+    distance = threat.distance(perturbation)
+    if threat.norm == 2:
+        return distance
+    return distance + TIDINESS * threat.distance(perturbation, 2) / math.sqrt(perturbation.shape[1])
 
 
 def _meets_goal(task: Task, rows: Tensor, points: Tensor) -> Tensor:

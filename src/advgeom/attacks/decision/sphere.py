@@ -6,6 +6,8 @@ from torch import Tensor
 from advgeom.attacks.decision.oracle import Oracle
 
 SATURATION = 2.0  # in Linf, a direction's typical feature overshoots the radius by this, and is clipped
+NEAREST_CROSSING = 1 / 32  # of the way to an example: the least at which the boundary is looked for
+ROUGH_BISECTIONS = 5
 
 
 class Sphere:
@@ -49,6 +51,11 @@ class Sphere:
         """Return the perturbation at the radius in each direction."""
         clipped = self.fitted(direction, radius).clamp(self.low, self.high)
         return self.categories + (clipped if self._norm == 2 else clipped.clamp(-radius, radius))
+
+    def approach(self) -> None:
+        """Bring each input's best example roughly to the boundary, along its own direction."""
+        direction, radius = self.best()
+        self.bisect(direction, NEAREST_CROSSING * radius, radius, ROUGH_BISECTIONS, radius.flatten() > 0)
 
     def bisect(self, direction: Tensor, near: Tensor, far: Tensor, steps: int, wanted: Tensor) -> None:
         """Search one direction for each input between two radii, on a logarithmic scale."""

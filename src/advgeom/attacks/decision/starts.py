@@ -12,59 +12,59 @@ from advgeom.attacks.far_points import Neighbours, random_points
 
 STARTS = 8  # per input and call
 FILLING_ROUNDS = 3  # in which an input that has a start may still look for more
-FIRST_BISECTIONS = 5
-NEAREST_CROSSING = 1 / 64  # of the way to a start: where its bisection begins
+AMPLITUDES = (0.1, 3)  # of a random direction's typical feature, as a share of the inputs' scale
 TOURNAMENT_ROUNDS = 6
+QUERIES_PER_ROUND = 40  # at least, or there are fewer rounds
 CONTESTANTS = 4  # per round, of which one is a reference
 WINNING_SHARE = 0.7  # of the best radius: where a contestant is tried
 
 
-def find_starts(oracle: Oracle, neighbours: Neighbours | None, wanted: int) -> Answer:
+def find_starts(oracle: Oracle, directions: Directions, neighbours: Neighbours | None, wanted: int) -> Answer:
     """Look for `wanted` examples for each input, and return its best `STARTS`, best first.
 
     An input that has none goes on until its queries are spent, since nothing else can begin without one.
     """
-    task = oracle.task
     known = oracle.task.best[:, None].expand(-1, STARTS, -1)
-    cost = torch.full_like(known[..., 0], math.inf)
-    cost[:, 0] = task.best_score
-    starts = Answer(known, cost)
-    number = 0
-    while True:
+    starts = Answer(known, torch.full_like(known[..., 0], math.inf))
+    starts.cost[:, 0] = oracle.task.best_score
+    for number in range(math.ceil(oracle.allowance / STARTS)):
         enough = wanted if number < FILLING_ROUNDS else 1
         short = (oracle.left > 0) & ((starts.met.sum(1) < enough) | (number == 0))
         if not short.any():
-            return starts
-        if neighbours is not None and number % 2 == 0 and number // 2 * STARTS < neighbours.count:
-            tries = neighbours.perturbations(task, number // 2 * STARTS, STARTS)
-        else:
-            drawn = random_points(oracle.repeated(STARTS).fork(number), number)
-            tries = drawn.unflatten(0, (-1, STARTS))
-        new = oracle.ask(tries, short)
+            break
+        new = oracle.ask(_far_points(oracle, directions, neighbours, number), short)
         cost, order = torch.cat([starts.cost, new.cost], 1).sort(dim=1, stable=True)
         both = torch.cat([starts.perturbation, new.perturbation], 1)
         starts = Answer(take(both, order[:, :STARTS]), cost[:, :STARTS])
-        number += 1
+    return starts
+
+
+def _far_points(oracle: Oracle, directions: Directions, neighbours: Neighbours | None, number: int) -> Tensor:
+    """Return one round's tries. References, points of the box and large random directions take turns."""
+    turn, source = divmod(number, 3)
+    if neighbours is not None and source != 2 and (first := (number - turn) * STARTS) < neighbours.count:
+        return neighbours.perturbations(oracle.task, first, STARTS)
+    if neighbours is not None or source != 1:
+        return random_points(oracle.repeated(STARTS).fork(number), turn + source).unflatten(0, (-1, STARTS))
+    least, most = AMPLITUDES
+    amplitude = least * (most / least) ** oracle.uniform(STARTS, 1, -3 * number)
+    length = amplitude * oracle.task.scale[:, None] * oracle.ordered.sum(2, keepdim=True).sqrt()
+    return length * directions.draw(directions.choose(STARTS, -3 * number - 1), -3 * number - 2)
 
 
 def hold_tournament(sphere: Sphere, directions: Directions, neighbours: Neighbours | None, salt: int) -> None:
     """Try other directions well inside the best radius, so that each costs one query unless it wins."""
     oracle = sphere.oracle
     found = oracle.task.found
-    _approach(sphere, NEAREST_CROSSING, FIRST_BISECTIONS)
-    for number in range(TOURNAMENT_ROUNDS):
-        family = torch.arange(number * CONTESTANTS, (number + 1) * CONTESTANTS, device=found.device)
-        family = (family % len(directions)).expand(len(found), -1)
+    sphere.approach()
+    for number in range(min(TOURNAMENT_ROUNDS, oracle.allowance // QUERIES_PER_ROUND)):
+        first = int(neighbours is not None)
+        drawn = CONTESTANTS - first
+        family = torch.arange(number * drawn, (number + 1) * drawn, device=found.device) % len(directions)
+        family = family.expand(len(found), -1)
         tries = directions.draw(family, salt + number)
         if neighbours is not None:
-            tries[:, :1] = neighbours.perturbations(oracle.task, number, 1) * oracle.ordered
-        radius = WINNING_SHARE * sphere.best()[1]
-        met = oracle.ask(sphere.point(tries, radius), found).met
-        first = int(neighbours is not None)
-        directions.record(family[:, first:], met[:, first:], met[:, first:].any(1))
-    _approach(sphere, 1 / 4, 4)
-
-
-def _approach(sphere: Sphere, nearest: float, steps: int) -> None:
-    direction, radius = sphere.best()
-    sphere.bisect(direction, nearest * radius, radius, steps, radius.flatten() > 0)
+            tries = torch.cat([neighbours.perturbations(oracle.task, number, 1) * oracle.ordered, tries], 1)
+        met = oracle.ask(sphere.point(tries, WINNING_SHARE * sphere.best()[1]), found).met[:, first:]
+        directions.record(family, met, met.any(1))
+    sphere.approach()

@@ -26,6 +26,7 @@ TURN_PER_FALL, LARGEST_TURN = 2.5, 0.25
 STAIRCASE = 0.3  # beta: a larger one follows the boundary sooner, and adds noise
 DRIFT = 0.7  # the share of the recent fall of log r that is expected to go on
 LEAK = 0.02  # per call, of the direction's part that is clipped away, so that it can come back
+WIDEST = 3  # times the first radius: r stops there if nothing succeeds
 LAST_BISECTIONS = 8
 LAST_BRACKET = (0.5, 1.2)  # times r: where the direction itself meets the boundary
 
@@ -36,6 +37,7 @@ def walk(sphere: Sphere, directions: Directions, allowance: Tensor, salt: int) -
     direction, radius = sphere.best()
     steps = ((allowance - LAST_BISECTIONS) // PROBES).where(radius.flatten() > 0, 0)
     fall = torch.full_like(radius, TURN**2 / START_VOTES / 2)
+    widest = WIDEST * radius
     for step in range(int(steps.max())):
         active = step < steps
         votes = START_VOTES + step * PROBES
@@ -45,7 +47,7 @@ def walk(sphere: Sphere, directions: Directions, allowance: Tensor, salt: int) -
         turn = (TURN_PER_FALL * fall.clamp_min(0)).sqrt().clamp_max(LARGEST_TURN).maximum(least_turn)
         turn = turn * active.view_as(turn)
 
-        direction = sphere.fitted(direction, radius)
+        direction = sphere.fitted(direction, radius).where(active.view_as(turn), direction)
         family = directions.choose(PROBES, salt + 2 * step)
         sideways = _at_right_angles(directions.draw(family, salt + 2 * step + 1), direction)
         sideways *= sphere.length(radius)
@@ -58,7 +60,7 @@ def walk(sphere: Sphere, directions: Directions, allowance: Tensor, salt: int) -
         surplus = 2 * (met.to(radius).mean(1) - SUCCESS_RATE).view_as(radius)
         change = STAIRCASE * spread * turn * surplus + DRIFT * fall * active.view_as(turn)
         fall = fall.lerp(change, PROBES / (START_VOTES + 0.15 * step * PROBES))
-        radius = radius * torch.exp(-PROBES * change)
+        radius = (radius * torch.exp(-PROBES * change)).minimum(widest)
     near, far = (share * radius for share in LAST_BRACKET)
     far = far.minimum(sphere.best()[1])
     sphere.bisect(direction, near.minimum(far * LAST_BRACKET[0]), far, LAST_BISECTIONS, steps > 0)
