@@ -78,7 +78,9 @@ def test_on_discrete_columns_it_sends_only_valid_rows_and_nears_brute_force(norm
     y, counted = model(x).argmax(1), Counted(model)
     options = {"bounds": (mixed_tables.LOWER, mixed_tables.UPPER), "constraints": mixed_tables.RULES}
     found = ag.attack(counted, x, y, A.DecisionBased(norm), **options)
-    truth = torch.tensor([mixed_tables.brute_force(model, *one, norm) for one in zip(x, y.tolist(), strict=True)])
+    truth = torch.tensor(
+        [mixed_tables.brute_force(model, *one, norm) for one in zip(x, y.tolist(), strict=True)]
+    )
     assert mixed_tables.is_valid(counted.rows)
     assert (found.distance / truth).min() > 0.999
     assert (found.distance / truth).mean() < 1.02
@@ -156,6 +158,7 @@ def test_an_estimator_on_a_frame_is_counted_and_missing_values_stay_missing():
     assert examples.b.isna().tolist() == [True, False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")  # The narrow mask leaves one row no example.
 @pytest.mark.parametrize("shape", [(24,), (2, 70)])
 def test_no_row_depends_on_the_others(shape):
     model, x, y = problem(shape, n=4, dtype=torch.float64)
@@ -187,7 +190,11 @@ def test_an_input_that_cannot_be_fooled_is_a_failure_with_a_warning(mask):
     counted = Counted(lambda v: torch.eye(2)[[0] * len(v)])
     with pytest.warns(ag.AdvgeomWarning, match="No input that meets the goal"):
         found = ag.attack(
-            counted, torch.rand(2, 3), [0, 0], A.DecisionBased(queries=80), constraints={"mask": [mask, False, False]}
+            counted,
+            torch.rand(2, 3),
+            [0, 0],
+            A.DecisionBased(queries=80),
+            constraints={"mask": [mask, False, False]},
         )
     assert found.failed.all()
     assert found.queries.sum() == len(counted.rows) <= 160

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from advgeom.attacks.arguments import for_classes
 from advgeom.attacks.decision import decision_based_for
@@ -71,7 +71,7 @@ def transfer(
         If the results come from different inputs.
     """
     adv.require_plain_goal("transfer")
-    if not all(torch.equal(other.inputs, adv.inputs) for other in others):
+    if not all(_same(other.inputs, adv.inputs) for other in others):
         raise AdvgeomError("These results come from different inputs. Attack every model on the same ones.")
     method = Transfer(adv.norm, adv.budget)
     seed = adv.settings["seed"]
@@ -157,6 +157,11 @@ def transfer_from(
             method = decision_based_for(other, adv.norm, math.ceil(SOURCE_QUERIES * effort))
         theirs = attack_again(other, adv, method)
     return attack_again(classifier, adv, Transfer(adv.norm, adv.budget), theirs)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    """Say whether two sets of inputs are equal, with missing values in the same places."""
+    return first.shape == second.shape and bool(((first == second) | first.isnan() & second.isnan()).all())
 
 
 def _for_result(model: Model, adv: Adversarial, output: Selector) -> Classifier:

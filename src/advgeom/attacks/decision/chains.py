@@ -27,6 +27,8 @@ EXCHANGE_GAINS = (0.005, 2)  # the range by which an exchange lowers the log dis
 BLIND_SHARE = 0.3  # of the exchanges, which take random changes in place of a donor's
 RESCALING_SHARE = 0.4  # of the exchanges, which scale all changes to fit and not only the new ones ...
 DROPPING_SHARE = 0.15  # ... and those among them that add one variable fewer, so mostly none
+# In Linf a change within the radius is free and mostly helps, so chains seldom shrink or drop one.
+LINF_SHRINKING_SHARES, LINF_KEEPING_SHARE = (0.05, 0.1), 0.8
 UNTRIED = -1
 
 
@@ -120,7 +122,8 @@ class ChainSearch:
         proposal = chains.perturbation * variables.to_columns(share.where(chosen, 1))
         shrinks = gain.any(2, keepdim=True)
         if exchanges:
-            shrinks &= numbers[..., :1] < (2 * chains.luck).clamp(*SHRINKING_SHARES)
+            limits = SHRINKING_SHARES if self.oracle.task.threat.norm == 2 else LINF_SHRINKING_SHARES
+            shrinks &= numbers[..., :1] < (2 * chains.luck).clamp(*limits)
             proposal = proposal.where(shrinks, self._exchange(sizes, draw + 1))
         answer = self.oracle.ask(proposal, active, below=chains.cost)
 
@@ -155,9 +158,11 @@ class ChainSearch:
     def _exchange(self, sizes: Tensor, draw: int) -> Tensor:
         """Undo some changes, take others from a donor, and give these the room that is left."""
         oracle, variables, present = self.oracle, self.variables, self.chains.perturbation
-        numbers = oracle.uniform(present.shape[1], 6 + 2 * variables.count + present.shape[2], draw)
-        source, blind, nearer, drops, adds, mode = numbers[..., :6].split(1, 2)
-        drop_order, add_order, noise = numbers[..., 6:].tensor_split([variables.count, 2 * variables.count], 2)
+        numbers = oracle.uniform(present.shape[1], 7 + 2 * variables.count + present.shape[2], draw)
+        source, blind, nearer, drops, adds, mode, keeps = numbers[..., :7].split(1, 2)
+        drop_order, add_order, noise = numbers[..., 7:].tensor_split(
+            [variables.count, 2 * variables.count], 2
+        )
         least, most = EXCHANGE_GAINS
         radius = self.chains.cost[..., None].nan_to_num(0, 0) * (-least * (most / least) ** nearer).exp()
 
@@ -166,9 +171,13 @@ class ChainSearch:
         donor = donor.where(blind > BLIND_SHARE, self._random_changes(noise, radius))
         offered = variables.sizes(donor)
         offered = (offered > 0) & ~(variables.unordered & (offered > radius.square()))
-        added = _highest(add_order * offered, (variables.count + 1) ** adds - (mode < DROPPING_SHARE).to(mode))
+        added = _highest(
+            add_order * offered, (variables.count + 1) ** adds - (mode < DROPPING_SHARE).to(mode)
+        )
         changed = sizes > 0
         dropped = _highest(drop_order * changed, (changed.sum(2, keepdim=True) + 2) ** drops - 1)
+        if oracle.task.threat.norm == math.inf:
+            dropped &= variables.unordered | (keeps > LINF_KEEPING_SHARE)
         dropped |= variables.unordered & (sizes > radius.square())
 
         added = variables.to_columns(added)

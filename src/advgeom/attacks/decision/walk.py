@@ -18,9 +18,9 @@ from advgeom.attacks.decision.sphere import Sphere
 from advgeom.threat.norms import unit_length
 
 PROBES = 4  # per input and call; more would save calls, but each would know less
-FIRST_SPREAD, LAST_SPREAD = 1.0, 0.7  # rho. Wide probes see past the boundary's small bumps
+FIRST_SPREAD, LAST_SPREAD = 0.9, 0.5  # rho. Wide probes see past the boundary's small bumps
 # An average of n votes should move by 1 / sqrt(n) for each, and the start counts as some votes.
-TURN, START_VOTES, LAST_TURN_SHARE = 0.9, 40, 0.7
+TURN, START_VOTES, LAST_TURN_SHARE = 1.1, 40, 0.7
 # On a plane, the best phi squared is twice the fall of log r per query. That lets a poor start turn faster.
 TURN_PER_FALL, LARGEST_TURN = 2.5, 0.25
 STAIRCASE = 0.3  # beta: a larger one follows the boundary sooner, and adds noise
