@@ -227,7 +227,7 @@ def test_the_chosen_input_shows_what_python_gives(show, audit, html):
     for card, (name, example) in zip(cards, one.examples.items(), strict=True):
         assert words.title(name) in card.inner_text() and CLASSES[example.predicted] in card.inner_text()
         shown = [float(text.split()[1]) for text in card.locator(".sizes span").all_inner_texts()]
-        assert shown == pytest.approx([example.distances[norm] for norm in NORMS], rel=1e-3)
+        assert shown == pytest.approx([example.distances[norm] for norm in NORMS], rel=5e-3)
         assert card.locator("img").count() == 2
     page.select_option("#path-form [name=attack]", "l2")
     neighbours = [neighbour for step in one.examples["l2"].path for neighbour in step.neighbours[:3]]

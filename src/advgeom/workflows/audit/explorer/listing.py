@@ -14,7 +14,7 @@ MOST_INPUTS = 1000  # that a page lists, so that it stays small and answers at o
 WEAKEST = 600
 MOST_MISCLASSIFIED = 200  # among those weakest; they have no examples, and must not crowd out those that do
 LONGEST_NAME = 160  # letters of a file's name
-DIGITS = 4  # of a distance
+DIGITS = 3  # of a distance
 
 
 class ExampleRow(NamedTuple):
