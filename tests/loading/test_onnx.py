@@ -211,11 +211,8 @@ def test_no_proof_rests_on_a_conversion_that_is_wrong_only_far_from_the_inputs(w
 
 
 def test_an_audit_names_an_operation_that_has_no_conversion(written):
-    file = written(
-        "(float[1, 4] x) => (float[1, 3] y) {u = ai.onnx.ml.Normalizer<norm='L2'>(x) y = MatMul(u, w)}".replace(
-            "'", '"'
-        )
-    )
+    file = written("""(float[1, 4] x) => (float[1, 3] y)
+        {u = ai.onnx.ml.Normalizer<norm="L2">(x)  y = MatMul(u, w)}""")
     x = torch.rand(60, 4)
     y = (x @ torch.from_numpy(WEIGHTS)).argmax(1)
     result = ag.audit(file, (x, y, x, y), samples=3, attacks="l2", effort=0.1, rubbish=0)
@@ -264,7 +261,8 @@ def test_a_label_that_is_the_highest_score_keeps_the_gradients_and_names_the_cla
 
 def test_a_label_from_a_threshold_overrules_the_scores_and_columns_go_by_name(written):
     file = written("""(float[n, 1] age, float[n, 1] dose) => (int64[n, 1] label, float[n, 1] risk)
-        <float limit = {0.8}> {risk = Sub(dose, age)  over = Greater(risk, limit)  label = Cast<to=7>(over)}""")
+        <float limit = {0.8}> {risk = Sub(dose, age)
+        over = Greater(risk, limit)  label = Cast<to=7>(over)}""")
     model = ag.load_model(file)
     assert model.predict(pd.DataFrame({"dose": [0.9, 0.9], "age": [0.0, 0.3]})).tolist() == [1, 0]
     assert ag.Classifier(model).predict(torch.tensor([[0.0, 0.9], [0.3, 0.9]])).tolist() == [1, 0]
@@ -272,9 +270,8 @@ def test_a_label_from_a_threshold_overrules_the_scores_and_columns_go_by_name(wr
 
 def test_one_of_several_outputs_is_selected_by_name_or_position(written):
     model = ag.load_model(
-        written(
-            "(float[2, 4] x) => (float[2, 4] hidden, float[2, 3] scores) {hidden = Relu(x) scores = MatMul(hidden, w)}"
-        )
+        written("""(float[2, 4] x) => (float[2, 4] hidden, float[2, 3] scores)
+            {hidden = Relu(x)  scores = MatMul(hidden, w)}""")
     )
     x = torch.rand(5, 4)
     y = (x @ torch.from_numpy(WEIGHTS)).argmax(1)

@@ -123,6 +123,7 @@ def _record(classifier: OpenClassifier, batch: Tensor) -> Reading:
     if not isinstance(scores, Symbol) or scores.recording is not recording:
         recording.refuse("its scores do not come from the input by operations that torch reports")
     read = classifier.read
+    assert isinstance(read, OutputReader)  # `read_graph` refuses every other kind
     if read.single and scores.squashes and not (scores.squashes == ("sigmoid",) and read.probabilities):
         recording.refuse(f"it applies {scores.squashes[0]} to a single score")
     threshold = 0.5 if read.single and read.probabilities and not scores.squashes else 0.0

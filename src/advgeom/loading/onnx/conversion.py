@@ -22,7 +22,7 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from advgeom.core.errors import cause
-from advgeom.loading.onnx.network import Step, call
+from advgeom.loading.onnx.network import Step, Wired, call
 from advgeom.loading.onnx.operations import OWN_LAYERS, Node, Operation, Shape, from_converter, own_layer
 from advgeom.loading.onnx.runtime import open_session, optimised
 
@@ -73,7 +73,7 @@ class Conversion(NamedTuple):
         A clause on why no proof may rest on this conversion, or None.
     """
 
-    steps: list[tuple[nn.Module, Step]]
+    steps: list[Wired]
     doubt: str | None
 
 

@@ -1,7 +1,8 @@
 """Running the modules of a converted graph, grouped into blocks."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -31,6 +32,9 @@ class Step(NamedTuple):
     ends_block: bool
 
 
+Wired = tuple[nn.Module, Step]
+
+
 def call(module: nn.Module, values: Sequence[Tensor], n: int = 1) -> Sequence[Tensor]:
     """Run a node's module on the values of `n` inputs, and list its results."""
     result = module(*values, n=n) if isinstance(module, COUNTING) else module(*values)
@@ -53,7 +57,7 @@ class Block(nn.Module):
         self.add_module(name, module)
         self.wiring[name] = step
 
-    def add_graph(self, steps: Sequence[tuple[nn.Module, Step]]) -> None:
+    def add_graph(self, steps: Sequence[Wired]) -> None:
         """Append all modules of a graph, with names such as "conv1" and "block2.relu3"."""
         counts: Counter[str] = Counter()
 
@@ -85,11 +89,25 @@ class Block(nn.Module):
     forward = run
 
 
-def _groups(steps: Sequence[tuple[nn.Module, Step]]) -> Iterator[Sequence[tuple[nn.Module, Step]]]:
-    """Cut a graph wherever one value carries everything. A residual block keeps the ReLU that follows it."""
-    start = 0
-    for end, (_, step) in enumerate(steps, 1):
-        takes_next = end - start > 1 and [after.operation for _, after in steps[end : end + 1]] == ["Relu"]
-        if end == len(steps) or (step.ends_block and not takes_next):
-            yield steps[start:end]
-            start = end
+def _groups(steps: Sequence[Wired]) -> list[list[Wired]]:
+    """Cut a graph wherever one value carries everything, and join the pieces that make a usual block."""
+    ends = [end for end, (_, step) in enumerate(steps, 1) if step.ends_block or end == len(steps)]
+    groups: list[list[Wired]] = []
+    for start, end in pairwise([0, *ends]):
+        if groups and _completes(steps[start:end], groups[-1]):
+            groups[-1] += steps[start:end]
+        else:
+            groups.append(list(steps[start:end]))
+    return groups
+
+
+def _completes(piece: Sequence[Wired], block: Sequence[Wired]) -> bool:
+    """Say whether a piece is the ReLU after a residual block, or the perceptron after an attention."""
+    own, before = ([step.operation for _, step in part] for part in (piece, block))
+    if len(before) == 1 or sum(step.ends_block for _, step in block) > 1:
+        return False
+    return own == ["Relu"] or (len(own) > 1 and _attends(before) and not _attends(own))
+
+
+def _attends(operations: Sequence[str]) -> bool:
+    return "Softmax" in operations or "Attention" in operations
