@@ -13,8 +13,8 @@ import advgeom as ag
 
 @case(
     "ONNX audit",
-    {"mnist-fc": [1000, 10_000], "mnist": [200, 10_000], "resnet": [16, 2000]},
-    {"transformer": [200, 10_000]},
+    {"mnist-fc": [500, 5000], "mnist": [100, 3000]},
+    {"resnet": [16, 2000], "transformer": [200, 10_000]},
 )
 def auditing(name, samples, references):
     """The file is fixed to batches of one, as most exports are, which is the slowest case for the judge."""

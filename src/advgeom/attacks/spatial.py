@@ -212,6 +212,10 @@ class Transformed(Adversarial):
     shift
         The shift in pixels to the right and down, which follows the rotation, of shape (n, 2). Both are 0
         where the clean input met the goal, and NaN where nothing was found.
+    inputs, examples, labels, targets, predicted, confidence, status, queries, abstained, rejected, notes
+        As in `Adversarial`.
+    norm, no_gradient, fell_back, spread, stage, schema, adaptations
+        As in `Adversarial`, but with nothing to say about this attack.
     """
 
     angle: Tensor
