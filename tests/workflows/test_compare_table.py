@@ -33,6 +33,8 @@ def short_checks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Plan, "of", lambda *_: Plan(checked=4, check_effort=0.1, boundaries=2, rubbish=0))
         patch.setattr(stages, "SignDescent", partial(ag.attacks.SignDescent, steps=5))
+        for search in ("SHORT_SQUARE", "LONG_SQUARE", "CONTENDER_SQUARE"):
+            patch.setattr(f"advgeom.attacks.standard.method.{search}", 10)
         yield
 
 
@@ -80,7 +82,7 @@ def test_the_table_holds_the_exact_accuracies_with_their_intervals(problem, run)
         assert (row["robust_accuracy_low"], row["robust_accuracy_high"]) == pytest.approx(interval)
         broken = sum(share for column, share in row.items() if column.startswith("broken_by_"))
         assert broken == pytest.approx(row["clean_accuracy"] - exact)
-        assert f"{100 * exact:.1f} {{\\scriptsize [{100 * interval.low:.1f}," in result.latex()
+        assert f"{100 * exact:.1f} & {{\\scriptsize [{100 * interval.low:.1f}," in result.latex()
     assert rows[1]["robust_accuracy"] < rows[0]["robust_accuracy"]
     written = list(csv.DictReader((out / "table.csv").read_text("utf-8").splitlines()))
     assert [float(row["robust_accuracy"]) for row in written] == [row["robust_accuracy"] for row in rows]
@@ -219,7 +221,7 @@ def test_a_model_with_less_access_cannot_win_and_the_table_says_so():
 
 
 def test_a_table_needs_its_units_named_and_keeps_its_rules():
-    frame = pd.DataFrame({"dose": 100 * torch.randn(60).numpy(), "age": torch.randint(20, 80, (60,)).numpy()})
+    frame = pd.DataFrame({"dose": 100 * torch.randn(60).numpy(), "age": 20 + 60 * torch.rand(60).numpy()})
     y = (frame["dose"] > 0).astype(int)
     models = {"a": lambda x: x[:, :1] / 100, "b": lambda x: (x[:, :1] + 0.01 * (x[:, 1:] - 50)) / 100}
     options = QUICK | {"samples": 12, "budget": 0.5, "constraints": ag.ColumnRules(fixed=["age"])}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 NORMS = {"l0": r"\ell_0", "l1": r"\ell_1", "l2": r"\ell_2", "linf": r"\ell_\infty"}
 PREAMBLE = "% Needs \\usepackage{booktabs}. Put \\input{table} into a table environment, beside your caption."
+SHARE_COLUMNS = ("r@{\\ }", "l")  # a share and its interval, so that the shares line up
 UNRELIABLE = "†"
 WITHOUT_GRADIENTS = "*"
 MARK_MEANINGS = {
@@ -115,7 +116,7 @@ def latex(result: "Comparison") -> str:
 
 def _accuracies(result: "Comparison") -> str:
     single_pass = has_single_pass(result)
-    header = ["Model", "Clean"]
+    header = ["Clean"]
     if result.robustness:
         header += ["Robust", *(["One pass"] if single_pass else []), "Certified"]
     blocks = {}
@@ -135,7 +136,8 @@ def _accuracies(result: "Comparison") -> str:
             ]
             for name, one in outcomes.items()
         ]
-    return _tabular(header, blocks.items())
+    spanning = [f"\\multicolumn{{2}}{{c}}{{{title}}}" for title in header]
+    return _tabular(["Model", *spanning], ["l", *SHARE_COLUMNS * len(header)], blocks.items())
 
 
 def _broken(result: "Comparison") -> str:
@@ -148,28 +150,27 @@ def _broken(result: "Comparison") -> str:
         ]
         for outcomes in by_budget(result)
     }
-    return _tabular(["Broken by (\\%)", *stacked], blocks.items())
+    return _tabular(["Broken by (\\%)", *stacked], ["l", *"r" * len(attacks)], blocks.items())
 
 
-def _tabular(header: Sequence[str], blocks: Iterable[tuple[str, list[list[str]]]]) -> str:
+def _tabular(
+    header: Sequence[str], columns: Sequence[str], blocks: Iterable[tuple[str, list[list[str]]]]
+) -> str:
     """Lay out blocks of rows, each under a heading that spans the table."""
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join([*cells, *[""] * (len(header) - len(cells))]).rstrip() + " \\\\"
+        return " & ".join(cells) + " \\\\"
 
-    lines = [f"\\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", "\\toprule", line(header)]
+    lines = [f"\\begin{{tabular}}{{{''.join(columns)}}}", "\\toprule", line(header)]
     for heading, rows in blocks:
-        lines += [
-            "\\midrule",
-            f"\\multicolumn{{{len(header)}}}{{l}}{{\\emph{{{heading}}}}} \\\\",
-            *map(line, rows),
-        ]
+        title = f"\\multicolumn{{{len(columns)}}}{{l}}{{\\emph{{{heading}}}}}"
+        lines += ["\\midrule", *map(line, [[title], *rows])]
     return "\n".join([*lines, "\\bottomrule", "\\end{tabular}"])
 
 
 def _heading(outcomes: dict[str, Robustness]) -> str:
     one = next(iter(outcomes.values()))
-    return f"${NORMS[one.norm]}$, $\\varepsilon = \\textrm{{{one.budget_text}}}$, {len(one.correct):,} inputs"
+    return f"${NORMS[one.norm]}$, $\\varepsilon = \\textup{{{one.budget_text}}}$, {len(one.correct):,} inputs"
 
 
 def _name(name: str) -> str:
@@ -179,9 +180,11 @@ def _name(name: str) -> str:
 
 def _share(share: Interval | None, signs: str = "") -> str:
     if share is None:
-        return "--"
+        return "-- &"
     raised = f"\\textsuperscript{{{escape(signs)}}}" if signs else ""
-    return f"{_percent(share.value)}{raised} {{\\scriptsize [{_percent(share.low)}, {_percent(share.high)}]}}"
+    return (
+        f"{_percent(share.value)}{raised} & {{\\scriptsize [{_percent(share.low)}, {_percent(share.high)}]}}"
+    )
 
 
 def _percent(share: float) -> str:
