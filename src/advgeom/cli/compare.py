@@ -102,6 +102,9 @@ def show(result: "Comparison") -> None:
 
     for finding in findings(result).values():
         terminal.say(f"{finding.claim} {finding.detail}")
+    for name, check in result.checks.items():
+        for reason in Verdict.of(check).shortfalls(f"The check of {name}"):
+            terminal.say(reason, "bold red")
     summary = result.summary()
     for sentence in result.rules.sentences:
         terminal.say(sentence)
