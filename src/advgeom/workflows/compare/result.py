@@ -212,9 +212,11 @@ class Comparison(Result):
     def changes(self, name: str) -> tuple[list[str], list[str]]:
         """Name the norms and budgets in which a model lies measurably above the baseline, and below."""
         above, below = ([words.NORMS[norm] for norm in side] for side in self.norms(name))
-        for title, gain in self.robust_gains[name].items():
-            if gain.low > 0 or gain.high < 0:
-                (above if gain.low > 0 else below).append(f"robust accuracy at {title}")
+        for one in self.robustness.get(name, ()):
+            gain = self.robust_gains[name][one.title]
+            side = above if gain.low > 0 else below
+            if (gain.low > 0 or gain.high < 0) and words.NORMS[one.norm] not in side:
+                side.append(f"robust accuracy at {one.title}")
         return above, below
 
     def norms(self, name: str) -> tuple[list[str], list[str]]:

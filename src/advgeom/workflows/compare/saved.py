@@ -152,8 +152,8 @@ def _require_units(audits: Audits, units: str | None, has_budget: bool) -> None:
     rules = [audit.rules for audit in audits.values()]
     if units is not None and units != rules[0].units:
         raise AdvgeomError(
-            f"units is {units!r}, but the audits measured in {rules[0].unit_words}. Pass "
-            f"units={rules[0].units!r}, or run them again."
+            f"units is {units!r}, but the audits measured in {rules[0].unit_words}. Name those "
+            "units or none, or run the audits again."
         )
     if has_budget and units is None:
         for one in rules:
