@@ -12,7 +12,7 @@ LISTED_CHANGES = 3  # of each of the weakest inputs
 
 
 def show(result: "Audit") -> None:
-    """Print the accuracy, the rules, the verdict, the notes, the attacks, and the weakest inputs."""
+    """Print the accuracy, the rules, the verdict, the notes, the attacks, the weakest inputs, and what to do."""
     from advgeom.report.words import percent, size, title
     from advgeom.workflows.audit.findings import (
         accuracy_sentence,
@@ -48,6 +48,9 @@ def show(result: "Audit") -> None:
     _show_other_changes(result)
     _show_features(result)
     _show_weakest(summary["weakest"])
+    for advice in result.recommendations[:1]:
+        terminal.say(f"Next: {advice.action}")
+        terminal.say(advice.command)
 
 
 def _show_attacks(result: "Audit", summary: dict[str, Any]) -> None:
