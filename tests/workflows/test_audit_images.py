@@ -158,3 +158,38 @@ def test_a_rejected_example_does_not_fool_the_model():
     result = ag.audit(model, (x, y, x, y), reject=2, references=0, **QUICK)
     assert result.distance("linf").tolist() == pytest.approx([0.4, 0.4, 0], abs=0.005)
     assert any("declines to answer for 33.3%" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("certify", [0, 1])
+def test_an_input_without_any_example_fails_the_gates_unless_that_is_proven(certify):
+    x, y = torch.tensor([[0.9, 0.5], [0.1, 0.5], [0.55, 0.5]]), torch.tensor([1, 0, 1])
+    model = nn.Linear(2, 1).requires_grad_(False)
+    model.weight.copy_(torch.tensor([[10, 2]]))
+    model.bias.fill_(-6)
+    options = QUICK | {"certify": certify, "references": 0, "constraints": ag.Constraints(mask=[0, 1])}
+    result = ag.audit(model, (x, y, x, y), **options)
+    assert result.distance("linf").tolist() == pytest.approx([torch.inf, torch.inf, 0.25], abs=0.005)
+    failures = [reason for reason in result.shortfalls(linf=0.2) if "attacks failed on 2" in reason]
+    assert len(failures) == (0 if certify else 2)  # one in the verdict, and one in the threshold
+
+
+def test_a_surrogate_lends_gradients_to_bare_labels_but_no_confidence():
+    model, data = prototype_problem(per_class=10)
+    options = QUICK | {"surrogate": model, "rubbish": 2, "attacks": "l1"}
+    result = ag.audit(lambda x: model(x).argmax(1), data, **options)
+    assert result.attacks["l1"].success.all() and result.access == "gradients"
+    assert (result.calibration, result.confident, result.rubbish) == (None, None, {})
+
+
+def test_scores_without_gradients_also_get_square_and_a_target_is_reached():
+    model, data = prototype_problem((1, 4, 6), per_class=10)
+    weight, bias = model.head.weight.numpy(), model.head.bias.numpy()
+
+    def scores(x):
+        return np.asarray(x).reshape(len(x), -1) @ weight.T + bias
+
+    result = ag.audit(scores, data, **QUICK | {"budget": [0.01, 0.5], "target": 2, "samples": 8})
+    adv = result.attacks["linf"]
+    assert result.access == "scores" and adv.settings["strengthened"]
+    assert (scores(adv.examples).argmax(1) == 2).all() and result.in_target_class.any()
+    assert [entry["robust_accuracy"] for entry in result.summary()["budget"]["all"]] == [result.accuracy, 0]

@@ -12,7 +12,7 @@ LISTED_CHANGES = 3  # of each of the weakest inputs
 
 
 def show(result: "Audit") -> None:
-    """Print the accuracy, the rules, the verdict, the notes, the attacks, the weakest inputs, and what to do."""
+    """Print the accuracy, the rules, the verdict, the notes, the measurements, and what to do."""
     from advgeom.report.words import percent, size, title
     from advgeom.workflows.audit.findings import (
         accuracy_sentence,

@@ -33,10 +33,15 @@ class Found:
         """Every result that has one row per attacked input. `standard` comes last."""
         return [adv for adv in (*self.attacks.values(), self.confident, self.standard) if adv is not None]
 
-    def covered_by(self, gradients: Check) -> Check:
-        """Extend the verdict of the check to every input of the attacks that the audit reports."""
-        within_budget = {} if self.standard is None else {"budget": self.standard}
-        verdict = gradients.covering(self.attacks | within_budget)
+    def covered_by(self, gradients: Check, safe: Tensor) -> Check:
+        """Extend the verdict of the check to every input of the attacks that the audit reports.
+
+        `safe` marks the attacked inputs that are proven to have no example, where no attack can have failed.
+        """
+        reported = self.attacks | ({} if self.standard is None else {"budget": self.standard})
+        if safe.any():
+            reported = {name: adv[~safe] for name, adv in reported.items()}
+        verdict = gradients if safe.all() else gradients.covering(reported)
         if self.standard_target_class is None:
             return verdict
         # These are other inputs. Their tests repeat those above, so they are listed only if one fails.
@@ -77,7 +82,7 @@ class Attacker:
             planned["budget"] = evaluator.prepare_attack(method)
             if self.target_class_rows.any():
                 planned["target class"] = evaluator.prepare_attack(method, rows=self.target_class_rows)
-        if self.tracing is not None and options.confidence is None and evaluator.has_gradients:
+        if self.tracing is not None and options.confidence is None and evaluator.has_confidence_gradients:
             # Minimal examples stop on the boundary, where most have not left their class yet.
             method = Minimal(norm=2, effort=min(evaluator.setup.options.effort, CONFIDENT_EFFORT))
             planned["confident"] = evaluator.prepare_attack(

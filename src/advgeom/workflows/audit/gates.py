@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from advgeom.attacks.result import median, share
 from advgeom.core.errors import AdvgeomError
 from advgeom.threat.norms import NAMES
+from advgeom.workflows.evaluation.proofs import proven_safe
 from advgeom.workflows.evaluation.rules import Rules
 from advgeom.workflows.evaluation.verdict import Verdict
 
@@ -58,7 +59,8 @@ def gated(audit: "Audit", name: str) -> tuple[float, int]:
         return share(~audit.spatial.success & ~audit.spatial.failed), int(audit.spatial.failed.sum())
     if name in audit.attacks:
         distances = audit.nearest(NAMES[audit.attacks[name].norm])
-        return median(distances.nan_to_num(posinf=0)), int(distances.isinf().sum())
+        unknown = distances.isinf() & ~proven_safe(audit.certificate, audit.attacked)
+        return median(distances.masked_fill(unknown, 0)), int(unknown.sum())
     assert audit.standard is not None and audit.robust is not None
     if name == "certified_accuracy":
         return audit.certified_accuracy(audit.standard.budget), 0

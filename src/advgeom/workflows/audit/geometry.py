@@ -45,7 +45,7 @@ class Geometry:
     @property
     def has_class_gradients(self) -> bool:
         """Whether there is a gradient toward each class, which rubbish and the boundary's normal need."""
-        return self.evaluator.has_gradients and not self.evaluator.classifier.multi_label
+        return self.evaluator.has_confidence_gradients and not self.evaluator.classifier.multi_label
 
     @property
     def rubbish_count(self) -> int:

@@ -27,6 +27,7 @@ from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.evaluator import Evaluator, calibrate_on_held_out, measure_accuracy
+from advgeom.workflows.evaluation.proofs import proven_safe
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
@@ -111,7 +112,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         traces=traced.traces,
         entanglement=entanglement,
         boundaries=boundaries,
-        check=found.covered_by(gradients),
+        check=found.covered_by(gradients, proven_safe(proofs.certificate, attacked)),
         calibration=evaluator.calibration,
         notes=list(dict.fromkeys(notes)),
         seconds=stage.seconds,
@@ -136,7 +137,7 @@ def _checked_methods(setup: Setup, options: AuditOptions) -> dict[str, Method]:
         if method.limit < math.inf:
             setup.rules.require_named_units(f"The budget of {type(method).__name__}")
     gates.require_measured(options.fail_under, options.measured_shares, methods, setup.rules)
-    if options.confidence is not None and classifier.access == "labels":
+    if options.confidence is not None and not classifier.read.has_scores:
         raise AdvgeomError("The model returns only labels, so it has no confidence. Leave out --confidence.")
     return methods
 

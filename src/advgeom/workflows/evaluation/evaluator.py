@@ -37,7 +37,7 @@ def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> Accuracy:
 
 def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup) -> Calibration | None:
     """Fit the temperature at which every confidence of the run is measured, if the model has scores."""
-    if classifier.access == "labels":
+    if not classifier.read.has_scores:
         return None
     rows = setup.sample.held_out
     x = subset(setup.data.x_test, rows)
@@ -78,6 +78,11 @@ class Evaluator:
     def has_gradients(self) -> bool:
         """Whether attacks can take gradients, from the model or from its surrogate."""
         return self.classifier.access == "gradients"
+
+    @property
+    def has_confidence_gradients(self) -> bool:
+        """Whether an attack can raise the model's confidence. A surrogate gives no scores to bare labels."""
+        return self.has_gradients and self.classifier.read.has_scores
 
     @property
     def temperature(self) -> float:

@@ -38,6 +38,12 @@ class Proofs(NamedTuple):
     reason: str | None = None
 
 
+def proven_safe(certificate: Certificate | None, attacked: Tensor) -> Tensor:
+    """Mark the attacked inputs that no valid change can fool, as happens under narrow constraints."""
+    safe = torch.zeros_like(attacked) if certificate is None else certificate.radius == math.inf
+    return safe[attacked]
+
+
 def prove(
     evaluator: Evaluator,
     found: Sequence[Adversarial],

@@ -66,9 +66,8 @@ class Tracing:
         """Choose the references, the number of neighbours and the layers that the user left open."""
         options = setup.options
         names = _layer_names(classifier, layers)
-        is_opaque = names is None and (
-            classifier.access != "gradients" or isinstance(classifier.model, Adapter)
-        )
+        is_network = classifier.access == "gradients" and classifier.read.has_scores
+        is_opaque = names is None and (not is_network or isinstance(classifier.model, Adapter))
         x, y, rows = _draw_references(
             classifier, setup.data, 0 if is_opaque else options.references, options.seed
         )
