@@ -8,6 +8,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import binomtest, norm
+from simulated_device import simulated
 from toys import Then, problem
 
 import advgeom as ag
@@ -99,3 +100,11 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ag.AdvgeomError, match=message):
             corruptions(model, inputs, y, **options)
+
+
+def test_inputs_on_a_gpu_give_the_same_result():
+    model, x, y = problem((3, 8, 8))
+    usual = corruptions(model, x, y)
+    with simulated("mps") as gpu:
+        device = gpu.device
+        assert corruptions(model.to(device), x.to(device), y.to(device)).rows() == usual.rows()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from scipy import ndimage
+from simulated_device import simulated
 from toys import Then, problem
 
 import advgeom as ag
@@ -138,3 +139,12 @@ def test_constraints_are_refused():
     model, x, y = problem((1, 8, 8))
     with pytest.raises(ag.AdvgeomError, match="constraints"):
         ag.attack(model, x, y, SMALL, constraints=ag.Constraints(mask=torch.eye(8) > 0))
+
+
+def test_inputs_on_a_gpu_give_the_same_transformations():
+    model, x, y = problem((1, 8, 8), n=2)
+    usual = ag.attack(model, x, y, SMALL)
+    with simulated("mps") as gpu:
+        device = gpu.device
+        moved = ag.attack(model.to(device), x.to(device), y.to(device), SMALL)
+        assert moved.angle.tolist() == usual.angle.tolist() and moved.accuracy() == usual.accuracy()

@@ -3,6 +3,7 @@
 import copy
 import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import pytest
 import torch
 from onnx import numpy_helper, parser
 from onnx2fx.op_registry import registry_context
+from simulated_device import simulated
 from torch import nn
 from toys import Then, problem
 
@@ -328,6 +330,20 @@ def test_a_graph_for_images_of_any_size(axes, exported):
     assert_same_model(ag.load_model(file), pooled, torch.rand(5, 3, 6, 9))
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantised_model_is_attacked_through_its_rounding(per_channel, exported, tmp_path):
+    from onnxruntime.quantization import quantize_static
+
+    model, x, _ = problem(n=40)
+    feeds, file = iter([{"x": x.numpy()}]), tmp_path / "quantised.onnx"
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantize_static(exported(model, x), file, reader, per_channel=per_channel, reduce_range=True)
+    x, y = x[:3], torch.from_numpy(runtime_answers(file, x[:3])[0].argmax(1))
+    found, plain = (ag.attack(one, x, y, QUICK) for one in (ag.load_model(file), model))
+    assert (runtime_answers(file, found.examples)[0].argmax(1) != y.numpy()).all()
+    assert found.adaptations and found.distance.sum() < 1.2 * plain.distance.sum()
+
+
 def test_whole_number_inputs_are_rounded_and_said_to_be(written):
     loaded = load_with_notes(
         written("(uint8[n, 4] x) => (float[n, 3] y) {f = Cast<to=1>(x) y = MatMul(f, w)}")
@@ -382,3 +398,13 @@ def test_files_that_cannot_be_used_are_explained(written, tmp_path, monkeypatch)
     assert "limit is 2 GB" in refusal(written(CLIPPED))
     monkeypatch.setitem(sys.modules, "advgeom.loading.onnx.files", None)
     assert "advgeom[onnx]" in refusal(written(CLIPPED))
+
+
+def test_the_conversion_moves_to_a_gpu_while_the_runtime_stays_on_the_cpu(exported):
+    model, x = Attention().eval(), torch.rand(3, 3, 4)
+    loaded, y = ag.load_model(exported(model, x)), model(x).argmax(1)
+    usual = ag.attack(loaded, x, y, ag.attacks.PGD(0.5, steps=3))
+    with simulated("mps") as gpu:
+        device = gpu.device
+        moved = ag.attack(loaded.to(device), x.to(device), y, ag.attacks.PGD(0.5, steps=3))
+        assert torch.allclose(moved.examples.cpu(), usual.examples) and not moved.doubts

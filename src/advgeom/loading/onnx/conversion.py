@@ -149,7 +149,8 @@ def _convert_node(node: Node, given: Sequence[Value], rows: int) -> tuple[nn.Mod
 
     One of torch's own layers is preferred. The converter's function is slower, but can always be mapped.
     """
-    if node.proto.op_type in OWN_LAYERS and node.variables[:1] == [0] and given[0].follows_input:
+    on_input = node.variables[:1] == [0] and given[0].follows_input
+    if node.proto.op_type in OWN_LAYERS and (on_input or node.proto.op_type == "DequantizeLinear"):
         with suppress(RuntimeError, ValueError):
             return _convert_with(own_layer, node, given, rows)
     return _convert_with(from_converter, node, given, rows)

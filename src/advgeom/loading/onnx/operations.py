@@ -1,7 +1,8 @@
 """Turning one node of an ONNX graph into a module.
 
 The converter is onnx2fx. The few operations that take most of a network's time become torch's own layers
-instead, because the optimised copy and the tools for neurons recognise those by their class.
+instead, because the optimised copy and the tools for neurons recognise those by their class. A few
+more are written here because they need the number of inputs, or because the converter lacks a common form.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -233,6 +234,23 @@ def _scaler(node: Node, options: Mapping[str, Any]) -> nn.Module:
     return _named("Scaler")(lambda x, offset, scale: (x - offset) * scale, weights)
 
 
+def _quantisation(node: Node, options: Mapping[str, Any]) -> nn.Module | None:
+    """Write out QuantizeLinear or DequantizeLinear, which the converter has only for unsigned tensors."""
+    if not {1, 2} <= node.constants.keys() or options.get("block_size"):
+        return None
+    quantises, axis = node.proto.op_type == "QuantizeLinear", options.get("axis", 1)
+
+    def run(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        if scale.numel() > 1:
+            scale, zero = (one.view(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) for one in (scale, zero))
+        if not quantises:
+            return (x.to(scale.dtype) - zero.to(scale.dtype)) * scale
+        limits = torch.iinfo(zero.dtype)
+        return ((x / scale).round() + zero).clamp(limits.min, limits.max).to(zero.dtype)
+
+    return _named(node.proto.op_type)(run, list(node.weights.values()))
+
+
 OWN_LAYERS: dict[str, Callable[[Node, Mapping[str, Any]], nn.Module | None]] = {
     "Conv": _convolution,
     "MaxPool": _max_pool,
@@ -243,4 +261,6 @@ OWN_LAYERS: dict[str, Callable[[Node, Mapping[str, Any]], nn.Module | None]] = {
     "Shape": _shape,
     "Gather": _gather,
     "Scaler": _scaler,
+    "QuantizeLinear": _quantisation,
+    "DequantizeLinear": _quantisation,
 }

@@ -11,9 +11,12 @@ import torch
 
 from advgeom.core.errors import cause
 
-# Folds constants and batch norms, and leaves standard operations. The graph that is converted has had the
-# same done to it, so a proof covers the very weights with which the runtime computes.
-OPTIMISATION = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+# The graph that is converted has its constants and batch norms folded as the runtime folds them, so a proof
+# covers the very weights with which the runtime computes. It still holds only standard operations.
+CONVERTED_LEVEL = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+# The judge also gets the fused kernels, which change a quantised model's answers. The one level above would
+# merge the sums of a convolution and its residual, for whose rounding a proof does not allow.
+JUDGED_LEVEL = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
 ONLY_FATAL = 4  # the runtime's log level: its errors arrive as exceptions anyway
 
 
@@ -39,6 +42,7 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
 def open_session(content: bytes, threads: int = 1) -> onnxruntime.InferenceSession:
     """Open a serialised graph on the CPU."""
     options = _options()
+    options.graph_optimization_level = JUDGED_LEVEL
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores next
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
@@ -47,14 +51,13 @@ def open_session(content: bytes, threads: int = 1) -> onnxruntime.InferenceSessi
 def optimised(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the graph that the runtime makes of a model, with its nodes in an order that can be run."""
     compiler = onnxruntime.ModelCompiler(
-        _options(), model.SerializeToString(), graph_optimization_level=OPTIMISATION
+        _options(), model.SerializeToString(), graph_optimization_level=CONVERTED_LEVEL
     )
     return onnx.load_from_string(compiler.compile_to_bytes())
 
 
 def _options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = OPTIMISATION
     options.log_severity_level = ONLY_FATAL
     return options
 
