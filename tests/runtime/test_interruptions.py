@@ -40,8 +40,9 @@ def content(value):
 
 
 def assert_same(out, other):
-    assert sorted(file.name for file in out.iterdir()) == sorted(folder.FILES)
-    assert content(ag.load(out / folder.RESULTS)) == content(ag.load(other / folder.RESULTS))
+    result = ag.load(out / folder.RESULTS)
+    assert sorted(file.name for file in out.iterdir()) == sorted([*folder.FILES, *result.files()])
+    assert content(result) == content(ag.load(other / folder.RESULTS))
 
 
 def writes(out):
