@@ -59,7 +59,7 @@ def whole(request, tmp_path_factory):
 
 def test_a_killed_run_resumes_having_lost_one_chunk(whole, tmp_path):
     (kind, expected), out = whole, tmp_path / "out"
-    chunks = len(writes(expected)) - len(folder.FILES)
+    chunks = len(writes(expected)) - len(list(expected.iterdir()))
     # Halfway through the work, and then between results.safetensors and summary.json.
     for write in (chunks // 2 + 1, chunks - chunks // 2 + 2):
         assert finish((killed, kind, out, write)) == [-signal.SIGKILL]
