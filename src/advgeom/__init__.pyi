@@ -55,6 +55,7 @@ from .workflows import Neurons as Neurons
 from .workflows import audit as audit
 from .workflows import compare as compare
 from .workflows import demo as demo
+from .workflows import harden as harden
 from .workflows import load_model as load_model
 from .workflows import neurons as neurons
 from .workflows import train as train

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 from advgeom import AdvgeomError
-from advgeom.training import Schedule, fit, loop
+from advgeom.training import Schedule, checkpoints, fit
+from advgeom.training.loop import cross_entropy
+from advgeom.training.muon import orthogonalised
 
 
 def problem():
@@ -14,24 +16,25 @@ def problem():
     return nn.Sequential(*layers), x, (x[:, 0, :3].sum((1, 2)) > x[:, 0, 3:].sum((1, 2))).long()
 
 
-@pytest.mark.parametrize("optimiser", ["sgd", "adam"])
+@pytest.mark.parametrize("optimiser", ["sgd", "adam", "muon"])
 def test_a_resumed_run_ends_with_the_same_weights(optimiser, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SAVE_RATIO", 0)
     start, x, y = problem()
     whole, broken, resumed = (copy.deepcopy(start) for _ in range(3))
     schedule = Schedule(epochs=3, step_size=0.01, batch_size=32, optimiser=optimiser)
     seen = []
 
-    def interrupt(network, x, y, done):
-        seen.append(done)
+    def interrupt(network, batch):
+        seen.append(batch.done)
         if len(seen) == 5:
             raise KeyboardInterrupt
-        return x
+        return cross_entropy(network, batch)
 
     fit(whole, x, y, schedule)
     with pytest.raises(KeyboardInterrupt):
-        fit(broken, x, y, schedule, adversary=interrupt, checkpoint=tmp_path / "state")
-    fit(resumed, x, y, schedule, adversary=interrupt, checkpoint=tmp_path / "state")
+        fit(broken, x, y, schedule, loss=interrupt, checkpoint=tmp_path / "state")
+    fit(resumed, x, y, schedule, loss=interrupt, checkpoint=tmp_path / "state")
     assert len(seen) == 9 + 1
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
@@ -61,13 +64,22 @@ def test_flip_mirrors_about_half_of_the_images():
     network, x, y = problem()
     x, seen = x[:1].expand_as(x), []
 
-    def watch(network, inputs, labels, done):
-        seen.append(inputs)
-        return inputs
+    def watch(network, batch):
+        seen.append(batch.x)
+        return cross_entropy(network, batch)
 
-    fit(network, x, y, Schedule(epochs=1, step_size=0.01, flip=True), adversary=watch)
+    fit(network, x, y, Schedule(epochs=1, step_size=0.01, flip=True), loss=watch)
     same, mirrored = ((seen[0] == image).flatten(1).all(1) for image in (x, x.flip(-1)))
     assert (same ^ mirrored).all()
     assert 30 < mirrored.sum() < 66
     with pytest.raises(AdvgeomError, match="flip needs images"):
         fit(network, x.flatten(1), y, Schedule(epochs=1, step_size=0.01, flip=True))
+
+
+@pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
+def test_muon_keeps_the_singular_vectors_and_levels_the_values(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = left * torch.tensor([30, 10, 3, 1]) @ right
+    values = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
+    assert ((values.diag() - 1).abs() < 0.35).all()

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from advgeom import AdvgeomError, __version__
-from advgeom.cli import audit, compare, demo, layers, neurons, reproduce, train
+from advgeom.cli import audit, compare, demo, harden, layers, neurons, reproduce, train
 from advgeom.cli.terminal import complain
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     train.train,
     audit.audit,
     compare.compare,
+    harden.harden,
     neurons.neurons,
     layers.layers,
     reproduce.reproduce,

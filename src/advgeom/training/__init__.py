@@ -1,5 +1,5 @@
-"""Training the reference networks, in one loop that can resume after an interruption."""
+"""One training loop that can resume after an interruption, for the reference networks and for `harden`."""
 
-from advgeom.training.loop import Adversary, Loss, Schedule, fit
+from advgeom.training.loop import Adversary, Batch, Loss, Schedule, Supervisor, fit
 
-__all__ = ["Adversary", "Loss", "Schedule", "fit"]
+__all__ = ["Adversary", "Batch", "Loss", "Schedule", "Supervisor", "fit"]

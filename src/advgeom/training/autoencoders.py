@@ -49,7 +49,7 @@ def train_autoencoder(run: TrainingRun, data: Unlabelled, schedule: Schedule, ne
         rows,
         no_labels,
         schedule,
-        loss=lambda _network, x, _y: network.loss(x),
+        loss=lambda _network, batch: network.loss(batch.x),
         checkpoint=checkpoint,
         seed=run.seed,
     )

@@ -1,18 +1,17 @@
 """Training the classifiers, plainly or against an adversary."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from advgeom import networks
-from advgeom.attacks import PGD, worst_case
 from advgeom.core.errors import AdvgeomError
-from advgeom.core.validation import Bounds, as_box, require_count
+from advgeom.core.validation import require_count
 from advgeom.data import Data
 from advgeom.models.borrowing import borrowed, placement
-from advgeom.training.loop import Schedule, fit
+from advgeom.training.adversary import PGDAdversary
+from advgeom.training.loop import Schedule, channels_last, fit
 from advgeom.training.run import Trained, TrainingRun
 from advgeom.training.sparse_coding import CROPS, NEURONS, Coding, encode_once, unlabelled
 
@@ -21,26 +20,8 @@ WITH_LCA = ("lca2", "lca3")
 CONTROLS = ("mlp2", "mlp3")
 # The layers after the first, where the code of Paiton et al. departs from the architecture's defaults.
 HEADS = {"gray-cifar10": {"hidden": 1024, "dropout": 0.2}}
-# The share of an adversarial run over which the budget grows. A full budget from the start stalls learning.
-BUDGET_RAMP = 0.4
 # The test inputs in one pass: enough to run at full speed, and little memory beside a training step's.
 TEST_BATCH = 256
-
-
-@dataclass(frozen=True)
-class PGDAdversary:
-    """Adversarial training as in Madry et al. (2018): each input is replaced by the point where PGD ends."""
-
-    method: PGD
-    bounds: Bounds
-
-    def __call__(self, network: nn.Module, x: Tensor, y: Tensor, done: float) -> Tensor:
-        ramped = replace(self.method, budget=self.method.budget * min(1, done / BUDGET_RAMP))
-        return worst_case(network, x, y, ramped, bounds=self.bounds, seed=int(done * 2**31))
-
-    def describe(self) -> dict[str, Any]:
-        """Return the settings that are saved with the network."""
-        return {**self.method.describe(), "bounds": repr(self.bounds)}
 
 
 def train_classifier(
@@ -54,7 +35,6 @@ def train_classifier(
     """Train a classifier. Its measure is `accuracy` on the test set. See `train` for the options."""
     settings = {**asdict(schedule), "seed": run.seed}
     if adversary is not None:
-        as_box(adversary.bounds, data.x_train)
         settings["adversary"] = adversary.describe()
     if views is not None:
         require_count("views", views)
@@ -72,7 +52,8 @@ def train_classifier(
         fit(head, codes, labels, schedule, checkpoint=checkpoint, seed=run.seed)
     else:
         x, y = data.x_train, data.y_train
-        fit(network, x, y, schedule, adversary=adversary, checkpoint=checkpoint, seed=run.seed)
+        with channels_last(network):
+            fit(network, x, y, schedule, adversary=adversary, checkpoint=checkpoint, seed=run.seed)
     return Trained(network.eval(), lambda: {"accuracy": _accuracy(network, data)})
 
 

@@ -1,11 +1,11 @@
 """Minibatch gradient descent that gives the same weights whether or not it was interrupted."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -13,23 +13,64 @@ from torch import Tensor, nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
+from advgeom.core.rows import Inputs
 from advgeom.core.seeding import seed_torch, seeded
 from advgeom.core.validation import require_count, require_positive
 from advgeom.models.borrowing import has_bfloat16, placement
 from advgeom.networks.augmentation import mirror_half
-from advgeom.training import checkpoints
+from advgeom.runtime.team import Team
+from advgeom.training.checkpoints import Checkpoint, Stateful, Weights
+from advgeom.training.muon import Muon
+from advgeom.training.parallel import averaging_gradients, follow_leader, own_part
 
-# The time between checkpoints. A kill loses little, and writing takes a small share of the run.
-SAVE_SECONDS = 10.0
 # The share of the steps over which the step size rises. Large steps from random weights can diverge.
 WARM_UP = 0.2
 # The usual Nesterov momentum of SGD.
 MOMENTUM = 0.9
 
-# Takes the network, a batch and its labels, and returns a scalar.
-Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
-# Takes the same and the share of the run that is done, and returns the batch to train on.
-Adversary = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of one step.
+
+    Attributes
+    ----------
+    x, y
+        The inputs and their labels, on the network's device.
+    rows
+        Their places in the training set, on the CPU.
+    done
+        The share of the run that is over.
+    perturbed
+        The inputs after the adversary has changed them. Without an adversary it is `x`.
+    """
+
+    x: Tensor
+    y: Tensor
+    rows: Tensor
+    done: float
+    perturbed: Tensor
+
+
+# Takes the network and a batch, and returns the mean loss.
+Loss = Callable[[nn.Module, Batch], Tensor]
+
+
+class Adversary(Stateful, Protocol):
+    """What makes training adversarial."""
+
+    def perturb(self, network: nn.Module, batch: Batch) -> Tensor:
+        """Return the inputs to train on. The network is in evaluation mode."""
+
+
+class Supervisor(Stateful, Protocol):
+    """What measures a network while it trains, and may step in."""
+
+    def is_due(self, step: int, steps: int) -> bool:
+        """Say whether to review the network after `step` of all the `steps`."""
+
+    def review(self, done: float, optimiser: torch.optim.Optimizer) -> None:
+        """Measure the network when the share `done` of the run is over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +84,7 @@ class Schedule:
     step_size
         The peak learning rate. The rate rises linearly to it, and then falls linearly to zero.
     optimiser
-        "sgd" with Nesterov momentum, or "adam" for AdamW.
+        "sgd" with Nesterov momentum, "adam" for AdamW, or "muon".
     batch_size
         The number of inputs in a step. A remainder is spread over the batches.
     weight_decay
@@ -61,7 +102,7 @@ class Schedule:
 
     epochs: int
     step_size: float
-    optimiser: Literal["sgd", "adam"] = "sgd"
+    optimiser: Literal["sgd", "adam", "muon"] = "sgd"
     batch_size: int = 128
     weight_decay: float = 0.0
     flip: bool = False
@@ -78,6 +119,8 @@ class Schedule:
         weights = [weight for weight in network.parameters() if weight.requires_grad]
         if self.optimiser == "sgd":
             return torch.optim.SGD(weights, momentum=MOMENTUM, nesterov=True, weight_decay=self.weight_decay)
+        if self.optimiser == "muon":
+            return Muon(weights, self.weight_decay)
         # The fused kernel needs weights and state in one layout, and a restored state is contiguous.
         fused = all(weight.is_contiguous() for weight in weights)
         return torch.optim.AdamW(weights, weight_decay=self.weight_decay, fused=fused or None)
@@ -87,20 +130,22 @@ class Schedule:
         return self.step_size * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
 
 
-def cross_entropy(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """Return the mean cross-entropy loss of a batch."""
-    return nn.functional.cross_entropy(network(x), y)
+def cross_entropy(network: nn.Module, batch: Batch) -> Tensor:
+    """Return the mean cross-entropy loss on the perturbed inputs."""
+    return nn.functional.cross_entropy(network(batch.perturbed), batch.y)
 
 
 def fit(
     network: nn.Module,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     schedule: Schedule,
     *,
     loss: Loss = cross_entropy,
     adversary: Adversary | None = None,
+    supervisor: Supervisor | None = None,
     checkpoint: Path | None = None,
+    team: Team | None = None,
     seed: int = 0,
 ) -> None:
     """Train a network in place, and leave it in evaluation mode.
@@ -118,10 +163,14 @@ def fit(
     loss
         The function to minimise.
     adversary
-        A function that replaces each batch before the loss sees it.
+        Perturbs each batch before the loss sees it.
+    supervisor
+        Reviews the network between steps.
     checkpoint
         A file to continue from if it exists, and to save to every ten seconds and at the end. The caller
         deletes it once the result is safe.
+    team
+        The workers that share each batch, through `DistributedDataParallel`. All must make this call.
     seed
         The seed of the batches' order and of random layers.
 
@@ -137,40 +186,64 @@ def fit(
     >>> network(x).argmax(1)
     tensor([1, 0])
     """
-    if schedule.flip and x.ndim != 4:
+    if schedule.flip and len(x.shape) != 4:
         raise AdvgeomError(f"flip needs images, but each input has shape {tuple(x.shape[1:])}. Leave it out.")
-    device, dtype = placement(network, x)
+    device, dtype = placement(network, x[:2])
     batches = max(1, len(x) // schedule.batch_size)
     steps = schedule.epochs * batches
-    bfloat16 = schedule.mixed_precision and has_bfloat16(device)
-    _lay_out(network, torch.channels_last)  # Convolution and pooling run about twice as fast.
-    optimiser = schedule.start(network)
-    first = checkpoints.restore(checkpoint, network, optimiser) if checkpoint else 0
-    last_saved = time.monotonic()
-    network.train()
+    descent = _Descent(network, schedule, loss, team, device)
+    parts = {"network": Weights(network), "optimiser": descent.optimiser}
+    parts |= {"adversary": adversary, "supervisor": supervisor}
+    saved = checkpoint and Checkpoint(checkpoint, {name: part for name, part in parts.items() if part}, team)
+    first = saved.restore() if saved else 0
+    rank, workers = (team.rank, team.size) if team else (0, 1)
     with seeded(seed, device), torch.enable_grad(), progress("Training", steps) as advance:
         advance(first)
-        for step, rows in _batch_rows(len(x), batches, range(first, steps), seed):
-            seed_torch(seed * steps + step, device)
-            done = (step + 0.5) / steps
+        for step, all_rows in _batch_rows(len(x), batches, range(first, steps), seed):
+            seed_torch((seed * steps + step) * workers + rank, device)
+            rows = own_part(all_rows, team)
             inputs = x[rows].to(device, dtype)
-            labels = y[rows].to(device)
-            if schedule.flip:
-                inputs = mirror_half(inputs)
+            inputs = mirror_half(inputs) if schedule.flip else inputs
+            batch = Batch(inputs, y[rows].to(device), rows, (step + 0.5) / steps, inputs)
             if adversary:
-                inputs = adversary(network, inputs, labels, done)
-            with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-                value = loss(network, inputs, labels)
-            _require_finite(value, step // batches + 1, schedule)
-            optimiser.param_groups[0]["lr"] = schedule.step_size_at(done)
-            value.backward()
-            optimiser.step()
-            optimiser.zero_grad()
+                batch = replace(batch, perturbed=adversary.perturb(network.eval(), batch))
+            descent.step(batch, share=len(rows) * workers / len(all_rows))
+            if supervisor and supervisor.is_due(step + 1, steps):
+                follow_leader(network, team)
+                supervisor.review((step + 1) / steps, descent.optimiser)
             advance(1)
-            if checkpoint and (step + 1 == steps or time.monotonic() - last_saved >= SAVE_SECONDS):
-                checkpoints.save(checkpoint, network, optimiser, step + 1)
-                last_saved = time.monotonic()
-    _lay_out(network.eval(), torch.contiguous_format)
+            if saved:
+                saved.save_if_due(step + 1, last=step + 1 == steps)
+    follow_leader(network.eval(), team)
+
+
+class _Descent:
+    """The optimiser, with what it needs to take a step on a batch."""
+
+    def __init__(
+        self, network: nn.Module, schedule: Schedule, loss: Loss, team: Team | None, device: torch.device
+    ) -> None:
+        self.network = network
+        self.schedule = schedule
+        self.optimiser = schedule.start(network)
+        self.loss = averaging_gradients(network, loss, team)
+        bfloat16 = schedule.mixed_precision and has_bfloat16(device)
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
+
+    def step(self, batch: Batch, share: float) -> None:
+        """Take one step. `share` weighs this worker's rows, of which it may have one more than another."""
+        self.network.train()
+        with self.autocast:
+            value = self.loss(batch)
+        if not math.isfinite(value.item()):
+            raise AdvgeomError(
+                f"Training diverged in epoch {math.ceil(batch.done * self.schedule.epochs)}. Lower step_size "
+                f"from {self.schedule.step_size:g}, or scale the inputs to about [0, 1]."
+            )
+        (share * value).backward()
+        self.optimiser.param_groups[0]["lr"] = self.schedule.step_size_at(batch.done)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
 
 
 def _batch_rows(count: int, batches: int, steps: range, seed: int) -> Iterator[tuple[int, Tensor]]:
@@ -183,12 +256,14 @@ def _batch_rows(count: int, batches: int, steps: range, seed: int) -> Iterator[t
         yield step, rows[batch]
 
 
-def _require_finite(loss: Tensor, epoch: int, schedule: Schedule) -> None:
-    if not math.isfinite(loss.item()):
-        raise AdvgeomError(
-            f"Training diverged in epoch {epoch}. Lower step_size from {schedule.step_size:g}, "
-            "or scale the inputs to about [0, 1]."
-        )
+@contextmanager
+def channels_last(network: nn.Module) -> Iterator[None]:
+    """Put the channels of convolutions last inside the block, where they and pooling run twice as fast."""
+    _lay_out(network, torch.channels_last)
+    try:
+        yield
+    finally:
+        _lay_out(network, torch.contiguous_format)
 
 
 def _lay_out(network: nn.Module, layout: torch.memory_format) -> None:

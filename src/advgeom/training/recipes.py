@@ -8,15 +8,16 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from advgeom.attacks import PGD
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike
-from advgeom.core.validation import Bounds, require_count, require_positive
+from advgeom.core.validation import Bounds, require_count
 from advgeom.data import Source
 from advgeom.data.sources import load_for_training
 from advgeom.models.devices import Device, as_device
+from advgeom.threat import ThreatModel
 from advgeom.training import autoencoders
-from advgeom.training.classifiers import PGDAdversary, train_classifier
+from advgeom.training.adversary import PGDAdversary
+from advgeom.training.classifiers import train_classifier
 from advgeom.training.loop import Schedule
 from advgeom.training.run import TrainingRun
 from advgeom.training.sparse_coding import Coding, train_dictionary, unlabelled
@@ -195,8 +196,12 @@ def train(
         trained = autoencoders.train_autoencoder(run, inputs, schedule, neurons)
     else:
         schedule = changes.applied_to(recipe.schedule)
-        adversary = None if budget is None else _adversary(budget, norm, steps, bounds)
-        trained = train_classifier(run, load_for_training(data), schedule, coding, adversary, views)
+        labelled = load_for_training(data)
+        adversary = None
+        if budget is not None:
+            threat = ThreatModel.of(labelled.x_train, norm=norm, budget=budget, bounds=bounds)
+            adversary = PGDAdversary(threat, steps)
+        trained = train_classifier(run, labelled, schedule, coding, adversary, views)
     return run.finish(trained)
 
 
@@ -221,8 +226,3 @@ def _start(network: str, out: PathLike | None, device: Device, seed: int, overwr
     if out is not None and (Path(out).is_dir() or (Path(out).exists() and not overwrite)):
         raise AdvgeomError(f"{out} exists. Name a new file, or replace a file with --overwrite.")
     return TrainingRun(network, seed, as_device(device) or torch.device("cpu"), out)
-
-
-def _adversary(budget: float, norm: float, steps: int, bounds: Bounds) -> PGDAdversary:
-    require_positive("budget", budget)
-    return PGDAdversary(PGD(budget, steps=steps, norm=norm, keep="strongest"), bounds)

@@ -3,7 +3,7 @@
 In each folder, `run.py` has the public function, `result.py` what it returns and `page.py` its report.
 `audit` and `compare` list their stages in `stages.py`, and take the shared ones from `evaluation`.
 
-Here `audit`, `compare` and `neurons` name the functions, which hide the subpackages of those names. To reach
+Here `audit`, `compare`, `harden` and `neurons` name the functions, which hide the subpackages of those names. To reach
 a module, write `from advgeom.workflows.audit.run import ...`.
 """
 
@@ -15,6 +15,7 @@ from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.compare.run import compare
 from advgeom.workflows.demo import demo
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.harden.run import harden
 from advgeom.workflows.layers import layers
 from advgeom.workflows.neurons.result import Neurons
 from advgeom.workflows.neurons.run import neurons
@@ -27,6 +28,7 @@ __all__ = [
     "audit",
     "compare",
     "demo",
+    "harden",
     "layers",
     "load_model",
     "neurons",

@@ -1,0 +1,1 @@
+"""`harden`: fine-tuning a model against a threat model, and comparing it with the original."""
