@@ -16,7 +16,7 @@ import torch
 from harness import CASES
 from threadpoolctl import threadpool_info
 
-TOPICS = "attacks", "tightness", "verification", "manifold", "sparse", "response", "files", "commands"
+TOPICS = sorted(file.stem.removeprefix("time_") for file in Path(__file__).parent.glob("time_*.py"))
 
 
 def spoken(seconds):

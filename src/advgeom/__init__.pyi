@@ -50,8 +50,11 @@ from .verification import Certificate as Certificate
 from .verification import certify as certify
 from .workflows import Accuracy as Accuracy
 from .workflows import Audit as Audit
+from .workflows import AuditedInput as AuditedInput
 from .workflows import Comparison as Comparison
 from .workflows import Neurons as Neurons
+from .workflows import Recommendation as Recommendation
+from .workflows import Robustness as Robustness
 from .workflows import audit as audit
 from .workflows import compare as compare
 from .workflows import demo as demo

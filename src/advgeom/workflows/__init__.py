@@ -3,15 +3,18 @@
 In each folder, `run.py` has the public function, `result.py` what it returns and `page.py` its report.
 `audit` and `compare` list their stages in `stages.py`, and take the shared ones from `evaluation`.
 
-Here `audit`, `compare`, `harden` and `neurons` name the functions, which hide the subpackages of those names. To reach
-a module, write `from advgeom.workflows.audit.run import ...`.
+Here `audit`, `compare`, `harden` and `neurons` name the functions, which hide the subpackages of those names.
+To reach a module, write `from advgeom.workflows.audit.run import ...`.
 """
 
 from advgeom.loading.models import load_model
 from advgeom.training.recipes import train
+from advgeom.workflows.audit.advice import Recommendation
+from advgeom.workflows.audit.inputs import AuditedInput
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.run import audit
 from advgeom.workflows.compare.result import Comparison
+from advgeom.workflows.compare.robustness import Robustness
 from advgeom.workflows.compare.run import compare
 from advgeom.workflows.demo import demo
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -23,8 +26,11 @@ from advgeom.workflows.neurons.run import neurons
 __all__ = [
     "Accuracy",
     "Audit",
+    "AuditedInput",
     "Comparison",
     "Neurons",
+    "Recommendation",
+    "Robustness",
     "audit",
     "compare",
     "demo",
