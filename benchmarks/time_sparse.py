@@ -63,6 +63,20 @@ def against_loops(layer, loops, x, batches, *fixed):
                 yield Row(f"batch {batch:,}{what}", seconds / calls, name, spent / calls, note)
 
 
+def training_step(layer, loops, x):
+    """The row for the code with the weights' gradient, against the fastest loop."""
+    layer.requires_grad_()
+
+    def gradient(function):
+        return lambda: torch.autograd.grad(function(x).square().sum(), layer.weight)[0]
+
+    gradient(layer)()
+    seconds, ours = timed(gradient(layer), 2)
+    name, spent, theirs = fastest({name: gradient(loop) for name, loop in loops.items()}, 2)
+    note = f"within {(ours - theirs).norm() / theirs.norm():.0e}, {layer(x).ne(0).float().mean():.0%} active"
+    return Row(f"batch {len(x):,}, weights' gradient", seconds, name, spent, note)
+
+
 @case("LCA", *DICTIONARIES)
 def steps(name, *batches):
     """The dense loop has a ready Gram matrix. The thin one wins where neurons outnumber inputs twofold."""
@@ -70,7 +84,7 @@ def steps(name, *batches):
     weight, threshold = trained.weight.detach(), trained.threshold
     lateral = weight @ weight.T - torch.eye(len(weight))
 
-    def dense(x):
+    def dense(x, weight=weight, lateral=lateral):
         drive = x @ weight.T
         u = torch.zeros_like(drive)
         for _ in range(STEPS):
@@ -88,6 +102,11 @@ def steps(name, *batches):
     loops = {"dense loop": dense} | ({"thin loop": thin} if len(weight) > 2 * weight.shape[1] else {})
     yield from against_loops(layer, loops, x, batches, weight, lateral)
 
+    def trainable(x):
+        return dense(x, layer.weight, layer.weight @ layer.weight.T - torch.eye(len(weight)))
+
+    yield training_step(layer, {"dense loop": trainable}, x[:100])
+
 
 @case(
     "ConvLCA",
@@ -96,6 +115,8 @@ def steps(name, *batches):
         "mnist": ["mnist", 32, 5, 1, 2, BATCHES],
         "scenes": ["vanhateren", 128, 8, 4, 2, BATCHES],
         "cifar10": ["cifar10", 64, 8, 2, 3, BATCHES[:2]],
+        "cifar10-5x5": ["cifar10", 64, 5, 1, 2, [100]],
+        "cifar10-3x3": ["cifar10", 32, 3, 1, 1, [100]],
     },
 )
 def convolution(_, source, neurons, size, stride, padding, batches):
@@ -121,11 +142,11 @@ def convolution(_, source, neurons, size, stride, padding, batches):
             u = u + layer.step_size * (conv2d(residual, weight, None, stride, padding) + code - u)
         return (u - threshold).relu()
 
-    loops = [partial(loop, layout=layout) for layout in (torch.contiguous_format, torch.channels_last)]
-    rows = list(
-        against_loops(layer, dict(zip(("loop", "channels-last loop"), loops, strict=True)), x, batches)
-    )
+    layouts = {"loop": torch.contiguous_format, "channels-last loop": torch.channels_last}
+    loops = {name: partial(loop, layout=layout) for name, layout in layouts.items()}
+    rows = list(against_loops(layer, loops, x, batches))
     yield from (min(pair, key=lambda row: row.theirs) for pair in zip(rows[::2], rows[1::2], strict=True))
+    yield training_step(layer, loops, x[:100])
 
 
 def judge(x, weight, code, threshold):
