@@ -155,7 +155,7 @@ def test_a_rejected_example_does_not_fool_the_model():
         return torch.cat([0.5 - x[:, :1], x[:, :1] - 0.5, 0.1 + 0 * x[:, :1]], 1)
 
     x, y = torch.tensor([[0.2, 0.5], [0.8, 0.5], [0.45, 0.5]]), torch.tensor([0, 1, 0])
-    result = ag.audit(model, (x, y, x, y), reject=2, references=0, **QUICK)
+    result = ag.audit(model, (x, y, x, y), classes="a,b,unsure", reject="unsure", references=0, **QUICK)
     assert result.distance("linf").tolist() == pytest.approx([0.4, 0.4, 0], abs=0.005)
     assert any("declines to answer for 33.3%" in note for note in result.notes)
 

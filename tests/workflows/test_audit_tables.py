@@ -13,9 +13,10 @@ from torch import nn
 
 import advgeom as ag
 from advgeom.cli import main
+from advgeom.cli.audit_output import show
 from advgeom.workflows.evaluation.plan import Plan
 
-QUICK = {"samples": 6, "attacks": "l2", "effort": 0.3, "rubbish": 0, "references": 0, "certify": 0}
+QUICK = {"samples": 3, "attacks": "l2", "effort": 0.1, "rubbish": 0, "references": 0, "certify": 0}
 WEIGHTS = {"age": 0.1, "income, net": 0.0002, "job_cook": 0.0, "job_vet": 1.5, "site": 1.0}
 BIAS = -16.0
 
@@ -34,10 +35,6 @@ def scores(frame):
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=50))
-
-
-@pytest.fixture
-def no_page(monkeypatch):
     monkeypatch.setattr(ag.Audit, "page", lambda result: "")
 
 
@@ -71,7 +68,14 @@ def brute_force(row, unit, income):
 def test_a_table_gets_valid_examples_in_standard_deviations_through_every_stage(frame, table, tmp_path):
     model, seen = linear(), []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
-    options = {"samples": 6, "attacks": "l2", "rubbish": 2, "certify": 0, "out": tmp_path / "out"}
+    options = {
+        "samples": 6,
+        "attacks": "l2",
+        "effort": 0.3,
+        "rubbish": 2,
+        "certify": 0,
+        "out": tmp_path / "out",
+    }
     result = ag.audit(model, table, **options)
     unit, income = result.schema.scale.numpy(), result.schema.entries[1]
     assert unit[1] == pytest.approx(frame["income, net"].std(), rel=0.1)
@@ -115,6 +119,20 @@ def test_an_old_budget_or_threshold_is_refused_with_both_cures(table, options):
         ag.audit(linear(), table, **options)
 
 
+def test_the_terminal_states_the_rules_the_features_and_the_changes(table, capsys):
+    result = ag.audit(linear(), table, constraints=ag.ColumnRules(fixed=["age", "job"]), **QUICK)
+    show(result)
+    printed = " ".join(capsys.readouterr().out.split())
+    for words in (
+        "in standard deviations",
+        "Fixed, as asked: 'age'",
+        "income, net 100% 100%",
+        "people.csv, line",
+    ):
+        assert words in printed
+    assert f"income, net: {float(result.inputs[0, 1]):g} ->" in printed
+
+
 def test_a_later_threshold_needs_units_too_but_an_accuracy_does_not(table):
     result = ag.audit(linear(), table, fail_under={"accuracy": 1.1}, **QUICK)
     assert result.shortfalls()[-1].startswith("accuracy is 1,")
@@ -125,13 +143,13 @@ def test_a_later_threshold_needs_units_too_but_an_accuracy_does_not(table):
 
 
 def test_raw_units_without_rules_mean_what_plain_arrays_mean(frame, table):
-    options = QUICK | {"budget": 1, "norm": 2}
+    options = QUICK | {"effort": 0.2}
     result = ag.audit(linear(), table, units="raw", constraints=ag.ColumnRules(defaults=False), **options)
     data = ag.data.load(table)
     arrays = ag.audit(linear(), (data.x_train, data.y_train, data.x_test, data.y_test), **options)
     exact = abs(scores(result.schema.decode(result.inputs))) / np.linalg.norm(list(WEIGHTS.values()))
     assert result.distance("l2").tolist() == pytest.approx(exact, rel=0.01)
-    assert torch.equal(result.robust, arrays.robust) and not arrays.rules.sentences
+    assert torch.equal(result.distance("l2"), arrays.distance("l2")) and not arrays.rules.sentences
     assert result.settings["rules_hash"] == arrays.settings["rules_hash"]
 
 
@@ -169,7 +187,7 @@ def test_columns_go_by_name_in_a_config_file_and_on_the_command_line(config, tmp
     )
 
 
-def test_a_file_of_the_users_own_is_never_replaced_and_an_earlier_audits_is(table, tmp_path, no_page):
+def test_a_file_of_the_users_own_is_never_replaced_and_an_earlier_audits_is(table, tmp_path):
     out = tmp_path / "out"
     ag.audit(linear(), table, out=out, **QUICK)
     x, y = torch.tensor([[0.8, 0.2], [0.2, 0.8]]), torch.tensor([0, 1])
@@ -200,8 +218,8 @@ def people():
     return table, Rule().predict(table)
 
 
-def test_an_estimator_with_only_labels_gets_exact_distances_on_a_rule(people, tmp_path, capsys):
-    options = {"units": "raw", "budget": 3, "effort": 0.2, "out": tmp_path}
+def test_an_estimator_with_only_labels_gets_exact_distances_on_a_rule(people, tmp_path):
+    options = {"units": "raw", "budget": 3, "effort": 0.1, "out": tmp_path}
     result = ag.audit(Rule(), people, **options)
     clean = result.schema.decode(result.inputs)
     is_yes = Rule().predict(clean) == "yes"

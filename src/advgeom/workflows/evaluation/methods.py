@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from advgeom.attacks import (
     PGD,
     CarliniWagner,
@@ -61,17 +59,11 @@ class Catalogue:
     queries: int = DECISION_QUERIES
 
     @staticmethod
-    def of(classifier: OpenClassifier, effort: float, x: Tensor, scale: Tensor | None) -> "Catalogue":
-        """Return the attacks for inputs like `x`, whose features have the units `scale` if that is given."""
-        if scale is None or (scale == 1).all():
-            present = x[~x.isnan()] if x.sum().isnan() else x
-            span = present.max() - present.min()
-        else:
-            ranges = x.nan_to_num(-math.inf).amax(0) - x.nan_to_num(math.inf).amin(0)
-            span = (ranges.cpu() / scale).nan_to_num(0, 0, 0).max()
-        colour = channels(tuple(x.shape[1:])) == 3
+    def of(classifier: OpenClassifier, effort: float, span: float) -> "Catalogue":
+        """Return the attacks for an open classifier."""
+        colour = channels(tuple(classifier.sample.shape[1:])) == 3
         search = decision_based_for(classifier, 2, max(FEWEST_QUERIES, round(DECISION_QUERIES * effort)))
-        return Catalogue(classifier.access, effort, float(span), colour, search.queries)
+        return Catalogue(classifier.access, effort, span, colour, search.queries)
 
     @property
     def minimal(self) -> dict[str, Method]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from advgeom.attacks.run import AttackOptions
 from advgeom.core.rows import Inputs, excerpt
 from advgeom.core.storage import PathLike, fingerprint
 from advgeom.data import Data, Schema, Source
+from advgeom.loading.class_matching import read_names
 from advgeom.loading.data_matching import match_data
 from advgeom.loading.models import LoadedModel, load_with_notes
 from advgeom.models.borrowing import Model
-from advgeom.models.classifier import OpenClassifier, as_classifier, open_classifier
+from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.converted import is_converted
 from advgeom.models.devices import placed
 from advgeom.threat import Constraints
@@ -24,7 +26,7 @@ from advgeom.workflows.evaluation.methods import Catalogue
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.plan import LARGE_SAMPLES, is_large
 from advgeom.workflows.evaluation.rules import Rules
-from advgeom.workflows.evaluation.threats import rules_hash, settle_threat, shared_by_all
+from advgeom.workflows.evaluation.threats import input_span, rules_hash, settle_threat, shared_by_all
 
 FEWEST_HELD_OUT = 100  # inputs from which a temperature is worth fitting
 MOST_HELD_OUT = 5000  # more change neither the temperature nor the accuracy much
@@ -150,10 +152,15 @@ class Setup:
         """The training inputs and their classes, from which searches without gradients start."""
         return self.data.x_train, self.data.y_train
 
+    @cached_property
+    def span(self) -> float:
+        """The range of the test inputs, in the units of the distances."""
+        scale = Constraints.of(self.attack_options.constraints).scale
+        return input_span(excerpt(self.data.x_test), scale)
+
     def catalogue(self, classifier: OpenClassifier) -> Catalogue:
         """Return the attacks that suit one of the classifiers."""
-        scale = Constraints.of(self.attack_options.constraints).scale
-        return Catalogue.of(classifier, self.options.effort, excerpt(self.data.x_test), scale)
+        return Catalogue.of(classifier, self.options.effort, self.span)
 
     def settings(self) -> dict[str, Any]:
         """Return what a result records of the run. Two runs are comparable if both hashes agree."""
@@ -181,12 +188,13 @@ def open_setup(
 
     `usual_samples` is the default number of inputs to attack, unless a model is large.
     """
+    names = read_names(data_options.classes)
     matched = match_data(
-        models,
+        [_with_reject_index(as_classifier(model), names) for model in models],
         source,
         shape=data_options.shape,
         label=data_options.label,
-        classes=data_options.classes,
+        classes=names,
         constraints=data_options.constraints,
         batch_size=model_options.batch_size,
         seed=options.seed,
@@ -225,3 +233,11 @@ def open_setup(
             options=options,
             notes=[*data.notes, *valid.notes, *sample.notes],
         )
+
+
+def _with_reject_index(classifier: Classifier, names: Sequence[str] | None) -> Classifier:
+    """Look a reject class up among the run's class names, if the model has no labels of its own."""
+    if names is None or classifier.class_list is not None or not isinstance(classifier.reject, str):
+        return classifier
+    known = classifier.reject in names
+    return classifier.with_options(reject=names.index(classifier.reject)) if known else classifier

@@ -93,13 +93,25 @@ def rules_hash(options: AttackOptions, x: Tensor) -> str:
     """Hash what the options allow for each of the inputs `x`, however the user wrote that down."""
     threat = threat_of(options, x)
     clean = threat.flatten(x)
-    low, high = (side.expand_as(clean).nan_to_num(0, torch.inf, -torch.inf) for side in threat.limits(clean))
+    low, high = _shared_where_equal([torch.atleast_2d(side) for side in threat.limits(clean)])
     unit = torch.ones(clean.shape[1]) if threat.unit is None else threat.unit
     sizes = {"low": low, "high": high, "unit": unit}
     discrete = {} if threat.columns is None else vars(threat.columns)
     # Single precision, since one model may take the same table in double precision and another not.
-    tensors = {name: values.float() + 0 for name, values in sizes.items()} | discrete
+    tensors = {
+        name: values.float().nan_to_num(0, torch.inf, -torch.inf) + 0 for name, values in sizes.items()
+    } | discrete
     return fingerprint(tensors, f"{threat.levels} {threat.channel_axis}")
+
+
+def input_span(x: Tensor, scale: Tensor | None) -> float:
+    """Return the range of some inputs. If their features have units, it is that of the widest in its unit."""
+    low, high = x.amin(0), x.amax(0)
+    if low.isnan().any():  # Missing values are left out, which takes a copy of the inputs.
+        low, high = x.nan_to_num(torch.inf).amin(0), x.nan_to_num(-torch.inf).amax(0)
+    if scale is None or (scale == 1).all():
+        return float(high.max() - low.min())
+    return float(((high - low).cpu() / scale).nan_to_num(0, 0, 0).max())
 
 
 def shared_by_all(options: AttackOptions, x: Tensor) -> AttackOptions:
@@ -116,10 +128,10 @@ def shared_by_all(options: AttackOptions, x: Tensor) -> AttackOptions:
     return replace(options, bounds=bounds, constraints=constraints)
 
 
-def _shared_where_equal(bounds: Any) -> Bounds:
-    """Keep one row of a table's bounds if all inputs have the same, since levels need that."""
+def _shared_where_equal(bounds: Any) -> tuple[Tensor, Tensor]:
+    """Keep one row of bounds if all inputs have the same, since levels need that."""
     lower, upper = bounds
-    return (lower[0], upper[0]) if all((side == side[0]).all() for side in bounds) else bounds
+    return (lower[0], upper[0]) if all((side == side[0]).all() for side in bounds) else (lower, upper)
 
 
 def _merged(value: Any, x: Tensor, reduce: Any) -> Any:
