@@ -16,6 +16,7 @@ from advgeom.runtime.runner import Runner
 from advgeom.workflows.audit import findings
 from advgeom.workflows.evaluation.evaluator import Evaluator, share_examples
 from advgeom.workflows.evaluation.methods import Catalogue
+from advgeom.workflows.evaluation.plan import Plan
 
 QUICK = {"samples": 20, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 UNTRACED = QUICK | {"references": 0}
@@ -39,6 +40,12 @@ def without_examples(adv, rows, status=ag.Status.NOT_FOUND):
 
 def strict_json(path):
     return json.loads(path.read_text(encoding="utf-8"), parse_constant=pytest.fail)
+
+
+@pytest.fixture(autouse=True)
+def short_check(monkeypatch):
+    """Only `finished` runs the check at its full length."""
+    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.3, gradient_free_steps=500))
 
 
 @pytest.fixture(scope="module")

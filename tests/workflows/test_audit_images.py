@@ -8,21 +8,15 @@ import pytest
 import torch
 from PIL import Image
 from prototypes import prototype_problem
+from short_audits import checked, short_audit  # noqa: F401
 from torch import nn
 
 import advgeom as ag
 from advgeom.workflows.evaluation.masks import read_mask
-from advgeom.workflows.evaluation.plan import Plan
 
 QUICK = {"samples": 5, "attacks": "linf", "effort": 0.2, "rubbish": 0, "certify": 0}
 REGION = np.zeros((4, 6), bool)
 REGION[1:3, 2:5] = True
-
-
-@pytest.fixture(autouse=True)
-def short_check(monkeypatch):
-    monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=50))
-    monkeypatch.setattr(ag.Audit, "page", lambda result: "")
 
 
 def drawn(colour, ground):
@@ -65,6 +59,7 @@ def test_a_bad_mask_is_named(saved, message, tmp_path):
         read_mask(tmp_path / "mask.npy", (3, 4, 6), 9)
 
 
+@pytest.mark.usefixtures("checked")
 def test_each_input_keeps_its_own_mask_through_attacks_and_proofs(tmp_path):
     model, data = prototype_problem((1, 4, 6), classes=2, per_class=20)
     masks = torch.rand(40, 4, 6) < 0.7

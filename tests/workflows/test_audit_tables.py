@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from short_audits import checked, short_audit  # noqa: F401
 from torch import nn
 
 import advgeom as ag
 from advgeom.cli import main
 from advgeom.cli.audit_output import show
-from advgeom.workflows.evaluation.plan import Plan
 
 QUICK = {"samples": 3, "attacks": "l2", "effort": 0.1, "rubbish": 0, "references": 0, "certify": 0}
 WEIGHTS = {"age": 0.1, "income, net": 0.0002, "job_cook": 0.0, "job_vet": 1.5, "site": 1.0}
@@ -30,12 +30,6 @@ def linear():
 
 def scores(frame):
     return frame[list(WEIGHTS)].to_numpy(float) @ list(WEIGHTS.values()) + BIAS
-
-
-@pytest.fixture(autouse=True)
-def short_check(monkeypatch):
-    monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=50))
-    monkeypatch.setattr(ag.Audit, "page", lambda result: "")
 
 
 @pytest.fixture
@@ -65,6 +59,7 @@ def brute_force(row, unit, income):
     return best
 
 
+@pytest.mark.usefixtures("checked")
 def test_a_table_gets_valid_examples_in_standard_deviations_through_every_stage(frame, table, tmp_path):
     model, seen = linear(), []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
@@ -218,6 +213,7 @@ def people():
     return table, Rule().predict(table)
 
 
+@pytest.mark.usefixtures("checked")
 def test_an_estimator_with_only_labels_gets_exact_distances_on_a_rule(people, tmp_path):
     options = {"units": "raw", "budget": 3, "effort": 0.1, "out": tmp_path}
     result = ag.audit(Rule(), people, **options)

@@ -192,7 +192,8 @@ class _Examples(NamedTuple):
 
     def select(self, rows: Tensor | slice) -> "_Examples":
         """Return some of the examples, without their noise."""
-        return _Examples(*(values[rows] for values in self[:-1]), self.noise[:0])
+        on_device = {name: values[rows] for name, values in self._asdict().items() if name != "noise"}
+        return self._replace(**on_device, noise=self.noise[:0])
 
     def points(self, threat: ThreatModel, perturbation: Tensor) -> Tensor:
         """Return the perturbed inputs. They lie within their limits, so the clamp only undoes rounding."""
