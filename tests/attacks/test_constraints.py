@@ -42,7 +42,12 @@ def test_distances_on_a_linear_model_are_those_of_brute_force(norm, classes, dty
 
 @pytest.mark.parametrize(
     "method",
-    [PGD(0.6, steps=5), PGD(0.9, norm=2, steps=5, keep="strongest"), APGD(0.6, steps=5), Standard(0.6, effort=0.1)],
+    [
+        PGD(0.6, steps=5),
+        PGD(0.9, norm=2, steps=5, keep="strongest"),
+        APGD(0.6, steps=5),
+        Standard(0.6, effort=0.1),
+    ],
 )
 def test_a_budget_fools_exactly_the_inputs_that_brute_force_does(method, monkeypatch):
     monkeypatch.setattr("advgeom.attacks.standard.method.LONG_SQUARE", 50)
@@ -228,3 +233,21 @@ def test_an_error_names_the_rule_and_the_column(rules, bounds, message):
     with pytest.raises(ag.AdvgeomError, match=message):
         constraints = ag.Constraints(**rules, names=["age", "dose", "red", "blue"])
         ag.attack(lambda v: v, x, [0, 0], Minimal(), bounds=bounds, constraints=constraints)
+
+
+def test_merging_results_keeps_the_rules_and_units_of_the_first():
+    x, y, method = torch.tensor([[0.8, 0.2]]), torch.tensor([0]), Minimal(effort=0.1)
+
+    def attack(**rules):
+        return ag.attack(lambda v: v, x, y, method, constraints=ag.Constraints(**rules))
+
+    assert attack(fixed=[0]).nearest(attack()).distance.item() == pytest.approx(0.6, rel=1e-3)
+    scaled = attack(scale=[0.1, 0.01])
+    assert scaled.nearest(attack()).distance.item() == scaled.distance.item()
+
+
+def test_the_size_of_a_fixed_feature_does_not_change_a_search_without_bounds():
+    x = torch.tensor([[0.8, 0.2, 1e12]])
+    method, rules = ag.attacks.DecisionBased(queries=80), ag.Constraints(fixed=[2])
+    adv = ag.attack(lambda v: v[:, :2], x, [0], method, bounds=None, constraints=rules)
+    assert adv.distance.item() == pytest.approx(0.6 / math.sqrt(2), rel=0.1)

@@ -249,3 +249,23 @@ def test_estimators_take_these_goals():
 def test_a_goal_that_does_not_fit_is_named(model, y, options, message):
     with pytest.raises(ag.AdvgeomError, match=message):
         ag.attack(model, X, y, A.PGD(0.1, steps=2), bounds=None, **options)
+
+
+@pytest.mark.parametrize("norm", [1, 2, math.inf])
+def test_a_margin_around_the_models_own_output_is_left_on_its_nearer_side(norm):
+    def growth(x):
+        return (x @ W[1] / 4).exp()
+
+    def off_by_a_tenth(output, y):
+        return (output - y).abs() - 0.1 * y
+
+    # Rising by a tenth takes 9.5% less than falling by one.
+    truth = 4 * math.log(1.1) / float(W[1].norm({1: math.inf, 2: 2, math.inf: 1}[norm]))
+    options = {"bounds": None, "margin": off_by_a_tenth}
+    adv = ag.attack(growth, X, growth(X), A.Minimal(norm, effort=0.1), **options)
+    assert adv.distance.tolist() == pytest.approx([truth] * len(X), rel=0.01)
+    assert not adv.doubts
+    if norm > 1:
+        assert ag.attack(
+            growth, X, growth(X), A.PGD(1.03 * truth, norm=norm, steps=5), **options
+        ).success.all()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.adaptive import search_adaptively
+from advgeom.attacks.both_sides import search_both_sides
 from advgeom.attacks.discrete import search_discrete_columns
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.line_search import search_line
@@ -156,12 +157,16 @@ class JudgedSearch:
             task.evaluate(task.warm_start)
         if len(unsolved := task[~task.found] if from_warm_start else task):
             self.cuts.update(search_adaptively(self.method, unsolved))
+        adapted = replace(task, search=replace(task.search, bpda=bool(self.cuts)))
+        conditions = self.classifier.conditions
+        if self.method.uses_gradients and conditions is not None and conditions.margin is not None:
+            search_both_sides(adapted)
         no_gradient = best.steepest == 0
         lost = ~task.found & ~best.fell_back
         task.fall_back()
-        refine_on_boundary(replace(task[lost], search=replace(task.search, bpda=bool(self.cuts))))
+        refine_on_boundary(adapted[lost])
         if task.threat.columns is not None and self.method.uses_gradients:
-            search_discrete_columns(replace(task, search=replace(task.search, bpda=bool(self.cuts))))
+            search_discrete_columns(adapted)
         if self.classifier.stochastic and task.threat.budget == math.inf:
             task = _remeasured(task)
         outcome = self._confirm(task)

@@ -177,13 +177,16 @@ class Adversarial(RowResult):
             )
 
     def nearest(self, *others: "Adversarial") -> "Adversarial":
-        """Take each input's nearest example in this norm, among results with one model, inputs and goal."""
+        """Take each input's nearest example in this norm, among results with one model, inputs and goal.
+
+        If this result has constraints, an example of another counts only if it obeys them and the bounds.
+        """
         results = [self, *others]  # this one first, to win ties
         if len({(result.settings.get("reject"), result.settings.get("goal")) for result in results}) > 1:
             raise AdvgeomError(
                 "These results have different goals. Use one Classifier, with its reject class."
             )
-        best = torch.stack([result.distances[NAMES[self.norm]] for result in results]).argmin(0)
+        best = torch.stack([self._distance_of(result) for result in results]).argmin(0)
         rows = torch.arange(len(best), device=best.device)
         chosen: dict[str, Any] = {
             name: torch.stack([getattr(result, name) for result in results])[best, rows]
@@ -192,6 +195,15 @@ class Adversarial(RowResult):
         notes = list(dict.fromkeys(note for result in results for note in result.notes))
         adaptations = list(dict.fromkeys(one for result in results for one in result.adaptations))
         return replace(self, **chosen, notes=notes, adaptations=adaptations)
+
+    def _distance_of(self, other: "Adversarial") -> Tensor:
+        """Measure another result's examples in this one's norm and units, and under its constraints."""
+        threat = replace(self.threat, budget=math.inf)
+        clean, points = threat.flatten(self.inputs), threat.flatten(other.examples)
+        counts = other.success
+        if other is not self and "constraints" in self.settings:
+            counts = counts & threat.contains(clean, points)
+        return threat.distance(threat.perturbation(clean, points)).where(counts, math.inf)
 
     @property
     def failed(self) -> Tensor:

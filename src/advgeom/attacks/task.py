@@ -1,7 +1,8 @@
 """The rows under attack. Every pass of a search goes through `Task.evaluate`, which keeps the best."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -111,10 +112,12 @@ class Task:
 
     @cached_property
     def scale(self) -> Tensor:
-        """The width of the bounds, or without bounds the size of each row's values, as (rows, 1)."""
+        """The width of the bounds, or without bounds the size of each row's free values, as (rows, 1)."""
         if self.threat.bounded:
             return self.clean.new_full((len(self), 1), self.threat.width)
-        own = self.threat.perturbation(torch.zeros_like(self.clean), self.clean).abs().amax(1, keepdim=True)
+        low, high = self.threat.limits(self.clean)
+        values = self.threat.perturbation(torch.zeros_like(self.clean), self.clean).where(low < high, 0)
+        own = values.abs().amax(1, keepdim=True)
         return own.where(own > 0, 1)
 
     @cached_property
@@ -175,6 +178,19 @@ class Task:
         """Return the same rows as inputs of their own, for which nothing has been found yet."""
         rows = torch.arange(len(self), device=self.rows.device)
         return replace(self, rows=rows, best_so_far=BestSoFar(self.clean, self.best_so_far.strongest))
+
+    @contextmanager
+    def ignoring_budget(self) -> Iterator["Task"]:
+        """Lend the same rows to a search for the nearest candidates, and keep those within the budget."""
+        free = self.within(math.inf).afresh()
+        free.best_so_far.strongest = False
+        yield free
+        fits = free.found & self.threat.within(self.threat.distance(free.best))
+        before = self.best_score
+        if fits.any():
+            self[fits].evaluate(free.best[fits])
+        self.best_so_far.stage[self.rows[self.best_score < before]] = -1
+        self.best_so_far.queries.index_add_(0, self.rows, free.best_so_far.queries)
 
     def uniform(self, count: int, draw: int = 0) -> Tensor:
         """Return `count` numbers in (0, 1) per row. The same `draw` gives the same numbers."""

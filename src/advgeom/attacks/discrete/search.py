@@ -5,8 +5,6 @@ A gradient says little about such a column, and rounding a continuous solution c
 assumption misses. This file lets them take turns.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -24,20 +22,12 @@ VALUES_AT_ONCE = 1 << 22  # of the options or combinations of the inputs that ar
 
 def search_discrete_columns(task: Task) -> None:
     """Look for nearer candidates with other values in the discrete columns. It works without the budget."""
-    free = task.within(math.inf).afresh()
-    free.best_so_far.strongest = False
-    free.evaluate(task.toward(task.best_so_far.final_points[task.rows]))
-    menu, fitter, classes = Menu.of(task.threat), Fitter.of(free), shortlist(free)
-    values_per_input = max(classes.shape[1] * len(menu.variable), MOST_RATED * task.clean.shape[1])
-    for rows in free.rows.split(max(1, VALUES_AT_ONCE // values_per_input)):
-        _search(menu, fitter, free[rows], classes[rows])
-
-    fits = free.found & task.threat.within(task.threat.distance(free.best))
-    before = task.best_score
-    if fits.any():
-        task[fits].evaluate(free.best[fits])
-    task.best_so_far.stage[task.rows[task.best_score < before]] = -1
-    task.best_so_far.queries.index_add_(0, task.rows, free.best_so_far.queries)
+    with task.ignoring_budget() as free:
+        free.evaluate(task.toward(task.best_so_far.final_points[task.rows]))
+        menu, fitter, classes = Menu.of(task.threat), Fitter.of(free), shortlist(free)
+        values_per_input = max(classes.shape[1] * len(menu.variable), MOST_RATED * task.clean.shape[1])
+        for rows in free.rows.split(max(1, VALUES_AT_ONCE // values_per_input)):
+            _search(menu, fitter, free[rows], classes[rows])
 
 
 def _search(menu: Menu, fitter: Fitter, task: Task, classes: Tensor) -> None:
