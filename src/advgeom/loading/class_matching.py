@@ -34,7 +34,7 @@ def read_names(classes: Names) -> list[str] | None:
         return [name.strip() for name in classes.split(",")]
     if isinstance(classes, str | PathLike):
         try:
-            lines = Path(classes).read_text(encoding="utf-8-sig").splitlines()
+            lines = Path(classes).expanduser().read_text(encoding="utf-8-sig").splitlines()
         except (OSError, UnicodeError) as error:
             raise AdvgeomError(
                 f"The class names cannot be read ({error}). List them with commas, or by line in UTF-8."

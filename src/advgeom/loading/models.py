@@ -152,6 +152,7 @@ def _build(model: Model | PathLike, weights: Path | None, normalised: bool) -> L
     if not isinstance(model, str | os.PathLike):
         _refuse_weights(weights)
         return LoadedModel(model, name)
+    model = os.path.expanduser(model)  # noqa: PTH111 (a Path would rewrite the slashes of a hub's name)
     if Path(model).is_file():
         return LoadedModel(_from_file(Path(model), weights), name, weights=Path(model).name)
     hub, _, name_in_hub = os.fspath(model).partition(":")
