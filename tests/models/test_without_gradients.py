@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.compose import make_column_transformer
+from sklearn.covariance import EllipticEnvelope
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
@@ -256,3 +258,33 @@ def test_a_fingerprint_sees_inside_a_tree():
     assert before == list(fingerprints())
     forest.estimators_[1].tree_.threshold[0] += 1e-9
     assert not set(before) & set(fingerprints())
+
+
+def test_an_outlier_detector_has_the_classes_minus_one_and_one():
+    detector = EllipticEnvelope(random_state=0).fit(X[:, :1])
+    edge = detector.location_.item() + (-detector.offset_ * detector.covariance_.item()) ** 0.5
+    x, method = torch.tensor([[edge - 0.1]]), A.DecisionBased(queries=60)
+    adv = ag.attack(make_pipeline(detector), x, [1], method, bounds=(0.5, 2))
+    assert adv.settings["classes"] == ["-1", "1"]
+    assert adv.distance.item() == pytest.approx(0.1, rel=0.02)
+
+
+@pytest.mark.parametrize("last_step", [np.sign, np.positive])
+def test_signs_and_scores_in_an_array_take_the_labels_minus_one_and_one(last_step):
+    x = torch.tensor([[0.2], [0.9]])
+    adv = ag.attack(lambda v: last_step(np.asarray(v)[:, 0] - 0.5), x, [-1, 1], A.DecisionBased(queries=60))
+    assert adv.distance.tolist() == pytest.approx([0.3, 0.4], rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_an_attacker_may_claim_a_category_that_only_the_encoder_knows(dtype):
+    jobs = pd.Series(["cook", "vet", np.nan, "judge"] * 10, dtype=object)
+    train = pd.DataFrame({"job": jobs, "income": X[:40, 0].double()})
+    encoder = make_pipeline(SimpleImputer(strategy="constant", fill_value="none"), OneHotEncoder())
+    pipeline = make_pipeline(make_column_transformer((encoder, ["job"])), LogisticRegression())
+    pipeline.fit(train, jobs == "judge")
+    cooks = train[jobs == "cook"][:3].astype({"job": dtype})
+    adv = ag.attack(pipeline, cooks, [False] * 3, A.DecisionBased(queries=100))
+    assert set(adv.schema.entries[0].values) == {"cook", "vet", "judge"}
+    assert adv.schema.decode(adv.examples)["job"].tolist() == ["judge"] * 3
+    assert adv.distance.tolist() == pytest.approx([1, 1, 1], rel=0.02)

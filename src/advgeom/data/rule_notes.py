@@ -77,9 +77,8 @@ def _kind_notes(guessed: Schema, ruled: Schema, rules: ColumnRules) -> Iterator[
         "and `categorical` makes them codes without an order.": [
             ruled.names[place] for place in whole if place not in declared and not ruled.entries[place].values
         ],
-        "May take any category that occurs in the data, which counts as a change of one unit: {}.": [
-            column.name for column in categories if column.values
-        ],
+        "May take any category that occurs in the data or that the model's encoder knows, which counts as a "
+        "change of one unit: {}.": [column.name for column in categories if column.values],
         "May take any whole number within their bounds, which counts as a change of one unit: {}.": [
             column.name for column in categories if not column.values
         ],

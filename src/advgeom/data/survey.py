@@ -13,6 +13,7 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.data.arrays import require_memory
 from advgeom.data.columns import LARGEST_EXACT, Column, Kind, read_column
+from advgeom.data.known_categories import Known, with_known
 from advgeom.data.one_hot import Group, find_groups, group_name
 from advgeom.data.schema import Schema
 
@@ -21,15 +22,19 @@ if TYPE_CHECKING:
 
 
 def survey(
-    frames: Sequence["pd.DataFrame"], *, plain: bool = False, as_codes: Collection[str] = ()
+    frames: Sequence["pd.DataFrame"],
+    *,
+    plain: bool = False,
+    as_codes: Collection[str] = (),
+    known: Known | None = None,
 ) -> tuple[Schema, list[Tensor]]:
     """Describe the columns that some DataFrames share, and encode each frame as float64.
 
     The first frame holds the training rows. With `plain`, only text is encoded as codes. Otherwise so are
-    pandas categoricals and the columns `as_codes`.
+    pandas categoricals and the columns `as_codes`. Those can also take the values `known` for them.
     """
     require_memory(sum(frame.size for frame in frames), "The table", "Use fewer rows.")
-    columns = _read_columns(frames, plain, set(as_codes))
+    columns = [with_known(column, known or {}) for column in _read_columns(frames, plain, set(as_codes))]
     encoded = list(map(Schema(entries=tuple(columns)).encode, frames))
     parts = [x.numpy() for x in encoded]
     for frame, x in zip(frames, parts, strict=True):
@@ -111,10 +116,10 @@ def _with_statistics(columns: list[Column], parts: list[np.ndarray]) -> list[Col
             "std": std[place].item(),
         }
         kind: Kind = "continuous" if fractional[place] else "whole number"
-        if not low[place] < high[place]:
-            kind, facts["std"], facts["change"] = "constant", 0.0, "fixed"
-        elif column.values:
+        if len(column.values) > 1:
             kind, facts["low"], facts["high"] = "category", 0.0, len(column.values) - 1.0
+        elif not low[place] < high[place]:
+            kind, facts["std"], facts["change"] = "constant", 0.0, "fixed"
         else:
             facts["scale"] = facts["std"]
         described.append(column._replace(kind=kind, missing=bool(missing[place]), **facts))

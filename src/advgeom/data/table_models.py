@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from advgeom.core.errors import AdvgeomError, cause
 from advgeom.data.columns import Column
 from advgeom.data.dataset import Data, split_origins
+from advgeom.data.known_categories import known_categories
 from advgeom.data.limits import Rules, as_column_rules
 from advgeom.data.numerals import is_number
 from advgeom.data.origins import Origins
@@ -89,10 +90,12 @@ def fit_table(
     that every value reaches them unchanged.
     """
     frames, taken, notes = _fitted_columns(frames, models)
-    all_estimators = bool(models) and all(estimator_behind(model.model) is not None for model in models)
+    estimators = [estimator_behind(model.model) for model in models]
+    all_estimators = bool(models) and all(estimator is not None for estimator in estimators)
+    known = known_categories(estimators) if all_estimators else None
 
     def encode(as_codes: Sequence[str] = ()) -> FittedTable:
-        schema, splits = survey(frames, plain=not all_estimators, as_codes=as_codes)
+        schema, splits = survey(frames, plain=not all_estimators, as_codes=as_codes, known=known)
         fitted = [
             _with_decoder(one, schema, places, splits[-1][:2])
             for one, places in zip(models, taken, strict=True)

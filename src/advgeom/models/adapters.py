@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -95,8 +96,12 @@ def estimator_behind(model: Any) -> Any:
 
 
 def estimator_classes(model: Any) -> list[Any] | None:
-    """Return an estimator's `classes_` as plain values, or None if it does not have one list of them."""
-    classes = getattr(estimator_behind(model), "classes_", None)
+    """Return an estimator's classes as plain values, or None if it does not have one list of them."""
+    estimator = estimator_behind(model)
+    with suppress(AttributeError):  # Only scikit-learn's own estimators are sure to have tags.
+        if estimator.__sklearn_tags__().estimator_type == "outlier_detector":
+            return [-1, 1]
+    classes = getattr(estimator, "classes_", None)
     if classes is None or any(map(np.ndim, classes)):
         return None
     return list(np.asarray(classes).tolist())

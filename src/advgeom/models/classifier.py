@@ -33,7 +33,7 @@ from advgeom.models.adapters import (
 from advgeom.models.borrowing import Loan, Model, Tally, borrowed, placement
 from advgeom.models.conditions import Conditions, as_extra_inputs
 from advgeom.models.fingerprint import PROBE_INPUTS, fingerprint_model
-from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError
+from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError, label_text
 from advgeom.models.margins import MarginReader, label_set_indices
 from advgeom.models.open_model import USUAL_BATCH, OpenModel, differentiate, first_rows
 from advgeom.models.outputs import Scores, Selector, decide, magnitude
@@ -523,7 +523,9 @@ def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Select
     signed = any(str(name).startswith("-") for name in names)
     rejects_in_words = classifier.reject is not None and classifier.reading.reject_index is None
     with suppress(UnknownLabelError), open_classifier(classifier, x[:1]) as opened:
-        if not ((signed or rejects_in_words) and opened.read.open_ended):
+        # Floating-point signs pass for a score, and a score is positive for the second of -1 and 1.
+        signs = list(map(label_text, names)) == ["-1", "1"] and isinstance(opened.model, Adapter)
+        if not (signs or ((signed or rejects_in_words) and opened.read.open_ended)):
             return classifier
     return classifier.with_options(classes=ClassList(names, complete=False))
 
