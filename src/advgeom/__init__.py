@@ -4,7 +4,7 @@ Names load on first use, so that importing the package does not import torch. `_
 
 To read the code, start at `workflows/audit/stages.py`, which lists the stages of an audit. Then:
 
-- Success is decided in `attacks/judging.py`, from the answers of `models/classifier.py`.
+- Success is decided in `attacks/judging.py`, from the answers of `models/classifier/`.
 - A new norm starts in `threat/norms.py`.
 - A new statistic of the trace starts in `manifold/measures.py`.
 - What happens when a run is killed is told in `runtime/__init__.py`.

@@ -22,9 +22,10 @@ from advgeom.attacks.minimal.method import refine_on_boundary
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.task import Task
 from advgeom.core.seeding import generator_states
-from advgeom.models.classifier import RANDOM_SPREAD, OpenClassifier
+from advgeom.models.classifier import OpenClassifier
 from advgeom.models.optimised_copy import optimised_copy
 from advgeom.models.outputs import decide, magnitude
+from advgeom.models.probes import RANDOM_SPREAD
 
 FRESH_PASSES = 128  # that judge an example for a stochastic model, which gives the fooled share to 4%
 BOUNDED_FOOLED_SHARE = 0.9  # within a budget, a stochastic search goes on this far, since distance is free

@@ -1,16 +1,10 @@
-"""The judge: a user's classifier, exactly as it answers.
-
-Every class that counts toward accuracy or an attack's success comes from here; `attacks/judging.py` holds it
-against the goal. What helps an attack to search, such as an optimised copy or a substituted backward pass,
-stands apart in `attacks/search.py`.
-"""
+"""A classifier that is borrowed and ready to run, with its output form and classes worked out."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from inspect import signature
 from typing import Any, Literal
 
 import torch
@@ -18,187 +12,32 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs
-from advgeom.core.seeding import generator_states, seeded
-from advgeom.core.validation import as_inputs, as_labels, require_count
+from advgeom.core.seeding import seeded
+from advgeom.core.validation import as_labels, require_count
 from advgeom.models.adapters import (
     Adapter,
-    Decode,
     Trial,
     adapt,
-    estimator_classes,
-    for_frame,
-    is_model,
     without_scores,
 )
-from advgeom.models.borrowing import Loan, Model, Tally, borrowed, placement
-from advgeom.models.conditions import Conditions, as_extra_inputs
+from advgeom.models.borrowing import Loan, Model, borrowed, placement
+from advgeom.models.classifier.given import Classifier, as_classifier
+from advgeom.models.conditions import Conditions
 from advgeom.models.fingerprint import PROBE_INPUTS, fingerprint_model
-from advgeom.models.labels import ClassList, LabelReader, UnknownLabelError, label_text
-from advgeom.models.margins import MarginReader, label_set_indices
+from advgeom.models.labels import LabelReader
+from advgeom.models.margins import MarginReader
 from advgeom.models.open_model import USUAL_BATCH, OpenModel, differentiate, first_rows
-from advgeom.models.outputs import Scores, Selector, decide, magnitude
-from advgeom.models.readers import Reading, choose_reader, find_reject_class
+from advgeom.models.outputs import Scores, Selector, decide
+from advgeom.models.probes import logits_vary, require_batch_independence
+from advgeom.models.readers import choose_reader, find_reject_class
 from advgeom.runtime.runner import Job, Runner
 
 Access = Literal["gradients", "scores", "labels"]
 
 EOT_SAMPLES = 16  # draws per gradient of a stochastic model; more gain little against input noise
 CHUNK_BYTES = 1 << 30  # of activations in one chunk of forward passes
-REPEATS = 32  # passes that miss a change in one pass of five with a probability below 0.001
-REPEATS_AFTER_A_DRAW = 256  # for a model that was seen to draw random numbers, which may rarely matter
-# Without gradients, queries are the cost that counts. Rarer randomness still shows when examples are judged.
-REPEATS_WITHOUT_GRADIENTS = 2
 LARGEST_BATCH_WITHOUT_GRADIENTS = 1 << 14  # a forest or a pipeline spends milliseconds on each call
 ESTIMATOR_ACTIVATIONS = 4  # times its input: the copies that an estimator makes of a table
-RANDOM_SPREAD = 1e-3  # a change of the logits between passes, as a share of their size, that is no rounding
-# Other rows may move a row's logits by this share of their range. Dynamic quantisation stays below it.
-BATCH_SPREAD = 0.05
-
-
-class Classifier:
-    """A model with the options that say how to read and attack it. It is accepted wherever a model is.
-
-    Parameters
-    ----------
-    model
-        An `nn.Module` or a function that maps a batch to class scores (logits, probabilities,
-        log-probabilities, or one logit or probability) or to labels. A function may take and return tensors
-        or NumPy arrays. It can also be a fitted scikit-learn-style estimator, whose `predict` decides.
-    output
-        Where the scores are, if the model returns several values: an index, a key or a function.
-    surrogate
-        A differentiable model that behaves like `model`. Attacks take their gradients from it (BPDA), while
-        `model` still decides what succeeds.
-    eot_samples
-        For a stochastic model, the passes over which each gradient is averaged (expectation over
-        transformation, EOT). The default is 16.
-    dropout
-        Keep dropout on, for a model that is deployed with Monte Carlo dropout.
-    classes
-        The model's labels in order, or their number. The default is an estimator's `classes_`. A function
-        needs them if its labels are text, or numbers that do not count from 0. Results hold each class's
-        index in this list.
-    decode
-        Turns a batch into the data frame or array that an estimator or a function takes.
-    reject
-        The class or label with which the model declines to answer. It does not count as being fooled, and is
-        never a correct answer.
-    multi_label
-        Read each score as a label of its own, which is present or not.
-    threshold
-        For a multi-label model, the score above which a label is present: one number, or one per label. The
-        default is 0 for logits and 0.5 for probabilities.
-
-    Raises
-    ------
-    AdvgeomError
-        If `model` or `surrogate` cannot be run, `eot_samples` is no positive whole number, or `classes` does
-        not hold two or more different labels.
-
-    Examples
-    --------
-    >>> import torch
-    >>> classifier = Classifier(lambda x: {"scores": x, "features": -x}, output="scores")
-    >>> classifier.predict(torch.tensor([[0.2, 0.9], [0.7, 0.1]]))
-    tensor([1, 0])
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        output: Selector = None,
-        surrogate: Model | None = None,
-        eot_samples: int | None = None,
-        *,
-        dropout: bool = False,
-        classes: Sequence[Any] | int | None = None,
-        decode: Decode | None = None,
-        reject: Any = None,
-        multi_label: bool = False,
-        threshold: Any = None,
-    ) -> None:
-        if not is_model(model):
-            raise AdvgeomError(
-                f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module, a "
-                "function or an estimator; load a state dict into its module first."
-            )
-        if surrogate is not None and not callable(surrogate):
-            raise AdvgeomError(
-                f"The surrogate is a {type(surrogate).__name__}, which cannot be called. Pass an nn.Module "
-                "or a differentiable function."
-            )
-        if isinstance(model, Classifier):
-            raise AdvgeomError("The model is a Classifier already. Pass its .model, with all the options.")
-        if eot_samples is not None:
-            require_count("eot_samples", eot_samples)
-        if multi_label and (reject is not None or classes is not None):
-            raise AdvgeomError("A multi-label model has no classes, and no reject class. Leave them out.")
-        if threshold is not None and not multi_label:
-            raise AdvgeomError("threshold needs multi_label=True. Or apply the threshold inside the model.")
-        self.model = model
-        self.output = output
-        self.surrogate = None if surrogate is None else unwrapped(surrogate)
-        self.eot_samples = eot_samples
-        self.dropout = dropout
-        self.decode = decode
-        self.listed_classes = classes
-        self.class_list = None if multi_label else ClassList.of(estimator_classes(model), classes)
-        self.reject = reject
-        self.multi_label = multi_label
-        self.threshold = threshold
-        self.tally = Tally()
-
-    def predict(self, x: Any, extra_inputs: Any = None) -> Tensor:
-        """Classify inputs by what the model really returns.
-
-        Parameters
-        ----------
-        x
-            A batch of shape (n, ...), or a DataFrame.
-        extra_inputs
-            The model's further inputs, as for `attack`.
-
-        Returns
-        -------
-        Tensor
-            The index of each input's class. It is -1 where a score is NaN, or for a `reject` label that is
-            none of the classes. A multi-label model gives a row of booleans for each input. For a stochastic
-            model the answer is the commonest in `eot_samples` passes.
-        """
-        if hasattr(x, "iloc") and x.ndim == 2:
-            model, decode, x = for_frame(self.model, x)
-            return self.with_options(model=model, decode=decode or self.decode).predict(x, extra_inputs)
-        x = as_inputs(x, missing=True)
-        # Held against no labels, a label's margin is positive exactly where the label is present.
-        none_present = torch.zeros(len(x), dtype=torch.bool) if self.multi_label else None
-        conditions = Conditions(as_extra_inputs(extra_inputs, len(x)), none_present)
-        with open_classifier(self, x, conditions=conditions) as opened:
-            classifier = opened.at(torch.arange(len(x)))
-            if not self.multi_label:
-                return classifier.predict(x)
-            present = [classifier.logits(x)[:, 1:] > 0 for _ in range(classifier.draws)]
-            return 2 * torch.stack(present).sum(0) > len(present)
-
-    def __call__(self, x: Tensor) -> Any:
-        """Run the model itself, so that a classifier can stand wherever a function is expected."""
-        return self.model(x) if callable(self.model) else self.predict(x)
-
-    @property
-    def reading(self) -> Reading:
-        """The options that say how the model's output is read."""
-        return Reading(self.output, self.class_list, self.reject, self.multi_label, self.threshold)
-
-    def with_model(self, model: Model, surrogate: Model | None = None) -> "Classifier":
-        """Return a classifier with the same options around another model, and another surrogate if given."""
-        return self.with_options(model=model, surrogate=self.surrogate if surrogate is None else surrogate)
-
-    def with_options(self, **changes: Any) -> "Classifier":
-        """Return a classifier in which some of the constructor's arguments have other values."""
-        kept = {name: getattr(self, name) for name in signature(Classifier).parameters if name != "classes"}
-        kept["classes"] = self.listed_classes
-        other = Classifier(**kept | changes)
-        other.tally = self.tally
-        return other
 
 
 class OpenClassifier(OpenModel, Classifier):
@@ -384,37 +223,19 @@ class OpenClassifier(OpenModel, Classifier):
 
     def varies(self, x: Tensor) -> bool:
         """Say whether repeated passes over the same unchanged inputs give different scores."""
-        states = generator_states()
-        first = self._scores_in_batches(x).logits
-        limit = max(RANDOM_SPREAD, 4 * self.precision) * magnitude(first)
-        repeats = REPEATS if self.access == "gradients" else REPEATS_WITHOUT_GRADIENTS
-        repeats = repeats if generator_states() == states else REPEATS_AFTER_A_DRAW
-        for _ in range(REPEATS_WITHOUT_GRADIENTS if self.few_probes else repeats):
-            again = self._scores_in_batches(x).logits
-            if not torch.equal(again, first) and ((again - first).nan_to_num(0).abs().amax(1) > limit).any():
-                return True
-        return False
+        return logits_vary(
+            lambda: self._scores_in_batches(x).logits,
+            self.precision,
+            costly=self.access != "gradients",
+            capped=self.few_probes,
+        )
 
     def require_independent_rows(self) -> None:
-        """Refuse a model whose answer for one input depends on the others in its batch.
-
-        Two rows of the sample are each tried among the other rows, and among copies of themselves.
-        """
+        """Refuse a model whose answer for one input depends on the others in its batch."""
         if self.independent_rows or self.batch_size == 1 or self.stochastic:
             return
-        together = self(self.sample).nan_to_num(0, 0, 0)
-        leading = together.topk(2)
-        allowed = BATCH_SPREAD * (leading.values.max() - leading.values.min())
-        allowed += 8 * self.precision * magnitude(together).max()
-        for row in range(min(2, len(self.sample))):
-            copies = torch.full((len(self.sample),), row)
-            apart = self.at(copies)(self.sample[copies])[row].nan_to_num(0, 0, 0)
-            if (apart - together[row])[leading.indices[row]].diff().abs() > allowed:
-                raise AdvgeomError(
-                    "The model's answer for one input depends on the other inputs in its batch, as with "
-                    "batch statistics (track_running_stats=False), so an input has no one class. Give the "
-                    "model fixed statistics, or pass batch_size=1 if it is deployed on single inputs."
-                )
+        sample = self.sample
+        require_batch_independence(lambda rows: self.at(rows)(sample[rows]), len(sample), self.precision)
         self.independent_rows = True
 
     @property
@@ -498,46 +319,6 @@ class OpenClassifier(OpenModel, Classifier):
         scores = Scores(*(torch.cat(column).to(x.device) for column in zip(*parts, strict=True)))
         self.read.require_consistent(scores)
         return scores
-
-
-def unwrapped(model: Model) -> Model:
-    """Return the user's own module or function, whether or not it is inside a `Classifier`."""
-    return model.model if isinstance(model, Classifier) else model
-
-
-def as_classifier(model: Model, output: Selector = None) -> Classifier:
-    """Wrap a model unless it is a `Classifier` already. An `output` that is given replaces its own."""
-    if not isinstance(model, Classifier):
-        return Classifier(model, output)
-    if output is None or output == model.output:
-        return model
-    return model.with_options(output=output)
-
-
-def with_class_names(model: Any, x: Tensor, names: Sequence[Any], output: Selector = None) -> Classifier:
-    """Give a function the data's class names, if it returns labels that are no indices and lists none."""
-    classifier = as_classifier(model, output)
-    if classifier.class_list or classifier.multi_label or isinstance(classifier.model, torch.nn.Module):
-        return classifier
-    # The first answer shows nothing if it is 1 and others are -1, or if it is a word for "reject".
-    signed = any(str(name).startswith("-") for name in names)
-    rejects_in_words = classifier.reject is not None and classifier.reading.reject_index is None
-    with suppress(UnknownLabelError), open_classifier(classifier, x[:1]) as opened:
-        # Floating-point signs pass for a score, and a score is positive for the second of -1 and 1.
-        signs = list(map(label_text, names)) == ["-1", "1"] and isinstance(opened.model, Adapter)
-        if not (signs or ((signed or rejects_in_words) and opened.read.open_ended)):
-            return classifier
-    return classifier.with_options(classes=ClassList(names, complete=False))
-
-
-def class_indices(model: Any, y: Any, name: str = "y") -> Any:
-    """Turn a user's labels into class indices. An open classifier is given indices already."""
-    if isinstance(model, OpenClassifier) or y is None:
-        return y
-    classifier = as_classifier(model)
-    if classifier.multi_label:
-        return label_set_indices(y, name)
-    return y if classifier.class_list is None else classifier.class_list.indices(y, name)
 
 
 @contextmanager
