@@ -4,15 +4,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from advgeom.attacks import Check, Method, Minimal
+from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.result import Adversarial
 from advgeom.models.borrowing import Model
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.evaluator import Evaluator, run_attacks, share_examples, with_inputs
 from advgeom.workflows.evaluation.proofs import Proofs, prove
+from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
 
 CONFIDENT = 0.95  # the confidence of the examples that are pushed past the boundary for the trace
@@ -69,6 +72,29 @@ class Attacker:
     def target_class_rows(self) -> Tensor:
         """The mask of the sampled inputs that are classified correctly, and are of the target class."""
         return (self.evaluator.predicted == self.evaluator.setup.labels) & ~self.evaluator.attacked
+
+    def rotate_and_shift(self) -> Adversarial | None:
+        """Find the worst rotation and translation of every audited input, if that was asked for."""
+        if self.options.spatial is None:
+            return None
+        every_input = torch.ones_like(self.evaluator.attacked)
+        return self.evaluator.prepare_attack(self.options.spatial, rows=every_input).run()
+
+    def corrupt(self) -> Corruptions | None:
+        """Classify the audited inputs under each corruption, if that was asked for."""
+        if not self.options.corruptions:
+            return None
+        setup = self.evaluator.setup
+        valid = shared_by_all(setup.attack_options, setup.inputs)
+        return corruptions(
+            self.evaluator.classifier,
+            setup.inputs,
+            setup.labels,
+            bounds=valid.bounds,
+            levels=valid.levels,
+            channel_axis=valid.channel_axis,
+            seed=valid.seed,
+        )
 
     def attack(self) -> Found:
         """Run the attacks toward the audit's goal, those within the budget, and the one for the trace."""

@@ -7,7 +7,9 @@ from advgeom.attacks import rubbish
 from advgeom.attacks.result import Adversarial
 from advgeom.manifold import Entanglement
 from advgeom.response import Boundary, boundary_curvature
+from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.audit.options import AuditOptions
+from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation.evaluator import Evaluator
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Traced, Tracing
@@ -109,6 +111,14 @@ class Geometry:
         sizes = self.tracing.class_sizes
         note = SUBSET_NOTE.format(int(sizes.count_nonzero()), len(sizes))
         return Traced(traced.traces, [note, *traced.notes])
+
+    def neighbours(self, audit: Audit) -> Neighbours | None:
+        """Name the training inputs in an audit's traces, and hold the values of some if that is allowed."""
+        shown = [
+            path for name, path in audit.traces.items() if self.shows_training and name in audit.adversarial
+        ]
+        weakest_first = audit.nearest(next(iter(audit.attacks))).argsort(stable=True)
+        return Neighbours.of(self.evaluator.setup.data, audit.traces, shown, weakest_first)
 
     def entangle(self, sets: dict[str, Adversarial]) -> Entanglement | None:
         """Measure at each layer how far the examples mix with clean inputs, and map them on request."""

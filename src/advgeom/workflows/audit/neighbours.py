@@ -48,12 +48,11 @@ class Neighbours(Result):
 
     @staticmethod
     def of(
-        data: Data, traces: Mapping[str, Trace], shown: Sequence[Trace], order: Tensor | None
+        data: Data, traces: Mapping[str, Trace], shown: Sequence[Trace], order: Tensor
     ) -> "Neighbours | None":
         """Name the neighbours in some traces and their controls, or return None if there are no traces.
 
         Values are held for the neighbours in the traces `shown`, by their rows in `order` while they fit.
-        Without an order, none are.
         """
         paths = [one for path in traces.values() for one in (path, *path.controls.values())]
         if not paths:
@@ -61,7 +60,7 @@ class Neighbours(Result):
         rows = torch.cat([path.neighbours.flatten() for path in paths if path.neighbours is not None])
         rows = rows[rows != NO_NEIGHBOUR].unique()
         held = rows[:0]
-        if order is not None and shown:
+        if shown:
             nearest = [
                 path.neighbours[order, :, :SHOWN_PER_LAYER] for path in shown if path.neighbours is not None
             ]

@@ -1,35 +1,21 @@
 """The stages of an audit, in the order in which they run."""
 
-import math
-import warnings
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from advgeom.attacks import Method
-from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.result import Adversarial
-from advgeom.core.errors import AdvgeomError, NearChanceWarning
-from advgeom.core.validation import near_chance
-from advgeom.loading.data_matching import match_twin
-from advgeom.models.borrowing import Model
-from advgeom.models.devices import placed
 from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
-from advgeom.workflows.audit import gates
+from advgeom.workflows.audit import preparation
 from advgeom.workflows.audit.attacking import Attacker
 from advgeom.workflows.audit.geometry import NOISE_KINDS, Geometry
-from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
-from advgeom.workflows.audit.png import png_levels
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.evaluator import Evaluator, calibrate_on_held_out, measure_accuracy
 from advgeom.workflows.evaluation.proofs import proven_safe
 from advgeom.workflows.evaluation.setup import Setup, describe_model
-from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
 
 
@@ -37,22 +23,24 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
     """Audit the one classifier of a setup."""
     (classifier,) = setup.classifiers
     with stage("Loading"):
-        setup = _on_png_levels(setup) if options.png else setup
-        twin = _placed_twin(models.twin, setup)
-        methods = _checked_methods(setup, options)
+        setup = preparation.on_png_levels(setup) if options.png else setup
+        twin = preparation.placed_twin(models.twin, setup)
+        methods = preparation.checked_methods(setup, options)
         planned = None if setup.options.references == 0 else Tracing.of(classifier, setup, options.layers)
         tracing = planned if planned and planned.possible else None
     with stage("Classifying"):
         accuracy = measure_accuracy(classifier, setup)
-    chance_notes = _warn_if_near_chance(accuracy, classifier.classes)
-    attacked = _attackable(accuracy, setup, options)
+    chance_notes = preparation.warn_if_near_chance(accuracy, classifier.classes)
+    attacked = preparation.attackable(accuracy, setup, options)
     with stage("Calibrating"):
         evaluator = Evaluator(classifier, setup, accuracy, calibrate_on_held_out(classifier, setup), attacked)
     attacker, geometry = Attacker(evaluator, options, methods, tracing), Geometry(evaluator, options, tracing)
     _announce_duration(attacker, geometry)
     # These two come first, since they refuse inputs that are no images.
-    spatial = _rotate_and_shift(evaluator, options, stage)
-    corrupted = _corrupt(evaluator, options, stage)
+    with stage("Rotating and shifting"):
+        spatial = attacker.rotate_and_shift()
+    with stage("Corrupting"):
+        corrupted = attacker.corrupt()
     with stage("Attacking"):
         found = attacker.attack()
     with stage("Checking"):
@@ -118,63 +106,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         seconds=stage.seconds,
         settings=_settings(evaluator, options, tracing) | describe_model(models.audited),
     )
-    weakest_first = (
-        audit.nearest(next(iter(methods))).argsort(stable=True) if geometry.shows_training else None
-    )
-    adversarial = [path for key, path in traced.traces.items() if key not in grown]
-    return replace(audit, neighbours=Neighbours.of(setup.data, traced.traces, adversarial, weakest_first))
-
-
-def _checked_methods(setup: Setup, options: AuditOptions) -> dict[str, Method]:
-    """Choose the attacks, and refuse what this model or data cannot give before any long work."""
-    (classifier,) = setup.classifiers
-    catalogue = setup.catalogue(classifier)
-    methods = catalogue.choose(options.attacks)
-    if options.standard is not None:
-        setup.rules.require_named_units("The budget")
-        catalogue.within_budget(options.standard.budgets, options.standard.norm)
-    for method in options.given_methods:
-        if method.limit < math.inf:
-            setup.rules.require_named_units(f"The budget of {type(method).__name__}")
-    gates.require_measured(options.fail_under, options.measured_shares, methods, setup.rules)
-    if options.confidence is not None and not classifier.read.has_scores:
-        raise AdvgeomError("The model returns only labels, so it has no confidence. Leave out --confidence.")
-    return methods
-
-
-def _on_png_levels(setup: Setup) -> Setup:
-    options = setup.attack_options
-    levels = png_levels(setup.data.shape, options.bounds, options.levels)
-    return replace(setup, attack_options=replace(options, levels=levels))
-
-
-def _placed_twin(twin: Model | None, setup: Setup) -> Model | None:
-    if twin is None:
-        return None
-    return placed(match_twin(twin, setup.data), setup.model_options.device, setup.data.x_test[:2])
-
-
-def _warn_if_near_chance(accuracy: Accuracy, classes: int) -> list[str]:
-    """Warn at once if the model and the data seem not to match, and return the same words as a note."""
-    message = near_chance(accuracy.predicted, accuracy.labels, classes)
-    if message is None:
-        return []
-    warnings.warn(message, NearChanceWarning, stacklevel=5)
-    return [message]
-
-
-def _attackable(accuracy: Accuracy, setup: Setup, options: AuditOptions) -> Tensor:
-    """Mark the sampled inputs that are classified correctly and are not of the target class."""
-    attacked = accuracy.correct[: len(setup.labels)]
-    if options.target_class is not None:
-        attacked &= setup.labels != options.target_class
-    if not attacked.any():
-        outside = "" if options.target_class is None else " and outside the target class"
-        raise AdvgeomError(
-            f"None of the {len(attacked)} inputs is classified correctly{outside}, so there is nothing to "
-            "attack. Check the weights, the inputs' scale and the labels' numbering, or raise --samples."
-        )
-    return attacked
+    return replace(audit, neighbours=geometry.neighbours(audit))
 
 
 def _announce_duration(attacker: Attacker, geometry: Geometry) -> None:
@@ -187,31 +119,6 @@ def _announce_duration(attacker: Attacker, geometry: Geometry) -> None:
     passes += plan.STANDARD_PASSES * attacked * (options.standard is not None)
     passes += plan.SPATIAL_PASSES * attacked * (options.spatial is not None)
     plan.announce_duration(evaluator.classifier, passes, len(tracing.x) if tracing else 0)
-
-
-def _rotate_and_shift(evaluator: Evaluator, options: AuditOptions, stage: Stages) -> Adversarial | None:
-    if options.spatial is None:
-        return None
-    with stage("Rotating and shifting"):
-        every_input = evaluator.attacked.new_ones(len(evaluator.attacked))
-        return evaluator.prepare_attack(options.spatial, rows=every_input).run()
-
-
-def _corrupt(evaluator: Evaluator, options: AuditOptions, stage: Stages) -> Corruptions | None:
-    if not options.corruptions:
-        return None
-    setup = evaluator.setup
-    valid = shared_by_all(setup.attack_options, setup.inputs)
-    with stage("Corrupting"):
-        return corruptions(
-            evaluator.classifier,
-            setup.inputs,
-            setup.labels,
-            bounds=valid.bounds,
-            levels=valid.levels,
-            channel_axis=valid.channel_axis,
-            seed=valid.seed,
-        )
 
 
 def _class_names(setup: Setup, answers: list[Accuracy | Adversarial]) -> list[str]:
