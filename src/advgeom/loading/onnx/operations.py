@@ -7,7 +7,7 @@ more are written here because they need the number of inputs, or because the con
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -92,10 +92,18 @@ class Operation(nn.Module):
     mapped
         None if the function can be given those values as they are. Otherwise it is mapped over the inputs,
         and this gives for each argument the number of its axes for one input, or None if all share it.
+    stacked
+        The mapped function, if it is known. `torch.vmap` derives it, but costs more than a small layer.
     """
 
-    def __init__(self, function: Callable[..., Any], weights: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Sequence[Tensor] = (),
+        stacked: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
+        self.stacked = stacked
         self.function = Function(function)
         self.mapped: list[int | None] | None = None
         for index, weight in enumerate(weights):
@@ -109,6 +117,8 @@ class Operation(nn.Module):
         apart = [
             one.unflatten(0, (n, -1)) if axes else one for one, axes in zip(values, self.mapped, strict=True)
         ]
+        if self.stacked is not None:
+            return _together(self.stacked(*apart))
         in_dims = tuple(None if axes is None else 0 for axes in self.mapped)
         result = torch.vmap(lambda *own: self.function.run(*own, *weights), in_dims)(*apart)
         return _together(result) if isinstance(result, Tensor) else tuple(map(_together, result))
@@ -225,7 +235,27 @@ def _gather(node: Node, options: Mapping[str, Any]) -> nn.Module | None:
     """Take a single index as a view, where the converter would copy."""
     if node.variables != [0] or node.constants[1].ndim:
         return None
-    return _named("Gather")(partial(torch.select, dim=options.get("axis", 0), index=int(node.constants[1])))
+    axis, index = options.get("axis", 0), int(node.constants[1])
+    return _named("Gather")(lambda x: x.select(axis, index), stacked=lambda x: x.select(_behind(axis), index))
+
+
+def _transpose(node: Node, options: Mapping[str, Any]) -> nn.Module | None:
+    if (order := options.get("perm")) is None:
+        return None
+    stacked_order = [0, *map(_behind, order)]
+    return _named("Transpose")(lambda x: x.permute(order), stacked=lambda x: x.permute(stacked_order))
+
+
+def _unsqueeze(node: Node, options: Mapping[str, Any]) -> nn.Module | None:
+    if node.variables != [0] or 1 not in node.constants or node.constants[1].numel() != 1:
+        return None
+    axis = int(node.constants[1])
+    return _named("Unsqueeze")(lambda x: x.unsqueeze(axis), stacked=lambda x: x.unsqueeze(_behind(axis)))
+
+
+def _behind(axis: int) -> int:
+    """Number an axis for values that have a further axis in front."""
+    return axis + (axis >= 0)
 
 
 def _scaler(node: Node, options: Mapping[str, Any]) -> nn.Module:
@@ -260,6 +290,8 @@ OWN_LAYERS: dict[str, Callable[[Node, Mapping[str, Any]], nn.Module | None]] = {
     "Reshape": _reshape,
     "Shape": _shape,
     "Gather": _gather,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
     "Scaler": _scaler,
     "QuantizeLinear": _quantisation,
     "DequantizeLinear": _quantisation,
