@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import mixed_tables
+import numpy as np
 import pytest
 import torch
 from scipy.optimize import minimize_scalar
@@ -97,6 +99,53 @@ def test_the_verdict_covers_every_input_of_the_reported_attacks():
     assert "missed" in sound.covering({"linf": minimal, "pgd": weak}).reasons[0]
 
 
+@pytest.mark.parametrize(("answer", "access"), [(lambda z: z.argmax(1), "labels"), (lambda z: z, "scores")])
+def test_a_model_without_gradients_is_not_tested_for_masking(answer, access):
+    x = torch.rand(4, 3)
+    result = ag.check(lambda v: answer(np.asarray(v)), x, x.argmax(1), effort=0.1)
+    assert (result.verdict, result.access, result.reliable) == ("gradient-free", access, True)
+    assert not any("gradient" in finding["name"] for finding in result.covering({}).findings)
+
+
+def test_a_model_without_gradients_that_no_attack_fools_is_unreliable():
+    x = torch.rand(2, 3)
+    assert failures(lambda v: torch.zeros(len(v), dtype=torch.int64), x, [0, 0], effort=0.1) == {
+        "unbounded attack"
+    }
+
+
+def test_every_test_obeys_the_constraints():
+    model, x = mixed_tables.linear_model(0), mixed_tables.draw_rows(4, 0)
+    x[:, 0], seen = 0.5, []
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].detach().clone()))
+    rules = ag.Constraints(**mixed_tables.RULES, fixed=[0])
+    bounds = mixed_tables.LOWER, mixed_tables.UPPER
+    assert failures(model, x, model(x).argmax(1), bounds=bounds, constraints=rules, effort=0.3) == set()
+    assert mixed_tables.is_valid(torch.cat(seen))
+    assert (torch.cat(seen)[:, 0] == 0.5).all()
+
+
+def test_an_input_that_the_mask_leaves_no_example_is_no_sign_of_masking():
+    x, y = torch.tensor([[0.9, 0.5], [0.1, 0.5], [0.55, 0.5]]), [1, 0, 1]
+    weights = torch.tensor([[10.0], [2.0]])
+    rules = ag.Constraints(mask=[False, True])
+    assert failures(lambda v: v @ weights - 6, x, y, constraints=rules, effort=0.3) == set()
+
+
+def test_strengthening_by_labels_keeps_to_the_budget_and_the_constraints():
+    model, x = mixed_tables.linear_model(0), mixed_tables.draw_rows(12, 0)
+    y = model(x).argmax(1)
+    truth = torch.tensor(
+        [mixed_tables.brute_force(model, *one, 2) for one in zip(x, y.tolist(), strict=True)]
+    )
+    weak = mixed_tables.attack(model, x, A.Square(0.9, norm=2, steps=1))
+    better = A.strengthen(lambda v: model(v).argmax(1), weak, steps=400)
+    assert weak.success.sum() < better.success.sum()
+    assert better.success[truth < 0.8].all()
+    assert (better.distance[better.success] <= 0.9).all()
+    assert mixed_tables.is_valid(better.examples)
+
+
 def test_nothing_to_check_is_not_reliable():
     model, x, y = problem()
     assert failures(model, x, (y + 1) % 4) == failures(model, x[:0], y[:0]) == {"inputs"}
@@ -110,7 +159,7 @@ def test_strengthening_recovers_what_a_hidden_gradient_lost(norm):
     fooled = replace(ag.attack(masked, x, y, A.SignDescent(), fallback=False), norm=norm)
     assert not fooled.success.any()
     for twin, within in [(None, 2.5), (model, 1.2)]:
-        better = A.strengthen(masked, fooled, twin=twin, steps=500)
+        better = A.strengthen(masked, fooled, twin=twin, steps=300)
         assert (masked(better.examples).argmax(1) != y).all()
         assert better.distance.mean() < within * honest.distance.mean()
 

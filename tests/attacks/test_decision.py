@@ -215,5 +215,5 @@ def test_bad_options_are_refused():
     model, x, y = problem()
     with pytest.raises(ag.AdvgeomError, match="norm is 1"):
         A.DecisionBased(norm=1)
-    with pytest.raises(ag.AdvgeomError, match="queries is 5.*at least"):
+    with pytest.raises(ag.AdvgeomError, match=r"queries is 5.*at least"):
         ag.attack(model, x, y, A.DecisionBased(queries=5))

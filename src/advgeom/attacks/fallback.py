@@ -20,7 +20,7 @@ CLIMBS = 4  # gradient ascents from noise, for goals that noise rarely meets, su
 CLIMB_STEPS = 100
 
 
-def fall_back(task: Task, references: object = None) -> None:
+def fall_back(task: Task) -> None:
     """Give each of the task's inputs a candidate if one can be had, and move it toward the clean input."""
     if neighbours := Neighbours.of(task):
         _try_references(task, neighbours)

@@ -89,7 +89,7 @@ class ChainSearch:
         chains.floor[better, -1] = UNTRIED
 
     def run(self, allowance: Tensor, precision: float, salt: int) -> None:
-        """Advance the chains. They shrink no variable that could gain less than `precision` of the distance."""
+        """Advance the chains. They shrink no variable that promises under `precision` of the distance."""
         oracle, count = self.oracle, self.chains.cost.shape[1]
         until = oracle.left - allowance
         steps = (SPARE_STEPS * allowance / count).long().where(oracle.task.found, 0)
@@ -185,7 +185,7 @@ class ChainSearch:
         return variables.filled(proposal, ~oracle.unordered & (added | (mode < RESCALING_SHARE)), radius)
 
     def _random_changes(self, noise: Tensor, radius: Tensor) -> Tensor:
-        """Turn uniform numbers into a change of each ordered feature within the radius, and any categories."""
+        """Turn uniform numbers into changes within the radius, and into any categories."""
         oracle = self.oracle
         low, high = oracle.box
         changes = ((2 * noise - 1) * radius).clamp(low, high)

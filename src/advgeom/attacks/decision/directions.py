@@ -17,27 +17,26 @@ from advgeom.threat.norms import unit_length
 
 Family = Callable[[Tensor], Tensor]  # turns rows of white noise into directions
 
-BANDS = ((0, 0.25), (0.2, 0.5), (0.5, 0.75), (0.75, 1), (1, 4))  # of frequency, where 1 is the Nyquist limit
+BANDS = ((0, 0.25), (0.2, 0.5), (0.45, 0.8), (0.7, 4))  # of frequency, where 1 is the Nyquist limit
 COLOUR_BAND = (0, 0.5)  # the frequencies at which channels also move against each other
 SMALLEST_SIGNAL = 64  # values per channel; with fewer, a band has too few frequencies to be a family
-SUCCESS_RATE = 0.15  # that a search keeps to: low enough that only the sensitive families succeed
-PRIOR_TRIALS = 2.0  # at that rate, with which each family's record begins
-MEMORY = 0.995  # per query: the record fades, since a family is used up once its share of the normal is known
-TAPER = 0.5
-GREED = 3  # a family is drawn in proportion to this power of its success rate
+TAPER = 0.5  # the power of the sine arch by which noise fades toward the borders, which matter less
+PRIOR_TRIALS, PRIOR_RATE = 4.0, 0.4  # with which each family's record begins
+MEMORY = 0.9995  # per trial: the record fades, so that a family with an unlucky start can come back
+GREED = 6  # a family is drawn in proportion to this power of its rate, since the rates differ little
 
 
 class Directions:
-    """Draws directions for each input, mostly from the families that have succeeded for it."""
+    """Draws directions for each input, mostly from the families that have moved its decision."""
 
     def __init__(self, oracle: Oracle, references: Tensor | None) -> None:
         self.oracle = oracle
-        self._families = _frequency_bands(oracle.task.threat) or [torch.clone]
+        self._families = [torch.clone, *_frequency_bands(oracle.task.threat)]
         self._from_data = len(self._families)
         if references is not None:
             self._families.append(partial(_difference, references))
         self._trials = oracle.task.clean.new_full((len(oracle.task), len(self._families)), PRIOR_TRIALS)
-        self._successes = SUCCESS_RATE * self._trials
+        self._successes = PRIOR_RATE * self._trials
 
     def __len__(self) -> int:
         return len(self._families)
@@ -58,18 +57,19 @@ class Directions:
             rows = in_units.where(family.reshape(-1, 1) >= self._from_data, rows)
         return unit_length(rows.unflatten(0, family.shape) * self.oracle.ordered)
 
-    def success_rate(self, family: Tensor) -> Tensor:
-        """Return how often each family has lately succeeded for its input."""
-        return (self._successes / self._trials).gather(1, family)
+    def weight(self, family: Tensor) -> Tensor:
+        """Return how often each family has moved its input's decision, relative to the best family."""
+        rates = self._successes / self._trials
+        return rates.gather(1, family) / rates.amax(1, keepdim=True)
 
-    def record(self, family: Tensor, met: Tensor, asked: Tensor) -> None:
-        """Note the answers for the inputs that `asked` marks."""
+    def record(self, family: Tensor, moved: Tensor, asked: Tensor) -> None:
+        """Note which trials moved the decision, for the inputs that `asked` marks."""
         weight = asked[:, None].expand_as(family).to(self._trials)
         fading = 1 - MEMORY ** weight.sum(1, keepdim=True)
         self._trials += fading * (PRIOR_TRIALS - self._trials)
-        self._successes += fading * (SUCCESS_RATE * PRIOR_TRIALS - self._successes)
+        self._successes += fading * (PRIOR_RATE * PRIOR_TRIALS - self._successes)
         self._trials.scatter_add_(1, family, weight)
-        self._successes.scatter_add_(1, family, weight * met)
+        self._successes.scatter_add_(1, family, weight * moved)
 
 
 def has_axes(threat: ThreatModel) -> bool:

@@ -13,8 +13,9 @@ from advgeom.attacks.far_points import Neighbours, random_points
 STARTS = 8  # per input and call
 FILLING_ROUNDS = 3  # in which an input that has a start may still look for more
 AMPLITUDES = (0.1, 3)  # of a random direction's typical feature, as a share of the inputs' scale
-TOURNAMENT_ROUNDS = 6
-QUERIES_PER_ROUND = 40  # at least, or there are fewer rounds
+TOURNAMENT_ROUNDS = 16
+TRIALS_IN_TURN = 4  # of each family, before the record chooses among them
+QUERIES_PER_ROUND = 50  # at least, or there are fewer rounds
 CONTESTANTS = 4  # per round, of which one is a reference
 WINNING_SHARE = 0.7  # of the best radius: where a contestant is tried
 
@@ -62,6 +63,8 @@ def hold_tournament(sphere: Sphere, directions: Directions, neighbours: Neighbou
         drawn = CONTESTANTS - first
         family = torch.arange(number * drawn, (number + 1) * drawn, device=found.device) % len(directions)
         family = family.expand(len(found), -1)
+        if number * drawn >= TRIALS_IN_TURN * len(directions):
+            family = directions.choose(drawn, salt - number)
         tries = directions.draw(family, salt + number)
         if neighbours is not None:
             tries = torch.cat([neighbours.perturbations(oracle.task, number, 1) * oracle.ordered, tries], 1)

@@ -32,6 +32,7 @@ SATURATED_LEAD = 80  # a float32 softmax has no gradient once the top logit lead
 UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks leave under a tenth
 SEGMENTS = 16  # of the path along which the gradient is integrated
 UNBOUNDED_STEPS = 100
+FINER_STEPS = 10  # times shorter, in its second run on the inputs where it failed
 UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
 GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
@@ -103,10 +104,14 @@ def compare_attacks(
         largest = float(l2.threat.perturbation(torch.zeros_like(clean), clean).abs().max())
         reach = UNBOUNDED_REACH * max(largest, float(linf.distance.nan_to_num(0, 0).max()))
     steps = max(10, round(UNBOUNDED_STEPS * effort))
-    unbounded = attack_again(classifier, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps))
+    step_size = 2 * (reach or 1) / steps
+    fooled = attack_again(classifier, l2, SignDescent(step_size=step_size, steps=steps)).success
     # Constraints may leave an input no example at all, which is no fault of the gradient.
     possible = l2.success | linf.success | (l2.constraints is None)
-    failed = share(~unbounded.success & possible)
+    if (lost := ~fooled & possible).any():  # Long steps can overshoot to where every ReLU is off.
+        finer = SignDescent(step_size=step_size / FINER_STEPS, steps=UNBOUNDED_STEPS)
+        lost[lost.clone()] = ~attack_again(classifier, l2[lost], finer).success
+    failed = share(lost) if possible.any() else 1.0
     detail = f"A gradient attack with no budget fails on {failed:.0%} of the inputs."
     yield finding("unbounded attack", failed, FEW_INPUTS, detail)
 
@@ -117,7 +122,8 @@ def compare_attacks(
     found = attack_again(classifier, linf, method, linf)
     yield _beaten("gradient-free attack", "A gradient-free attack", classifier, linf, found)
 
-    yield convergence("convergence", {"L2": l2, "Linf": linf})
+    if possible.any():
+        yield convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]})
 
 
 def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effort: float) -> Finding:
