@@ -49,7 +49,7 @@ def foolbox_distances(model, x, y):
     return tally.best
 
 
-@case("labels-only", {"mnist": [32]}, {"resnet": [12], "fashion": [32]})
+@case("labels-only", {"mnist": [32]}, {"resnet": [12], "mnist-fc": [32]})
 def images(name, n):
     """The L2 distances at each cap, with and without the training data, against the peer's at 10,000."""
     (model, x, y), data = subjects.classified(name, n), subjects.data(name)
@@ -88,7 +88,7 @@ def trees(norm, n):
         sizes = np.linalg.norm(examples - x, NORMS[norm], axis=1)
         return np.where(model.predict(examples) != y, sizes, math.inf)
 
-    np.random.seed(0)  # noqa: NPY002 - ART draws from the global generator
+    np.random.seed(0)  # ART draws from the global generator
     peer = HopSkipJump(SklearnClassifier(model, clip_values=bounds), norm=NORMS[norm], verbose=False)
     spent, examples = timed(lambda: peer.generate(x))
     theirs = distances(examples)

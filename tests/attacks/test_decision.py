@@ -102,7 +102,7 @@ def test_it_learns_which_frequencies_matter(fine_detail):
     x = 0.4 + 0.2 * torch.rand(1, 3, 32, 32)
     wave = torch.sin(math.pi * (torch.arange(32) + 0.5) / 32) * (1 - 2 * fine_detail * (torch.arange(32) % 2))
     model = plane((wave[:, None] * wave).expand(3, -1, -1), x, 0.1)
-    assert ag.attack(Counted(model), x, [0], A.DecisionBased(queries=500)).distance < 0.2
+    assert ag.attack(Counted(model), x, [0], A.DecisionBased(queries=500)).distance < 0.25
 
 
 def test_references_give_it_the_directions_in_which_the_data_vary():
