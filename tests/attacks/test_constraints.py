@@ -33,7 +33,7 @@ def true_distances(model, x, norm, fixed=(), increasing=()):
 )
 def test_distances_on_a_linear_model_are_those_of_brute_force(norm, classes, dtype, rules):
     model, x = tables.linear_model(classes, classes, dtype), tables.draw_rows(10, 0, dtype)
-    found = tables.attack(model, x, Minimal(norm), **rules)
+    found = tables.attack(model, x, Minimal(norm, effort=0.1), **rules)
     assert tables.is_valid(found.examples)
     torch.testing.assert_close(found.distance, true_distances(model, x, norm, **rules), rtol=0.005, atol=0)
     by_hand = torch.linalg.vector_norm((found.examples - x) / tables.SCALE, norm, dim=1)
@@ -90,11 +90,9 @@ def test_a_network_is_attacked_as_well_as_by_trying_every_category():
     model[2].bias[0] += model(x).diff().median() + 0.01
     y, scale = model(x).argmax(1), torch.tensor([1, 1, 4, 5, 6, 7.0]).double()
     found = ag.attack(model, x, y, Minimal(), constraints=ag.Constraints(scale=scale, one_hot=[[2, 3, 4, 5]]))
-    least = torch.full_like(found.distance, math.inf)
-    for group in groups:
-        start = torch.cat([x[:, :2], group.expand(12, -1)], 1)
-        rest = ag.attack(model, start, y, Minimal(), constraints=ag.Constraints(fixed=[2, 3, 4, 5]))
-        least = least.minimum(rest.distance.hypot(((start - x) / scale).norm(dim=1)))
+    starts = torch.cat([x[:, :2].repeat(4, 1), groups.repeat_interleave(12, 0)], 1)
+    rest = ag.attack(model, starts, y.repeat(4), Minimal(), constraints=ag.Constraints(fixed=[2, 3, 4, 5]))
+    least = rest.distance.view(4, 12).hypot(((starts.view(4, 12, 6) - x) / scale).norm(dim=2)).amin(0)
     assert (found.examples[:, 2:] != x[:, 2:]).any(1).sum() >= 3
     torch.testing.assert_close(found.distance, least, rtol=0.01, atol=0)
 
