@@ -327,3 +327,8 @@ def test_an_earlier_results_schema_serves_another_model_and_new_references():
     assert other.predict(given.x).tolist() == (LABELS == "no").tolist()
     x, labels = encoded_reference((WHOLE[:3], "paid"), given.schema, given.x.dtype)
     assert torch.equal(x, given.x[:3]) and labels.tolist() == ["no"] * 3
+
+
+def test_rules_from_rows_of_one_class_come_with_a_warning():
+    with pytest.warns(ag.AdvgeomWarning, match="60 rows of one class"):
+        read_inputs(torch.nn.Linear(1, 2), EVERY_TYPE[["float64"]], np.zeros(N))

@@ -85,13 +85,8 @@ def read_inputs(
     guessing = as_column_rules(table.schema, constraints).defaults
     bounds = None if is_auto(bounds) and not guessing else bounds
     limits = table_limits(table.schema, table.splits[-1], origins[-1], bounds, constraints)
-    if guessing and len(frames[0]) < FEW_ROWS:
-        warnings.warn(
-            f"The columns' units, ranges and kinds come from only {len(frames[0])} rows, so they may confine "
-            "the attacker too much. Pass the training data as reference=(frame, labels).",
-            AdvgeomWarning,
-            stacklevel=3,
-        )
+    if guessing:
+        _warn_of_narrow_rows(len(frames[0]), labels[0])
     return GivenInputs(
         model=table.models[0],
         x=table.splits[-1],
@@ -111,6 +106,19 @@ def encoded_reference(reference: Any, schema: Schema | None, dtype: torch.dtype)
         return reference
     features, labels = _apart(*reference)
     return schema.encode(features).to(dtype), labels
+
+
+def _warn_of_narrow_rows(count: int, labels: Any) -> None:
+    """Warn where the rows that give the rules are few, or were chosen by their class."""
+    one_class = labels is not None and (labels == labels[0]).all()
+    if count < FEW_ROWS or one_class:
+        which = " of one class" if one_class else ""
+        warnings.warn(
+            f"The columns' units, ranges and kinds come from only {count} rows{which}, "
+            "so they may confine the attacker too much. Pass the training data as reference=(frame, labels).",
+            AdvgeomWarning,
+            stacklevel=4,
+        )
 
 
 def _is_frame_pair(value: Any) -> bool:
