@@ -102,10 +102,11 @@ def test_the_model_is_untouched_and_its_own_class_loads_the_weights(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hardened.safetensors", "training.json"]
 
 
-def test_a_model_that_is_wholly_frozen_or_in_half_precision_learns():
-    model = fragile_model().bfloat16().requires_grad_(False)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_wholly_frozen_model_learns_and_keeps_its_type(dtype):
+    model = fragile_model().to(dtype).requires_grad_(False)
     better = harden(model, fragile_data(), budget=BUDGET, epochs=10)
-    assert better.weight.dtype == torch.bfloat16 and not better.weight.requires_grad
+    assert better.weight.dtype == dtype and not better.weight.requires_grad
     assert exact_robust_accuracy(better.float()) > 0.95
 
 
@@ -140,7 +141,9 @@ def test_an_attack_that_is_too_weak_is_caught_and_gets_more_steps(tmp_path, monk
     ascend = adversary.ascend  # Here fewer than four steps find nothing, as after catastrophic overfitting.
     monkeypatch.setattr(adversary, "ascend", lambda *given: ascend(*given) * (given[-1] >= 4))
     with pytest.warns(ag.AdvgeomWarning, match="Catastrophic overfitting.*with 4 steps"):
-        better = harden(fragile_model(), fragile_data(), budget=BUDGET, epochs=20, out=tmp_path, samples=0)
+        better = harden(
+            fragile_model(), fragile_data(), budget=BUDGET, epochs=20, step_size=0.03, out=tmp_path, samples=0
+        )
     reviews = json.loads((tmp_path / "training.json").read_text())["reviews"]
     assert [(review["steps"], review["overfitted"]) for review in reviews[:2]] == [(2, True), (4, False)]
     assert exact_robust_accuracy(better) > 0.95

@@ -117,7 +117,8 @@ class PGDAdversary:
             earlier = self.memory[batch.rows].to(start)
             start = torch.where(earlier.abs().amax(1, keepdim=True) > 0, budget * earlier, start)
         with _fast_input_gradients(network):
-            perturbation = ascend(self.inner(network, batch), threat, clean, start, self.steps)
+            loss = self.inner(network, batch)
+            perturbation = ascend(lambda x: loss(x.to(batch.x)), threat, clean, start, self.steps)
         if len(self.memory):
             reached = (perturbation / budget).to(MEMORY_TYPE)
             self.memory[gathered(batch.rows, self.team)] = gathered(reached, self.team)

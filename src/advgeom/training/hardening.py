@@ -12,6 +12,7 @@ from advgeom.attacks.run import AttackOptions
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Inputs, excerpt, subset
 from advgeom.core.validation import require_count, require_given_counts, require_positive
+from advgeom.models.borrowing import placement
 from advgeom.runtime.runner import Runner
 from advgeom.threat import ThreatModel
 from advgeom.training.adversary import PGDAdversary, Trades, require_trainable, wrong_class_odds
@@ -143,7 +144,7 @@ class Hardening:
             weight_decay=WEIGHT_DECAY,
         )
         self.loss = Trades(options.beta) if options.beta else cross_entropy
-        threat = _threat(excerpt(x), valid, options)
+        threat = _threat(excerpt(x).to(placement(trainee, x[:2])[1]), valid, options)
         inner = Trades.inner if options.beta else wrong_class_odds
         carried = len(kept) if options.epochs > 1 else 0
         self.adversary = PGDAdversary(threat[kept], options.steps, inner, carried, self.team)

@@ -120,15 +120,18 @@ class Trainee(nn.Module):
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """Return a deep copy that can be trained, even if the original was made in inference mode."""
+    """Return a deep copy that can be trained, even if the caller is in inference mode."""
     try:
-        with torch.inference_mode(False):
-            return copy.deepcopy(module)
+        with torch.inference_mode(False), torch.no_grad():  # TorchScript's copies would stay in the graph.
+            other = copy.deepcopy(module)
     except (RuntimeError, TypeError) as error:
         raise AdvgeomError(
             f"The model cannot be copied ({cause(error)}), and only a copy is trained. Remove what "
             "copy.deepcopy refuses, such as open files and activations that the module has kept."
         ) from error
+    for copied_weight, weight in zip(other.parameters(), module.parameters(), strict=True):
+        copied_weight.requires_grad_(weight.requires_grad)
+    return other
 
 
 def _has_frozen_statistics(part: nn.Module) -> bool:

@@ -34,8 +34,8 @@ def notes(outcome: Outcome) -> list[str]:
         )
     if chosen.one_class:
         sentences.append(
-            "The hardened model gives every held-out input the same class. The budget may be so large that "
-            'the classes overlap. Lower it, or try method="trades" with a small beta.'
+            "The hardened model gives every held-out input the same class. Either the run was too short, or "
+            "the budget is so large that the classes overlap. Raise epochs, or lower the budget."
         )
     elif chosen.robust_accuracy <= outcome.before.robust_accuracy < 1:
         sentences.append(
