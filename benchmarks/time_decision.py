@@ -16,6 +16,7 @@ from advgeom.threat.norms import NORMS
 
 PEER_QUERIES = 10_000
 CAPS = 300, 1000, 3000
+TREE_CAPS = 150, 300, 1000
 
 
 class OutOfQueriesError(Exception):
@@ -72,7 +73,7 @@ def images(name, n):
 
 @case("trees", {"l2": [20], "linf": [20]})
 def trees(norm, n):
-    """100 boosted trees on the standardised breast cancer table. Both sides run with their defaults."""
+    """100 boosted trees on the standardised breast cancer table. ART runs with its defaults."""
     from art.attacks.evasion import HopSkipJump
     from art.estimators.classification import SklearnClassifier
 
@@ -93,7 +94,7 @@ def trees(norm, n):
     spent, examples = timed(lambda: peer.generate(x))
     theirs = distances(examples)
     solved = np.isfinite(theirs)
-    for cap in CAPS[:2]:
+    for cap in TREE_CAPS:
         method = ag.attacks.DecisionBased(NORMS[norm], cap)
         seconds, result = timed(lambda m=method: ag.attack(model, x, y, m, bounds=bounds, reference=train), 3)
         mine = distances(result.examples.numpy())

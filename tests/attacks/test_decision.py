@@ -211,8 +211,22 @@ def test_examples_of_a_noisy_model_hold_and_its_draws_count():
     assert (noisy(found.examples.repeat(50, 1)).argmax(1) != y[:4].repeat(50)).float().mean() > 0.6
 
 
+def test_a_narrow_region_is_followed_to_its_tip():
+    """Probes of the usual width all miss a cone of this angle."""
+    axis = torch.randn(1, 1, 12, 12)
+
+    def cone(v):
+        return (torch.cosine_similarity((v - 0.2 * axis).flatten(1), axis.flatten(1)) > 0.97).long()
+
+    start = axis + 0.1 * torch.randn_like(axis)
+    found = ag.attack(cone, 0 * axis, [0], A.DecisionBased(queries=400), bounds=None, reference=(start, [1]))
+    assert found.distance < 0.4 * axis.norm()
+
+
 def test_bad_options_are_refused():
     model, x, y = problem()
+    with pytest.raises(ag.AdvgeomError, match="draws of this stochastic model"):
+        ag.attack(Then(model, lambda z: z + torch.randn_like(z)), x, y, A.DecisionBased())
     with pytest.raises(ag.AdvgeomError, match="norm is 1"):
         A.DecisionBased(norm=1)
     with pytest.raises(ag.AdvgeomError, match=r"queries is 5.*at least"):

@@ -19,12 +19,18 @@ CONFIRMATION = 4  # the most passes that the judge takes for one point of a dete
 STRETCHES = (1.0002, 1.03, 1.3, 1)
 STOCHASTIC_STRETCHES = (1.1, 1.5, 3)  # the search has kept its luckiest draws
 RESERVED_CONFIRMATIONS = 3
+# Draws use up a usual cap after a few points, and a search so short would make the model look robust.
+FEWEST_STOCHASTIC_POINTS = 100
 SMALL_CAP_SHARE = 1 / 4  # the most that a small cap gives to each reserve, beyond what is sure to be needed
 
 
 def cap_for(classifier: OpenClassifier, points: int) -> int:
     """Return a cap on queries that leaves the search about this many points, also on a stochastic model."""
-    return points * classifier.draws + sum(_reserves(classifier))
+    return max(points, _fewest_points(classifier)) * classifier.draws + sum(_reserves(classifier))
+
+
+def _fewest_points(classifier: OpenClassifier) -> int:
+    return FEWEST_STOCHASTIC_POINTS if classifier.stochastic else 1
 
 
 def _reserves(classifier: OpenClassifier) -> tuple[int, int]:
@@ -53,10 +59,11 @@ class CappedSearch(JudgedSearch):
         before, after = (min(wanted, int(SMALL_CAP_SHARE * cap)) for wanted in _reserves(self.classifier))
         opening, reserve = max(self.spent, before), max(each, after)
         task = replace(task.afresh(), search=self._search_model(task))
-        if (least := opening + reserve + task.search.draws) > cap:
+        if opening + reserve + _fewest_points(self.classifier) * task.search.draws > cap:
+            cause = "the draws of this stochastic model" if stochastic else "opening the model and judging"
             raise AdvgeomError(
-                f"queries is {cap}, but opening this model and confirming an example leave none of them for "
-                f"the search. Pass at least {2 * least}."
+                f"queries is {cap}, but {cause} leave too few of them for the search. "
+                f"Pass at least {cap_for(self.classifier, 1) + self.spent}."
             )
         labels_suffice = task.goal.confidence is None
         searched = replace(task, search=task.search.without_scores()) if labels_suffice else task

@@ -8,7 +8,7 @@ from advgeom.attacks.decision.chains import ChainSearch
 from advgeom.attacks.decision.directions import Directions, has_axes
 from advgeom.attacks.decision.oracle import Oracle
 from advgeom.attacks.decision.sphere import Sphere
-from advgeom.attacks.decision.starts import STARTS, find_starts, hold_tournament
+from advgeom.attacks.decision.starts import STARTS, find_starts, hold_tournament, scan_axes
 from advgeom.attacks.decision.walk import walk
 from advgeom.attacks.far_points import Neighbours
 from advgeom.attacks.method import Method, require_norm
@@ -23,6 +23,7 @@ QUERIES_PER_CHAIN = 100  # at least, or there are fewer chains
 # helps on trees too, since its wide probes average over many boxes. It needs more as there are more features.
 FIRST_SHARE = 0.12
 WALK_SHARE, WIDE_WALK_SHARE, WIDE_TABLE = 0.45, 0.8, 200
+SCAN_SHARE = 0.09  # of all queries: the most for trying single features
 POLISHING_QUERIES = 20
 ROUGH, FINE = 0.04, 0.001  # the least share of the distance that shrinking must promise: at first, and last
 
@@ -111,6 +112,7 @@ def _search_table(oracle: Oracle, directions: Directions, neighbours: Neighbours
     share = WIDE_WALK_SHARE if search.variables.count >= WIDE_TABLE else WALK_SHARE
     walk(sphere, directions, (share * oracle.left).long(), 2 * PHASE)
 
+    scan_axes(oracle, int(SCAN_SHARE * oracle.allowance))
     search.adopt_best()
     search.run(oracle.left - POLISHING_QUERIES, ROUGH, 3 * PHASE)
     search.polish(FINE, 4 * PHASE)

@@ -6,6 +6,7 @@ from torch import Tensor
 from advgeom.attacks.decision.oracle import Oracle
 
 SATURATION = 2.0  # in Linf, a direction's typical feature overshoots the radius by this, and is clipped
+LONGEST = 8  # times its length after clipping: the most that a direction may have before it
 NEAREST_CROSSING = 1 / 32  # of the way to an example: the least at which the boundary is looked for
 ROUGH_BISECTIONS = 5
 
@@ -39,7 +40,9 @@ class Sphere:
         for _ in range(2):  # clipping changes little after the first scaling
             counted = direction.clamp(self.low, self.high) if self._norm == 2 else direction
             direction = direction * (self.length(radius) / counted.norm(dim=2, keepdim=True)).nan_to_num(1, 1)
-        return direction
+        # Where the bounds leave no room for the radius, the scaling would otherwise grow without end.
+        longest = LONGEST * self.length(radius)
+        return direction * (longest / direction.norm(dim=2, keepdim=True)).nan_to_num(1).clamp_max(1)
 
     def unblocked(self, direction: Tensor) -> Tensor:
         """Return directions without the part that the bounds clip away."""

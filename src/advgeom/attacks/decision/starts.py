@@ -13,6 +13,7 @@ from advgeom.attacks.far_points import Neighbours, random_points
 STARTS = 8  # per input and call
 FILLING_ROUNDS = 3  # in which an input that has a start may still look for more
 AMPLITUDES = (0.1, 3)  # of a random direction's typical feature, as a share of the inputs' scale
+FIRST_SCALE, SCALE_RATIO, MOST_SCALES = 0.95, 0.65, 10  # of the best distance, for single features
 TOURNAMENT_ROUNDS = 16
 TRIALS_IN_TURN = 4  # of each family, before the record chooses among them
 QUERIES_PER_ROUND = 50  # at least, or there are fewer rounds
@@ -51,6 +52,22 @@ def _far_points(oracle: Oracle, directions: Directions, neighbours: Neighbours |
     amplitude = least * (most / least) ** oracle.uniform(STARTS, 1, -3 * number)
     length = amplitude * oracle.task.scale[:, None] * oracle.ordered.sum(2, keepdim=True).sqrt()
     return length * directions.draw(directions.choose(STARTS, -3 * number - 1), -3 * number - 2)
+
+
+def scan_axes(oracle: Oracle, allowance: int) -> None:
+    """Change each ordered feature alone, in both directions and by ever less, as far as the allowance goes.
+
+    A tree's nearest box often needs one feature only, and may be so thin that a larger change overshoots it.
+    """
+    columns = (~oracle.unordered).nonzero()[:, 0]
+    scales = min(MOST_SCALES, allowance // max(1, 2 * len(columns)))
+    radius = oracle.distance(oracle.task.best[:, None])[..., None]
+    signs = radius.new_tensor([1, -1]).repeat(len(columns))
+    for scale in range(scales):
+        sizes = FIRST_SCALE * SCALE_RATIO**scale * signs
+        for column, size in zip(columns.repeat_interleave(2).split(STARTS), sizes.split(STARTS), strict=True):
+            axes = torch.nn.functional.one_hot(column, len(oracle.unordered)) * size[:, None]
+            oracle.ask(radius * axes, oracle.task.found)
 
 
 def hold_tournament(sphere: Sphere, directions: Directions, neighbours: Neighbours | None, salt: int) -> None:

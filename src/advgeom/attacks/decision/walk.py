@@ -31,7 +31,9 @@ FALL_WINDOW = 0.15  # the share of the votes so far over which that fall is aver
 STAIRCASE = 0.3  # beta: a larger one follows the boundary sooner, and adds noise
 DRIFT = 0.7  # the share of the recent fall of log r that is expected to go on
 LEAK = 0.02  # per call, of the direction's part that is clipped away, so that it can come back
-WIDEST = 3  # times the first radius: r stops there if nothing succeeds
+# Where probes still fail at this multiple of the radius at which they would touch a plane, the adversarial
+# region is narrow. The walk then returns to the best example, with rho and phi smaller by a factor.
+WIDEST, NARROWING, WIDENING = 1.25, 0.6, 1.02
 LAST_BISECTIONS = 8
 LAST_BRACKET = (0.5, 1.2)  # times r: where the direction itself meets the boundary
 
@@ -41,10 +43,10 @@ def walk(sphere: Sphere, directions: Directions, allowance: Tensor, salt: int) -
     direction, radius = sphere.best()
     steps = ((allowance - LAST_BISECTIONS) // PROBES).view_as(radius).where(radius > 0, 0)
     fall = torch.full_like(radius, TURN**2 / START_VOTES / 2)
-    widest = WIDEST * radius
+    first_radius, width = radius, torch.ones_like(radius)
     for step in range(int(steps.max())):
         active, progress = step < steps, (step / steps.clamp_min(1)).clamp_max(1).to(radius)
-        spread = FIRST_SPREAD + (LAST_SPREAD - FIRST_SPREAD) * progress
+        spread = width * (FIRST_SPREAD + (LAST_SPREAD - FIRST_SPREAD) * progress)
         least_turn = TURN / (START_VOTES + step * PROBES) ** 0.5 * (1 + (LAST_TURN_SHARE - 1) * progress)
         turn = (TURN_PER_FALL * fall.clamp_min(0)).sqrt().clamp_max(LARGEST_TURN).maximum(least_turn)
 
@@ -58,11 +60,21 @@ def walk(sphere: Sphere, directions: Directions, allowance: Tensor, salt: int) -
 
         surplus = 2 * (met.to(radius) - SUCCESS_RATE)[..., None]
         votes = surplus * directions.weight(family)[..., None] * sideways
-        centre += turn * votes.sum(1, keepdim=True)
+        centre += width * turn * votes.sum(1, keepdim=True)
         direction = centre.lerp(sphere.unblocked(centre), LEAK).where(active, direction)
-        change = STAIRCASE * spread * turn * surplus.mean(1, keepdim=True) + DRIFT * fall
+        change = STAIRCASE * spread / width * turn * surplus.mean(1, keepdim=True) + DRIFT * fall
         fall = fall.lerp(change, PROBES / (START_VOTES + FALL_WINDOW * step * PROBES))
-        radius = (radius * torch.exp(-PROBES * change)).minimum(widest).where(active, radius)
+        radius = (radius * torch.exp(-PROBES * change)).where(active, radius)
+
+        lost = active & (radius > WIDEST * first_radius * (1 + spread**2).sqrt())
+        width = (width * WIDENING).clamp_max(1).where(~lost, width * NARROWING)
+        if lost.any():
+            best, best_radius = sphere.best()
+            direction, radius, fall = (
+                best.where(lost, direction),
+                best_radius.where(lost, radius),
+                fall * ~lost,
+            )
     far = (LAST_BRACKET[1] * radius).minimum(sphere.best()[1])
     near = LAST_BRACKET[0] * radius.minimum(far)
     sphere.bisect(direction, near, far, LAST_BISECTIONS, steps.flatten() > 0)
