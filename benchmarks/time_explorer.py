@@ -1,9 +1,10 @@
-"""The audit's page in Chromium: its size, and its slowest response, from an event to the next painted frame."""
+"""The audit's page in Chromium: its size, and its slowest response from an event to the next frame."""
 
 import json
 import shutil
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +15,7 @@ from torch import nn
 
 import advgeom as ag
 
-QUICK = {"effort": 0.05, "rubbish": 0, "certify": 0}  # The page's size does not depend on the attacks' effort.
+QUICK = {"effort": 0.05, "rubbish": 0, "certify": 0}  # Effort hardly changes the page's size.
 TRIES = 5  # of each action
 ACTIONS = {  # the control that each uses
     "slide": "#budget-form [name=stop]",
@@ -46,31 +47,37 @@ def mnist(samples):
     return ag.audit(subjects.file("mnist-fc"), "mnist", samples=samples, references=5000, k=20, **QUICK)
 
 
-def nearest_centre(x, y, classes, *front):
-    """A linear model on what the layers in `front` give, which takes each input for the nearest class mean."""
-    features = nn.Sequential(*front, nn.Flatten())
-    with torch.no_grad():
-        centres = torch.stack([features(x[y == label]).mean(0) for label in range(classes)])
-        head = nn.Linear(centres.shape[1], classes)
-        head.weight.copy_(2 * centres)
-        head.bias.copy_(-centres.square().sum(1))
-    return nn.Sequential(*features, head)
+def nearest_centre(x, y):
+    """A linear model that gives each input the class with the nearest mean."""
+    centres = torch.stack([x[y == label].mean(0).flatten() for label in y.unique()])
+    head = nn.Linear(centres.shape[1], len(centres))
+    head.weight.data, head.bias.data = 2 * centres, -centres.square().sum(1)
+    return nn.Sequential(nn.Flatten(), head)
 
 
 def photos(samples):
-    """CIFAR-10 images as 1,000 classes, enlarged to 96 pixels, to which the page shrinks any larger ones."""
-    x = nn.functional.interpolate(subjects.load_data("cifar10").x_test[:1000], size=96, mode="bilinear")
-    y = torch.arange(1000)
-    model = nearest_centre(x, y, 1000, nn.AvgPool2d(12))
-    return ag.audit(model, (x, y, x, y), samples=samples, attacks="l2,linf", references=0, **QUICK)
+    """CIFAR-10 images as 1,000 classes, at the 96 pixels to which the page shrinks any larger ones.
+
+    To save time the audit runs on thumbnails. Noise, which compresses worst, then replaces its perturbations.
+    """
+    x = nn.functional.interpolate(subjects.load_data("cifar10").x_test[:samples], size=96, mode="bilinear")
+    small, y = nn.functional.adaptive_avg_pool2d(x, 4), torch.arange(samples)
+    audit = ag.audit(nearest_centre(small, y), (small, y, small, y), attacks="l2,linf", references=0, **QUICK)
+    x = x[audit.indices]
+    inputs = x[audit.attacked]
+    attacks = {
+        name: replace(adv, inputs=inputs, examples=(inputs + torch.randn_like(inputs) / 255).clamp(0, 1))
+        for name, adv in audit.attacks.items()
+    }
+    return replace(audit, attacks=attacks, unattacked=x[~audit.attacked])
 
 
 def wide_table(samples):
     y = torch.arange(2 * samples) % 2
-    x = torch.randn(len(y), 2000) + 0.2 * y[:, None]
+    x = torch.randn(len(y), 1000) + 0.2 * y[:, None]
     frame = pd.DataFrame(x.numpy()).add_prefix("a rather long name of the column ")
     data = frame[samples:], y[samples:], frame[:samples], y[:samples]
-    return ag.audit(nearest_centre(x, y, 2), data, samples=samples, attacks="l2,linf", k=10, **QUICK)
+    return ag.audit(nearest_centre(x, y), data, samples=samples, attacks="l2,linf", references=0, **QUICK)
 
 
 def responses(file):

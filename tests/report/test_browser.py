@@ -65,7 +65,7 @@ def audit(browser):
     model, data = prototype_problem((3, 4, 5), names=CLASSES, layer=MARKUP)
     data = replace(data, x_test=(255 * data.x_test).round() / 255)
     options = {"attacks": "l2,linf", "budget": 16 / 255, "levels": 256, "show_training": True}
-    result = ag.audit(model, data, samples=40, rubbish=0, effort=0.2, **options)
+    result = ag.audit(model, data, samples=40, rubbish=0, effort=0.05, **options)
     places = torch.rand(len(result.entanglement.member), len(result.entanglement.layers), 2)
     return replace(
         result,

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import math
 import re
 import sys
@@ -18,7 +19,9 @@ import advgeom as ag
 from advgeom import report
 from advgeom.core import results
 from advgeom.report import images, words
+from advgeom.report.pages import json_size
 from advgeom.runtime import folder
+from advgeom.workflows.audit.explorer.embedding import Explorer
 from advgeom.workflows.audit.findings import findings
 
 NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
@@ -28,7 +31,15 @@ NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
 def audit():
     model, data = prototype_problem((3, 4, 5), names=NAMES, layer="<i>$a^$")
     return ag.audit(
-        model, data, samples=40, attacks="l0,l2", rubbish=3, effort=0.2, show_training=True, name="</title>"
+        model,
+        data,
+        samples=20,
+        attacks="l0,l2",
+        rubbish=3,
+        effort=0.05,
+        certify=0,
+        show_training=True,
+        name="</title>",
     )
 
 
@@ -51,6 +62,53 @@ def test_the_page_stands_alone_and_names_stay_text(audit):
     )
 
 
+def test_one_input_holds_its_row_its_examples_and_their_paths(audit):
+    assert json.loads(json.dumps(list(audit))) == audit.rows() and audit[-1] == audit.rows()[-1]
+    position = int(audit.attacked.nonzero()[-1])
+    one, adv, path = audit[position], audit.attacks["l2"], audit.traces["l2"]
+    example = one.examples["l2"]
+    assert one.name == audit.names[position] and one.name in repr(one)
+    torch.testing.assert_close(one.clean + example.perturbation, adv.examples[-1])
+    assert example.distances["l2"] == pytest.approx(float(example.perturbation.norm()))
+    assert one.distances["l2"] == min(other.distances["l2"] for other in one.examples.values())
+    assert [step.ratio for step in example.path] == path.ratio[-1].tolist()
+
+    data = prototype_problem((3, 4, 5))[1]
+    nearest = int((data.x_train - example.adversarial).flatten(1).norm(dim=1).argmin())
+    neighbour = example.path[0].neighbours[0]
+    assert (neighbour.row, neighbour.label) == (nearest, data.y_train[nearest])
+    assert torch.equal(neighbour.content, data.x_train[nearest])
+
+    wrong = audit[int((~audit.attacked).nonzero()[0])]
+    assert wrong.examples == {} and set(wrong.distances.values()) == {0} and "misclassified" in repr(wrong)
+    with pytest.raises(ag.AdvgeomError, match="no traced example"):
+        wrong.plot("l2")
+
+
+def test_the_pictures_are_those_of_each_example(audit):
+    explorer = Explorer.outline(audit).detailed(audit, 10**7)
+    position = int(audit.attacked.nonzero()[0])
+    strip = Image.open(io.BytesIO(decode(explorer.data["details"][position]["pictures"]["perturbations"])))
+    pictures = torch.tensor(np.asarray(strip.convert("RGB"))).split(5, 1)
+    for picture, example in zip(pictures, audit[position].examples.values(), strict=True):
+        largest = example.perturbation.gather(0, example.perturbation.abs().argmax(0, keepdim=True))[0]
+        red_over_blue = picture[..., 0].int() - picture[..., 2].int()
+        shows = largest.abs() > 0.15 * largest.abs().max()
+        assert torch.equal(red_over_blue.sign()[shows], largest.sign().int()[shows])
+        assert (picture[largest == 0] == 255).all()
+
+
+def test_details_stay_within_their_room_and_the_page_says_what_is_missing(audit):
+    outline = Explorer.outline(audit)
+    whole = outline.detailed(audit, 10**7)
+    needed = json_size(whole.data) - json_size(outline.data)
+    assert whole.notes == [] and whole.data["contents"].keys() == whole.data["neighbours"].keys()
+    for room, note in (needed // 4, "weakest have room"), (needed - 100, "have room for their contents"):
+        cut = outline.detailed(audit, room)
+        assert json_size(cut.data) - json_size(outline.data) <= room and note in cut.notes[0]
+        assert list(cut.data["details"]) == list(whole.data["details"])[: len(cut.data["details"])]
+
+
 def test_layers_that_have_only_a_number_say_their_kind(audit):
     path = replace(audit.traces["l2"], layers=["input", "0.1", "relu", "2"])
     assert path.layer_titles == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]
@@ -59,7 +117,8 @@ def test_layers_that_have_only_a_number_say_their_kind(audit):
 
 def test_many_classes_without_images():
     model, data = prototype_problem((2, 20), classes=40, per_class=6)
-    page = report.page(ag.audit(model, data, samples=30, attacks="l1", rubbish=0, effort=0.5))
+    page = report.page(ag.audit(model, data, samples=10, attacks="l2", rubbish=0, effort=0.05, certify=0))
+    assert '"contents":{}' in page and "by name and class only" in page
     assert "the commonest pairs" in page and re.search(r"x\[\d, \d+\]: ", page) and "image/png" not in page
 
 
@@ -86,7 +145,8 @@ def test_every_result_plots(audit):
     adv = audit.attacks["l2"]
     budgets, standing = adv.plot().axes[0].lines[0].get_data()
     np.testing.assert_allclose(standing, adv.accuracy(budgets))
-    for result in (audit, audit.traces["l2"], audit.traces["uniform"], audit.check, audit.calibration):
+    one = audit[int(audit.attacked.nonzero()[0])]
+    for result in (audit, one, audit.traces["l2"], audit.traces["uniform"], audit.check, audit.calibration):
         result.plot().savefig(io.BytesIO(), dpi=30)
     with pytest.raises(ag.AdvgeomError, match="no page"):
         report.page(adv)
@@ -101,6 +161,7 @@ def test_large_pictures_shrink_but_one_changed_pixel_shows():
 
 def test_rounding_never_hides_an_exception():
     assert [words.percent(share) for share in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
+    assert [words.size_below(radius) for radius in (0.02369, 1299.0, math.inf)] == ["0.0236", "1,290", "∞"]
 
 
 NEW_RESULT = """

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ TITLES = {
     "budget": "Within the budget",
     "spatial": "Rotation and shift",
     "uniform": "Uniform noise",
-    "pixels": "Shuffled training data",
+    "pixels": "Shuffled inputs",
 }
 
 
@@ -66,6 +67,11 @@ def size(value: float) -> str:
     if not math.isfinite(value):
         return "n/a" if math.isnan(value) else "∞"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def size_below(value: float) -> str:
+    """Write a proven lower bound as `size` does, but rounded down, so that what is written is proven too."""
+    return size(float(Context(prec=3, rounding=ROUND_FLOOR).create_decimal_from_float(value)))
 
 
 def exactly(value: float) -> str:

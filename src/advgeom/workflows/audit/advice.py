@@ -173,7 +173,7 @@ def _samples(audit: Audit) -> Recommendation | None:
     robust = share_interval(int(audit.robust.sum()), len(audit))
     if robust.high - robust.low < WIDE_INTERVAL:
         return None
-    reason = f"From {len(audit):,} inputs, the robust accuracy has a {interval(robust)}."
+    reason = f"From {len(audit):,} inputs, the robust accuracy is known only roughly ({interval(robust)})."
     call = _call(audit).changed(samples=min(4 * len(audit), len(audit.test_answers)))
     return _recommend("Audit more inputs.", reason, "audit", call)
 

@@ -19,6 +19,7 @@ from advgeom.threat.norms import NAMES
 FORGOTTEN = ("out", "overwrite", "name")  # a later command must not write over the run that suggests it
 POSITIONAL = ("model", "data")
 PATHS = ("model", "data", "weights", "twin", "surrogate", "classes", "mask")
+HOME = "~/"
 PYTHON_ONLY = "channel_axis"  # the one argument that has no option
 
 
@@ -88,7 +89,7 @@ class Call(Result):
         for name, value in self.values.items():
             if name != "model":
                 words += [_option(name)] if value is True else [_option(name), _word(name, value)]
-        return shlex.join([*words, *_rule_words(self.rules)])
+        return " ".join(map(_quoted, [*words, *_rule_words(self.rules)]))
 
     def in_python(self, function: str) -> str:
         """Write the call as a Python expression. An object stands under the name of its parameter."""
@@ -115,9 +116,18 @@ def _is_plain(value: Any) -> bool:
 
 
 def _relative(name: str | os.PathLike[str]) -> str:
-    """Write a path from the working folder, since reports get mailed and home folders name their owners."""
-    path = Path(name)
-    return os.path.relpath(path) if path.anchor == Path.cwd().anchor else os.fspath(name)
+    """Write a path without the home folder, which names its owner, since reports get mailed."""
+    path, home = Path(name), Path.home()
+    if path.anchor != Path.cwd().anchor:
+        return os.fspath(name)
+    if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
+        return f"{HOME}{path.relative_to(home).as_posix()}"
+    return os.path.relpath(path)
+
+
+def _quoted(word: str) -> str:
+    """Quote a word for the shell, but let the shell expand a home folder at its start."""
+    return HOME + shlex.quote(word.removeprefix(HOME)) if word.startswith(HOME) else shlex.quote(word)
 
 
 def _option(name: str) -> str:

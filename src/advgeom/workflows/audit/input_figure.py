@@ -30,10 +30,21 @@ def plot(one: AuditedInput, extent: Extent, features: Features, attack: str | No
     if traced:
         drawings.append(("Path through the layers", _paths, traced))
         attack = attack or min(traced, key=lambda name: traced[name].crossing is None)
-        if traced[attack].path[0].neighbours:
-            title = f"Nearest training inputs, {words.title(attack)}"
-            drawings.append((title, _neighbours, traced[attack].path, one.classes))
+        drawings += _neighbours(traced[attack].path, words.title(attack), one.classes, extent)
     return canvas.sheet(drawings, size=(4, 2.9), **options)
+
+
+def _neighbours(path: list[Step], attack: str, classes: list[str], extent: Extent) -> list[canvas.Drawing]:
+    """Name the nearest training input at each layer, and picture those whose contents the audit holds."""
+    steps = [path[layer] for layer in canvas.spread(len(path), MOST_LINES) if path[layer].neighbours]
+    if not steps:
+        return []
+    drawings: list[canvas.Drawing] = [(f"Nearest training inputs, {attack}", _names, steps, classes)]
+    held = {step.layer: x for step in steps if (x := step.neighbours[0].content) is not None}
+    if held and extent is not None:
+        pictures = images.thumbnail(torch.stack(list(held.values())), *extent)
+        drawings.append(("What those look like", _row, pictures, list(held)))
+    return drawings
 
 
 def _clean(axes: Axes, one: AuditedInput, extent: Extent, features: Features) -> None:
@@ -45,7 +56,7 @@ def _clean(axes: Axes, one: AuditedInput, extent: Extent, features: Features) ->
     if one.predicted != one.label:
         caption += f", misclassified as {words.short(one.answer)}"
     elif one.radius is not None:
-        caption += f", proven within {words.size(one.radius)}"
+        caption += f", proven within {words.size_below(one.radius)}"
     axes.set_xlabel(caption, parse_math=False)
 
 
@@ -67,13 +78,19 @@ def _paths(axes: Axes, traced: Mapping[str, Example]) -> None:
     canvas.layer_axis(axes, [step.layer for step in example.path])
 
 
-def _neighbours(axes: Axes, path: list[Step], classes: list[str]) -> None:
+def _names(axes: Axes, steps: list[Step], classes: list[str]) -> None:
     lines = []
-    for layer in canvas.spread(len(path), MOST_LINES):
-        nearest = path[layer].neighbours[0]
+    for step in steps:
+        nearest = step.neighbours[0]
         name, label = words.short(nearest.name, 24), words.short(classes[nearest.label], 12)
-        lines.append(f"{words.short(path[layer].layer, 16)}: {name} ({label})")
+        lines.append(f"{words.short(step.layer, 16)}: {name} ({label})")
     _write(axes, lines)
+
+
+def _row(axes: Axes, pictures: Tensor, layers: list[str]) -> None:
+    _show(axes, torch.cat(pictures.unbind(), 2))
+    axes.images[0].set_extent((-0.5, len(layers) - 0.5, 0, 1 / images.aspect(pictures)))
+    canvas.layer_axis(axes, layers)
 
 
 def _show(axes: Axes, picture: Tensor) -> None:
@@ -89,4 +106,5 @@ def _write(axes: Axes, lines: list[str]) -> None:
 
 
 def _clear(axes: Axes) -> None:
+    axes.set_anchor("NW")
     axes.set(xticks=[], yticks=[], frame_on=False)

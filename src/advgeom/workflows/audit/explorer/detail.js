@@ -13,7 +13,7 @@ const pathChart = pathForm && new Chart(byId("path-chart"), {
 let chosen = null;
 
 const writeDistance = (distance) => (distance === Infinity ? "none found" : writeNumber(distance));
-const writeCrossing = (crossing) => (crossing === null ? "" : (data.layers[crossing] ?? "never"));
+const writeCrossing = (crossing) => (crossing === null ? "" : (data.layers[crossing] ?? "none"));
 const lines = (texts) => element("ul", { class: "lines" }, ...texts.map((text) => element("li", {}, text)));
 
 /** Return the picture of a clean input, or with `place` that of one of its examples; null if there is none. */
@@ -73,7 +73,7 @@ function exampleCard(input, attack, place, attacks) {
     element("div", {}, "Taken for ", element("b", {}, data.classes[predicted]), confidence && element("small", {}, ` (${confidence})`)),
     Boolean(detail?.lines) && lines(detail.lines.changes[place]),
     element("small", { class: "sizes" }, motion, ...sizes),
-    crossing !== null && element("small", {}, crossing < 0 ? "Never crosses" : `Crosses at ${data.layers[crossing]}`),
+    crossing !== null && element("small", {}, crossing < 0 ? "No crossing" : `Crosses at ${data.layers[crossing]}`),
   );
 }
 

@@ -76,7 +76,7 @@ def input_row(position: int, one: AuditedInput) -> InputRow:
         label=one.label,
         predicted=one.predicted,
         distances=_rounded(one.distances),
-        radius=None if one.radius is None else words.size(one.radius),
+        radius=None if one.radius is None else words.size_below(one.radius),
         examples={name: _example_row(example) for name, example in one.examples.items()},
     )
 

@@ -62,7 +62,7 @@ function showNorm() {
     const stop = stops.find(({ budget }) => budget >= x);
     return x > 0 && stop ? [{ x, y: (100 * stop.unfooled) / data.audited, input, label: input.name }] : [];
   });
-  const line = { showLine: true, pointRadius: 0, pointHoverRadius: 0, borderColor: colour };
+  const line = { showLine: true, pointRadius: 0, pointHoverRadius: 0, borderColor: colour, stepped: norm === "l0" };
   budgetChart.data.datasets = [
     { ...line, data: [], borderColor: INK, borderWidth: 1 },
     { data: points, backgroundColor: colour + "66", borderWidth: 0, pointRadius: 3.5, clip: 5 },
