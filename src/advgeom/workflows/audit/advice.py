@@ -28,7 +28,7 @@ NOTABLE_SHARE = 0.25  # of the perturbations, from which one feature is worth as
 WIDE_INTERVAL = 0.15  # of the robust accuracy, which about 200 inputs narrow enough
 # The options of `audit` that `harden` needs too: how to read the model and the data, and what is valid.
 HARDEN_OPTIONS = (
-    *("weights", "mean", "std", "output", "reject", "shape", "classes", "label"),
+    *("weights", "mean", "std", "output", "reject", "eot_samples", "dropout", "shape", "classes", "label"),
     *("bounds", "levels", "channel_axis", "units", "mask", "constraints"),
 )
 
