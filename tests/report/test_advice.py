@@ -25,8 +25,9 @@ def build():
     model.weight.data = torch.tensor([[-4.0, -0.1, 0], [4, 0.1, 0]])
     return model
 """
-QUICK = {"samples": 12, "attacks": "linf", "effort": 0.05, "references": 0, "rubbish": 0}
+QUICK = {"samples": 12, "attacks": "linf", "effort": 0.05, "references": 0, "rubbish": 0, "certify": 0}
 TINY = {"budget": 1e-6, "budgets": (1e-6,)}
+BRIEFLY = "--epochs 1 --effort 0.02 --samples 4 --references 0"
 COLUMN = "it's $HOME, net"
 
 
@@ -68,7 +69,7 @@ def test_fixing_the_exploited_feature_helps(audit, folder):
 
 
 def test_the_command_for_hardening_runs(audit):
-    command = [*shlex.split(advised(audit, "Train").command)[1:], "--epochs", "1", "--effort", "0.05"]
+    command = [*shlex.split(advised(audit, "Train").command)[1:], *BRIEFLY.split()]
     assert command[:1] == ["harden"] and "--budget 0.5" in shlex.join(command)
     done = CliRunner().invoke(app, command)
     assert done.exit_code == 0, done.output

@@ -109,6 +109,26 @@ def test_details_stay_within_their_room_and_the_page_says_what_is_missing(audit)
         assert list(cut.data["details"]) == list(whole.data["details"])[: len(cut.data["details"])]
 
 
+def test_rotations_and_corruptions_get_a_section(audit):
+    model, _ = prototype_problem((3, 4, 5))
+    spatial = ag.attack(model, audit.inputs, audit.labels, ag.attacks.Spatial(90, 1, angles=3, shifts=2))
+    corruptions = ag.attacks.corruptions(model, audit.inputs, audit.labels, kinds="blur")
+    wider = replace(
+        audit, spatial=spatial, corruptions=corruptions, traces={}, boundaries={}, entanglement=None
+    )
+    page = wider.page()
+    assert f"leave an accuracy of {words.percent(float(spatial.accuracy()))}" in page
+    assert "".join(f"<td>{words.percent(one.value)}</td>" for one in corruptions.accuracy("blur")[1:]) in page
+    fooled = ["spatial" in one.examples for one in wider]
+    assert any(fooled) and fooled == (spatial.success & audit.attacked).tolist()
+
+
+def test_channels_may_come_last():
+    x = torch.rand(2, 3, 5, 8)
+    assert images.is_image(x.movedim(1, -1)) and images.aspect(x.movedim(1, -1)) == 8 / 5
+    assert images.picture(x[0].movedim(0, -1), 0, 1) == images.picture(x[0], 0, 1)
+
+
 def test_layers_that_have_only_a_number_say_their_kind(audit):
     path = replace(audit.traces["l2"], layers=["input", "0.1", "relu", "2"])
     assert path.layer_titles == ["input", "0.1 (Flatten)", "relu", "2 (Linear)"]

@@ -13,6 +13,7 @@ from advgeom.workflows.audit.findings import (
     GOOD_ROBUST_ACCURACY,
     USEFUL_TIGHTNESS,
     has_unit_pixels,
+    main_attack,
     possible_fall,
     quoted,
     typical_distances,
@@ -149,9 +150,16 @@ def _feature(audit: Audit) -> Recommendation | None:
     return _recommend(action, reason, "audit", call.fixing(uses[0].feature))
 
 
+def _can_be_hardened(audit: Audit) -> bool:
+    """Say whether `harden` takes the model, and the mask, which must hold for the training inputs too."""
+    adv = main_attack(audit)
+    mask = None if adv.constraints is None else adv.constraints.mask
+    is_per_input = mask is not None and mask.ndim == adv.inputs.ndim and len(mask) > 1
+    return audit.settings.get("trainable", True) and not (audit.settings.get("multi_label") or is_per_input)
+
+
 def _harden(audit: Audit) -> Recommendation | None:
-    is_trainable = audit.settings.get("trainable", True) and not audit.settings.get("multi_label")
-    if not is_trainable or (threat := _threat(audit)) is None:
+    if not _can_be_hardened(audit) or (threat := _threat(audit)) is None:
         return None
     budget, norm = threat
     accuracy = share(audit.unfooled(budget, norm))

@@ -112,7 +112,7 @@ def _omissions(audit: Audit, found: Details, listed: int) -> list[str]:
         )
     elif len(found.contents) < len(found.neighbours):
         notes.append(
-            f"Of the {len(found.neighbours):,} training inputs that are named, the {len(found.contents):,} "
-            "nearest to the weakest inputs have room for their contents."
+            f"Of the {len(found.neighbours):,} training inputs that are named, {len(found.contents):,} "
+            "have room for their contents. The neighbours of the weakest inputs come first."
         )
     return notes
