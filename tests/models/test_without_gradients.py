@@ -178,7 +178,7 @@ def test_an_attack_follows_a_tuned_threshold():
     x = X[:6]
     adv = ag.attack(tuned, x, tuned.predict(x), A.DecisionBased(2, queries=300), bounds=None)
     truth = abs(linear.decision_function(x) - np.log(0.2 / 0.8)) / np.linalg.norm(linear.coef_)
-    np.testing.assert_allclose(adv.distance, truth, rtol=0.05)
+    np.testing.assert_allclose(adv.distance, truth, rtol=0.05, atol=1e-5)  # One input lies at 2e-5.
 
 
 def test_a_missing_value_reaches_an_estimator_and_stays_missing():
