@@ -110,6 +110,17 @@ def test_a_wholly_frozen_model_learns_and_keeps_its_type(dtype):
     assert exact_robust_accuracy(better.float()) > 0.95
 
 
+def test_a_scripted_model_learns_to_trust_only_what_the_mask_protects():
+    rules = ag.Constraints(mask=torch.arange(16) == 0)
+    x, y, *_ = data = fragile_data()
+    model = torch.jit.script(nn.Linear(16, 2))
+    better = harden(model, data, budget=1, constraints=rules, epochs=10)
+    swapped = torch.cat([(1 - y[:, None]).float(), x[:, 1:]], 1)
+    assert (better(swapped).argmax(1) == y).all() and better.weight.is_leaf
+    with pytest.raises(ag.AdvgeomError, match="one for all"):
+        harden(model, data, constraints=ag.Constraints(mask=x > 0.5), **QUICK)
+
+
 def test_the_test_data_has_no_say_and_held_out_inputs_are_not_trained_on(monkeypatch):
     x, y, x_test, y_test = fragile_data()
     trained_on, perturb = [], adversary.PGDAdversary.perturb

@@ -167,8 +167,8 @@ def fit(
     supervisor
         Reviews the network between steps.
     checkpoint
-        A file to continue from if it exists, and to save to every ten seconds and at the end. The caller
-        deletes it once the result is safe.
+        A file to continue from if it exists, and to save to about every ten seconds and at the end. The
+        caller deletes it once the result is safe.
     team
         The workers that share each batch, through `DistributedDataParallel`. All must make this call.
     seed
@@ -192,7 +192,7 @@ def fit(
     batches = max(1, len(x) // schedule.batch_size)
     steps = schedule.epochs * batches
     descent = _Descent(network, schedule, loss, team, device)
-    parts = {"network": Weights(network), "optimiser": descent.optimiser}
+    parts: dict[str, Stateful | None] = {"network": Weights(network), "optimiser": descent.optimiser}
     parts |= {"adversary": adversary, "supervisor": supervisor}
     saved = checkpoint and Checkpoint(checkpoint, {name: part for name, part in parts.items() if part}, team)
     first = saved.restore() if saved else 0

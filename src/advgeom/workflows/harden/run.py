@@ -175,7 +175,8 @@ def harden(
         if out is not None:
             by_leader(lambda: _write(Path(out), trainable_module(after), record(outcome)))
         if out is not None and samples != 0:
-            shared = asdict(run_options) | vars(data_options) | {"shape": None, "label": None}
+            # The data has been read, so both models are compared on the very split that training left alone.
+            shared = vars(run_options) | vars(replace(data_options, shape=None, label=None))
             models = {"before": before, "after": after}
             result = compare(
                 models, job.data, budget=budget, norm=norm, device=device, batch_size=batch_size, **shared
