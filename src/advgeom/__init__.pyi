@@ -53,6 +53,7 @@ from .workflows import Audit as Audit
 from .workflows import AuditedInput as AuditedInput
 from .workflows import Comparison as Comparison
 from .workflows import Neurons as Neurons
+from .workflows import Populations as Populations
 from .workflows import Recommendation as Recommendation
 from .workflows import Robustness as Robustness
 from .workflows import audit as audit

@@ -199,3 +199,17 @@ def test_bad_input(change, message):
 def test_too_many_maps_are_refused():
     with pytest.raises(AdvgeomError, match="fewer planes"):
         ag.curvature(nn.Identity(), [0] * 200, X.expand(200, 2), Y.expand(200, 2), points=1024, maps=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"maps": True}, {"mirror": False}, {"outermost": True}])
+@pytest.mark.parametrize(("squash", "power"), [(1, 1), (1, 0.5), (0.6, 0.5), (1.5, 0.5)])
+def test_a_closed_contour_has_the_curvature_of_its_ellipse(squash, power, options):
+    found = plane(lambda x, y: (x**2 + squash * y**2) ** power, **options)
+    crossing = float(found.level) ** (0.5 / power)
+    assert found.contour[0].tolist() == pytest.approx([crossing, 0, -squash / (2 * crossing)], abs=0.004)
+    assert float(found.iso_error) < 0.002
+
+
+def test_a_map_has_a_colour_bar_in_the_units_of_the_response():
+    (axes,) = plane(lambda x, y: 3 * x + 10, maps=True).plot().axes
+    assert [label.get_text() for label in axes.child_axes[0].get_yticklabels()] == ["4", "10", "16"]

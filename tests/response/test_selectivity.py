@@ -90,3 +90,77 @@ def test_silent_neuron():
 def test_bad_input(options, message):
     with pytest.raises(ag.AdvgeomError, match=message):
         ag.selectivity(**{"response": nn.Identity(), "units": [0], "preferred": torch.ones(1, 3)} | options)
+
+
+def unit(image):
+    return image.flatten() / image.norm()
+
+
+@pytest.mark.parametrize("degrees", [30, 50.6])
+def test_bandwidth_does_not_depend_on_the_sampling(degrees):
+    """Only gratings within a few degrees of the best pass the threshold."""
+    w = unit(gabor(degrees, 0.3))
+
+    def neuron(s):
+        return (s @ w - 4.4).relu()
+
+    widths = [
+        float(ag.selectivity(neuron, [0], w[None], orientations=n, phases=phases).bandwidth)
+        for n, phases in ((4, 4), (16, 8), (64, 8))
+    ]
+    dense = ag.selectivity(neuron, [0], w[None], orientations=720, phases=64).tuning
+    assert widths == pytest.approx([widths[0]] * 3, rel=0.005)
+    assert widths[0] == pytest.approx(float(gratings.bandwidth(dense)), rel=0.05)
+
+
+POINTWISE = {
+    "threshold": lambda a: (a - 3).relu(),
+    "linear": lambda a: a + 0.3,
+    "power": lambda a: a.relu() ** 3,
+    "sigmoid": lambda a: (4 * a - 8).sigmoid(),
+    "signed": lambda a: nn.functional.softshrink(a, 2),
+    "square": lambda a: a**2,
+    "bump": lambda a: (1 - (a - 3).abs()).relu(),
+}
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def test_a_pointwise_neuron_is_its_own_control(name):
+    w, x = unit(gabor(30)), 2 * torch.randn(2000, 256)
+    (row,) = ag.selectivity(lambda s: POINTWISE[name](s @ w), [0], w[None], x, battery=True).rows()
+    for measure in ("circular_variance", "active", "surround_suppression", "cross_suppression"):
+        assert row[f"control_{measure}"] == pytest.approx(row[measure], abs=0.005)
+    for measure in ("bandwidth", "selected", "angle", "f1_f0", "half_contrast"):
+        assert row[f"control_{measure}"] == pytest.approx(row[measure], rel=0.03, abs=0.005)
+    assert not row["phase_invariant"]
+
+
+@pytest.mark.parametrize("gain", [-1.0, 1.0])
+def test_the_control_is_as_often_active_as_a_neuron_with_a_second_input(gain):
+    x = torch.randn(3000, 2)
+
+    def neuron(s):
+        return (s[:, 0] - 1 + gain * s[:, 1].abs()).relu()
+
+    found = ag.selectivity(neuron, [0], torch.eye(2)[:1], x)
+    share = float((neuron(x) > 0).double().mean())
+    assert [float(found.active), float(found.control_active)] == pytest.approx([share] * 2, abs=1e-3)
+    control = (x[:, 0] - x[:, 0].quantile(1 - share)).relu()
+    assert abs(int(found.control_selected) - int((control > control.max() / 2).sum())) <= 1
+
+
+def test_angles_allow_for_the_sign_and_phase_that_a_neuron_ignores():
+    x = torch.randn(2000, 6).double()
+
+    def neurons(s):
+        return torch.stack([s[:, 0] ** 2 + s[:, 1] ** 2, s[:, 0].abs(), s[:, 0].relu()], 1)
+
+    found = ag.selectivity(neurons, range(3), torch.eye(6).double()[[0, 0, 0]], x)
+    assert found.phase_invariant.tolist() == [True, False, False]
+    assert found.quadrature[0, 1].abs() == pytest.approx(1)
+    along = torch.stack([x[:, :2].norm(dim=1), x[:, 0].abs(), x[:, 0]], 1)
+    angles, chosen = (
+        (along / x.norm(dim=1, keepdim=True)).acos().rad2deg(),
+        neurons(x) > neurons(x).amax(0) / 2,
+    )
+    torch.testing.assert_close(found.angle, (angles * chosen).sum(0) / chosen.sum(0))

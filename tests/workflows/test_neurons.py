@@ -40,7 +40,11 @@ def test_the_command_on_a_dictionary_without_its_data(tmp_path, capsys):
     rows = list(csv.DictReader((tmp_path / "samples.csv").read_text().splitlines()))
     assert [(row["unit"], row["planes"]) for row in rows] == [("7", "8"), ("3", "8")]
     assert float(rows[1]["iso_random"]) == pytest.approx(float(result.curvature.iso[12:].quantile(0.5)))
-    assert f"{summary['curvature']['exo_origin']:.1%} bend toward" in (tmp_path / "report.html").read_text()
+    for kind in ("comparison", "random"):
+        assert (
+            f"the median is {summary['planes'][kind]['median_iso']:z.3f}"
+            in (tmp_path / "report.html").read_text()
+        )
     with pytest.raises(ag.AdvgeomError, match="already holds"):
         ag.neurons(tmp_path / "d", out=tmp_path)
 

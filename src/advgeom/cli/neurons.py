@@ -1,27 +1,38 @@
 """`advgeom neurons`."""
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 import advgeom
 from advgeom.cli import options, pipeline, terminal
 
 if TYPE_CHECKING:
-    from advgeom.workflows import Neurons
+    from advgeom.workflows import Neurons, Populations
 
 DATA = "A data set, vanhateren, or with --patch-size a folder of photographs.  [default: the model's own]"
+LAYER = (
+    "See `advgeom layers`. Repeat it to compare layers, and write MODEL=NAME for a layer of one model.  "
+    "[default: an LCA, or the middle layer]"
+)
 
 
 def neurons(
-    model: options.Model,
-    layer: Annotated[
-        str | None,
-        Option(metavar="NAME", help="See `advgeom layers`.  [default: an LCA, or the middle layer]"),
-    ] = None,
+    model: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL...", help="As in audit. Several are compared, and the first is the baseline."
+        ),
+    ],
+    layer: Annotated[list[str] | None, Option(metavar="NAME", help=LAYER)] = None,
+    depth: Annotated[bool, Option("--depth", help="Compare up to 8 layers, from first to last.")] = False,
     data: Annotated[str | None, Option("--data", metavar="DATA", help=DATA)] = None,
-    weights: options.Weights = None,
+    weights: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A checkpoint for a factory or a hub. Repeat it for each model."),
+    ] = None,
     mean: options.Mean = None,
     std: options.Std = None,
     label: options.Label = None,
@@ -40,6 +51,7 @@ def neurons(
         int | None, Option(metavar="INDEX", help="Centre the planes on this test input.")
     ] = None,
     position: Annotated[str, Option(help="A channel's neuron: centre, mean or all.")] = "centre",
+    battery: Annotated[bool, Option(help="Test frequency, phase, contrast, size and plaids.")] = True,
     shape: options.Shape = None,
     patch_size: Annotated[int | None, Option(help="Cut whitened patches from --data.")] = None,
     batch_size: Annotated[int | None, Option(help="Stimuli per pass.  [default: by their size]")] = None,
@@ -48,14 +60,16 @@ def neurons(
     config: pipeline.Config = None,
     as_json: pipeline.Json = False,
 ) -> None:
-    """Report the curvature and selectivity of a layer's neurons."""
+    """Report the curvature and selectivity of a layer's neurons, or compare several layers."""
+    alone = len(model) == 1 and len(weights or ()) <= 1
     out = options.folder(out, "advgeom-neurons", overwrite)
     job = partial(
         advgeom.neurons,
-        model,
+        model[0] if alone else model,
         data,
-        layer=layer,
-        weights=weights,
+        layer=_layers(layer or []),
+        depth=depth,
+        weights=weights[0] if weights and alone else weights,
         out=out,
         overwrite=overwrite,
         neurons=neurons,
@@ -65,6 +79,7 @@ def neurons(
         scale=scale,
         around=around,
         position=position,
+        battery=battery,
         **options.reading(mean, std, shape, label),
         patch_size=patch_size,
         batch_size=batch_size,
@@ -74,11 +89,33 @@ def neurons(
     pipeline.run(job, _show, out, as_json)
 
 
-def _show(result: "Neurons") -> None:
-    from advgeom.workflows.neurons.page import findings
+def _layers(entries: list[str]) -> str | list[str] | dict[str, list[str]] | None:
+    """Parse the values of --layer, which either all name their model or none does."""
+    by_model: dict[str, list[str]] = {}
+    for entry in entries:
+        model, _, name = entry.rpartition("=")
+        by_model.setdefault(model, []).append(name)
+    if "" not in by_model:
+        return by_model or None
+    if len(by_model) > 1:
+        raise BadParameter("Write every --layer as MODEL=NAME, or none of them.")
+    return entries if len(entries) > 1 else entries[0]
 
-    terminal.say(f"{result.model}, layer {result.layer}: {len(result.units):,} of {result.width:,} neurons")
+
+def _show(result: "Neurons | Populations") -> None:
+    from advgeom.workflows import Populations
+    from advgeom.workflows.neurons.findings import findings
+    from advgeom.workflows.neurons.populations_page import findings as contrasts
+
+    if isinstance(result, Populations):
+        terminal.say(f"{', '.join(result.studies)}: one scale of {result.settings['scale']:.3g}")
+        found = contrasts(result)
+    else:
+        terminal.say(
+            f"{result.model}, layer {result.layer}: {len(result.units):,} of {result.width:,} neurons"
+        )
+        found = findings(result)
     for note in result.notes:
         terminal.say(note, "yellow")
-    for finding in findings(result):
+    for finding in found:
         terminal.say(f"{finding.claim} {finding.detail}")

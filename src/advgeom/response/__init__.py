@@ -1,6 +1,8 @@
 """The geometry of neurons' responses: curvature, selectivity, and how attacks cross their contours."""
 
+from advgeom.response.atoms import plot_dictionary
 from advgeom.response.attack_iterates import classifier_attack, neuron_attack
+from advgeom.response.battery import Battery
 from advgeom.response.boundary import Boundary, boundary_curvature
 from advgeom.response.paths import AttackPaths, project_paths
 from advgeom.response.planes import curvature, population_curvature
@@ -12,6 +14,7 @@ from advgeom.response.views import at_layer, margins
 
 __all__ = [
     "AttackPaths",
+    "Battery",
     "Boundary",
     "Curvature",
     "PrincipalCurvatures",
@@ -23,6 +26,7 @@ __all__ = [
     "curvature",
     "margins",
     "neuron_attack",
+    "plot_dictionary",
     "population_curvature",
     "preferred_stimuli",
     "principal_curvatures",

@@ -1,4 +1,4 @@
-"""Figures of curvature, selectivity, attack paths and decision boundaries.
+"""Figures of curvature, attack paths and decision boundaries.
 
 A `plot_` function makes a result's whole figure. A `_drawings` function lists panels, for such a figure or
 for a page. The other public functions each draw one panel on given axes.
@@ -15,10 +15,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from advgeom.report import canvas
-from advgeom.report.canvas import BLUE, GREEN, INK, MUTED, RED, Drawing
+from advgeom.report.canvas import BLUE, INK, MUTED, RED, Drawing
 from advgeom.report.intervals import median_interval
-from advgeom.report.words import decimals
-from advgeom.response import AttackPaths, Boundary, Curvature, PrincipalCurvatures, Selectivity
+from advgeom.report.words import decimals, size
+from advgeom.response import AttackPaths, Boundary, Curvature, PrincipalCurvatures
 from advgeom.response.grid import EXTENT, grid_coordinates
 
 SHADES = LinearSegmentedColormap.from_list("", ["#f7f8fa", "#a9cbe4", "#4d8fc4"])
@@ -38,11 +38,6 @@ def plot_curvature(result: Curvature, **where: Any) -> Figure:
         return canvas.sheet(curvature_drawings(result), **where)
     planes = range(min(len(result.maps), MOST_MAPS))
     return canvas.sheet([(_map_title(result, plane), contours, result, plane) for plane in planes], **where)
-
-
-def plot_selectivity(result: Selectivity, **where: Any) -> Figure:
-    """Draw the panels on gratings and on natural stimuli, as far as they were measured."""
-    return canvas.sheet(grating_drawings(result) + natural_drawings(result), **where)
 
 
 def plot_paths(result: AttackPaths, **where: Any) -> Figure:
@@ -72,34 +67,6 @@ def curvature_drawings(result: Curvature) -> list[Drawing]:
     ]
 
 
-def grating_drawings(result: Selectivity) -> list[Drawing]:
-    """List the tuning curve and the histograms of its sharpness, or nothing if no gratings were shown."""
-    if result.tuning is None:
-        return []
-    variance = {NO_LEGEND: (result.circular_variance, GREEN)}
-    bandwidth = {NO_LEGEND: (result.bandwidth, GREEN)}
-    return [
-        ("Tuning around the best orientation", tuning, result.tuning),
-        ("Circular variance", histogram, variance, "0 is sharp, 1 is flat", (0, 1)),
-        ("Bandwidth", histogram, bandwidth, "full width at half height, degrees", (0, 180)),
-    ]
-
-
-def natural_drawings(result: Selectivity) -> list[Drawing]:
-    """List the histograms that compare the neurons with linear ones, or nothing without natural stimuli."""
-    if result.selected is None:
-        return []
-
-    def series(name: str) -> Series:
-        linear = getattr(result, f"linear_{name}")
-        return {"These neurons": (getattr(result, name), GREEN), "Linear neurons": (linear, MUTED)}
-
-    return [
-        ("How many inputs excite a neuron?", counts, series("selected"), "inputs selected"),
-        ("How like its preferred stimulus are they?", histogram, series("angle"), "mean angle, degrees"),
-    ]
-
-
 def path_drawings(result: AttackPaths) -> list[Drawing]:
     """List one map for each path."""
     return [(_map_title(result.planes, i), path, result, i) for i in range(len(result.responses))]
@@ -109,7 +76,7 @@ def histogram(
     axes: Axes, series: Series, label: str, limits: tuple[float, float] | None = None, of: str = "neurons"
 ) -> None:
     """Draw each series as an outline over shared bins. Values beyond the limits count in the end bins."""
-    found = {name: _finite(values) for name, (values, _) in series.items()}
+    found = {name: finite(values) for name, (values, _) in series.items()}
     pooled = np.concatenate([[], *found.values()])
     limits = limits or ((pooled.min(), pooled.max()) if len(pooled) else (0, 1))
     bins = int(np.clip(1.5 * len(pooled) ** 0.5, FEWEST_BINS, MOST_BINS))
@@ -124,56 +91,33 @@ def histogram(
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if not len(pooled):
-        _write_in_middle(axes, "nothing could be measured")
+        write_in_middle(axes, "nothing could be measured")
 
 
 def signed(axes: Axes, series: Series, label: str) -> None:
     """Draw a histogram of curvatures with a line at zero. Its limits ignore the outer 1% on each side."""
-    pooled = np.concatenate([[0], *(_finite(values) for values, _ in series.values())])
+    pooled = np.concatenate([[0], *(finite(values) for values, _ in series.values())])
     low, high = np.quantile(pooled, [0.01, 0.99])
     margin = max(0.01, 0.05 * (high - low))
     histogram(axes, series, label, (min(low, 0) - margin, max(high, 0) + margin), "planes")
     axes.axvline(0, color=INK, linewidth=0.8, linestyle="--")
 
 
-def counts(axes: Axes, series: Series, label: str) -> None:
-    """Draw a histogram of counts on a logarithmic axis. Neurons that select nothing are left out."""
-    logs = {name: (values.double().log10(), colour) for name, (values, colour) in series.items()}
-    histogram(axes, logs, label)
-    low, high = axes.get_xlim()
-    multiples = (1, 2, 5) if high - low < 3 else (1,)
-    ticks = [multiple * 10**exponent for exponent in range(9) for multiple in multiples]
-    ticks = [tick for tick in ticks if low <= np.log10(tick) <= high]
-    axes.set_xticks(np.log10(ticks), [f"{tick:,}" for tick in ticks])
-
-
-def tuning(axes: Axes, curves: Tensor) -> None:
-    """Draw the median and the middle half of the tuning curves, each centred on its peak and scaled to it."""
-    values = curves[curves.amax(1) > 0].double().numpy()
-    n = curves.shape[1]
-    offsets = np.arange(-(n // 2), n // 2 + 1)
-    if len(values):
-        aligned = np.take_along_axis(values, (values.argmax(1)[:, None] + offsets) % n, 1)
-        low, middle, high = np.quantile(aligned / values.max(1, keepdims=True), [0.25, 0.5, 0.75], axis=0)
-        axes.plot(offsets * 180 / n, middle, color=GREEN)
-        canvas.band(axes, offsets * 180 / n, low, high, GREEN)
-    else:
-        _write_in_middle(axes, "no neuron responds")
-    axes.set(xlabel="degrees from the best", xticks=range(-90, 91, 45))
-    canvas.share_axis(axes, "of the peak response")
-
-
 def contours(axes: Axes, result: Curvature, plane: int) -> None:
-    """Draw one plane's response map in ten bands, with the fitted parabola."""
+    """Draw one plane's response map in ten bands, with a colour bar and the fitted parabola."""
     assert result.maps is not None
     ticks = grid_coordinates(result.maps.shape[1])
     span = float(result.high[plane] - result.low[plane])
     if span > 0:
         scaled = ((result.maps[plane] - result.low[plane]) / span).clamp(0, 1).numpy()
-        axes.contourf(ticks, ticks, scaled, np.linspace(0, 1, 11), cmap=SHADES)
+        bands = axes.contourf(ticks, ticks, scaled, np.linspace(0, 1, 11), cmap=SHADES)
         axes.contour(ticks, ticks, scaled, np.linspace(0.1, 0.9, 9), colors="white", linewidths=0.6)
+        bar = axes.figure.colorbar(bands, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
+        shares = (0, 0.5, 1)
+        bar.set_ticks(shares, labels=[size(float(result.low[plane]) + share * span) for share in shares])
+        bar.outline.set_visible(False)
     else:
-        _write_in_middle(axes, "no response")
+        write_in_middle(axes, "no response")
     fitted = np.polyval(result.contour[plane].flip(0).numpy(), ticks)
     axes.plot(fitted, ticks, color=INK, linewidth=1.2, linestyle="--", label="Fit to the middle contour")
     limits = (-EXTENT, EXTENT)
@@ -209,7 +153,7 @@ def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
     """
     reach = reach or boundary_reach([result])
     for column, colour in enumerate((RED, BLUE)):
-        values = _finite(result.curvature[:, column])
+        values = finite(result.curvature[:, column])
         heights = -column + 0.5 * (np.arange(len(values)) * GOLDEN_STEP % 1 - 0.5)
         axes.scatter(values.clip(-reach, reach), heights, s=13, color=colour, alpha=0.65, linewidth=0)
         if len(values):
@@ -217,7 +161,7 @@ def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
             axes.vlines(middle, -column - 0.36, -column + 0.36, color=INK, linewidth=1.8)
             canvas.band(axes, np.clip(ends, -reach, reach), -column - 0.36, -column + 0.36, MUTED)
     if not result.curvature.isfinite().any():
-        _write_in_middle(axes, "nothing could be measured")
+        write_in_middle(axes, "nothing could be measured")
     axes.axvline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)
     axes.set(xlim=(-1.06 * reach, 1.06 * reach), ylim=(-1.6, 0.6), xlabel="curvature times distance")
     axes.set_yticks([0, -1], ["attack", "random"], rotation=90, va="center")
@@ -226,7 +170,7 @@ def boundary(axes: Axes, result: Boundary, reach: float | None = None) -> None:
 
 def boundary_reach(results: list[Boundary]) -> float:
     """Return one axis limit for several attacks, which holds 98% of their curvatures."""
-    sizes = np.concatenate([[0], *(abs(_finite(result.curvature)) for result in results)])
+    sizes = np.concatenate([[0], *(abs(finite(result.curvature)) for result in results)])
     return max(0.1, float(np.quantile(sizes, 0.98)))
 
 
@@ -249,9 +193,11 @@ def _map_title(result: Curvature, plane: int) -> str:
     return f"Neuron {int(result.units[plane])} · {fit}"
 
 
-def _finite(values: Tensor) -> np.ndarray:
+def finite(values: Tensor) -> np.ndarray:
+    """Return the finite values, for Matplotlib."""
     return values[values.isfinite()].double().numpy()
 
 
-def _write_in_middle(axes: Axes, text: str) -> None:
+def write_in_middle(axes: Axes, text: str) -> None:
+    """Say why a panel is empty."""
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color=MUTED)

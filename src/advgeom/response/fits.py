@@ -22,6 +22,9 @@ ROUNDING_UNITS = 8  # a response that varies by no more machine epsilons than th
 # Grid cells, just over a diagonal: a contour that comes this near passes through the centre.
 NEAR_CENTRE = 1.5
 LEAST_SPAN = 2  # grid cells along y that a contour must cover to show a bend
+# Of a plane's range. The middle contour of x^2 + y^2 just touches the border, and must count as closed.
+TOUCHING = 0.02
+LEAST_CONIC_VERTICES = 8  # for the five coefficients of a closed contour's fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +70,11 @@ class Fitting:
         last_columns = (grids.values[varying, :, -1] - low[varying, None]) / (high - low)[varying, None]
         column_fits[varying] = fit_parabolas(grid_coordinates(self.points), last_columns.T).T
         for plane in varying:
-            contour = self._contour(grids.values[plane], level[plane])
-            if isinstance(contour, Reason):
-                status[plane] = contour
+            fit = self._fit_contour(grids.values[plane], level[plane], high[plane] - low[plane])
+            if isinstance(fit, Reason):
+                status[plane] = fit
             else:
-                contour_fits[plane] = fit_parabolas(contour[:, 1], contour[:, 0])
+                contour_fits[plane] = fit
         fields = {
             "contour": contour_fits[:, :3],
             "iso_error": contour_fits[:, 3],
@@ -106,8 +109,8 @@ class Fitting:
             grids.follow_contours(levels, first_row)
         return grids, levels()
 
-    def _contour(self, values: ndarray, level: float) -> ndarray | Reason:
-        """Return the (x, y) vertices of one plane's marching-squares contour, or why there is none to fit."""
+    def _fit_contour(self, values: ndarray, level: float, span: float) -> ndarray | Reason:
+        """Return c0, c1, c2 and the error for one plane's marching-squares contour, or why there are none."""
         ticks = grid_coordinates(self.points)
         cell = ticks[1] - ticks[0]
         upper_half = values[self.points // 2 :]
@@ -118,14 +121,36 @@ class Fitting:
         if self.level == "centre":
             near = [piece for piece in pieces if _distance_to_centre(piece) <= NEAR_CENTRE * cell]
             pieces = sorted(near, key=_distance_to_centre)[:1]
-        elif self.outermost and len(pieces) > 1 and upper_half[0, -1] > level:
+        elif _surrounds_centre(values, level - TOUCHING * span, level):
+            closed = fit_closed(np.concatenate([np.empty((0, 2)), *pieces]))
+            if closed[3] < cell:
+                return closed
+        if self.level != "centre" and self.outermost and len(pieces) > 1 and upper_half[0, -1] > level:
             pieces = [max(pieces, key=lambda piece: _axis_crossings(piece).max(initial=-math.inf))]
         if len(pieces) != 1:
             return Reason.SPLIT if pieces else Reason.NO_CONTOUR
         (contour,) = pieces
         if len(_axis_crossings(contour)) != 1 or np.ptp(contour[:, 1]) < LEAST_SPAN * cell:
             return Reason.NOT_ACROSS
-        return contour
+        return fit_parabolas(contour[:, 1], contour[:, 0])
+
+
+def fit_closed(vertices: ndarray) -> ndarray:
+    """Fit a conic to the half of a closed contour that faces along x, and return what `fit_parabolas` does.
+
+    With u = x - x0 for the place x0 where the contour crosses the first axis, the conic is
+    u = a + b y + c y^2 + d u^2 + e u y. The result is the parabola that touches it there with the same
+    curvature, so a circle of radius r gives c2 = -1 / (2 r). The error is infinite if there is no such half.
+    """
+    x, y = vertices[vertices[:, 0] > 0].T
+    if len(x) < LEAST_CONIC_VERTICES:
+        return np.full(4, math.inf)
+    crossing = x[abs(y).argmin()]
+    u = x - crossing
+    terms = np.stack([np.ones_like(y), y, y**2, u**2, u * y], 1)
+    a, b, c, d, e = coefficients = np.linalg.lstsq(terms, u, rcond=None)[0]
+    distances = (terms @ coefficients - u) / np.hypot(2 * d * u + e * y - 1, b + 2 * c * y + e * u)
+    return np.array([crossing + a, b, c + d * b**2 + e * b, np.sqrt(np.mean(distances**2))])
 
 
 def fit_parabolas(t: ndarray, values: ndarray) -> ndarray:
@@ -134,6 +159,16 @@ def fit_parabolas(t: ndarray, values: ndarray) -> ndarray:
     coefficients = np.linalg.solve(powers.T @ powers, powers.T @ values)
     residuals = powers @ coefficients - values
     return np.concatenate([coefficients, np.sqrt(np.mean(residuals**2, axis=0, keepdims=True))])
+
+
+def _surrounds_centre(values: ndarray, floor: float, level: float) -> bool:
+    """Tell whether the response is below `level` at the centre, and above `floor` all along the border.
+
+    A value that was not measured is NaN, and counts against neither.
+    """
+    middle = len(values) // 2
+    border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+    return not values[middle, middle] > level and not (border < floor).any()
 
 
 def _distance_to_centre(vertices: ndarray) -> float:

@@ -7,13 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advgeom.response.battery import run_battery
+from advgeom.response.control import Control
 from advgeom.response.open_response import OpenResponse
+from advgeom.response.peaks import climb, full_width
 from advgeom.response.results import concatenated
+from advgeom.response.screen import Fields, Gratings, Screen
 from advgeom.runtime.runner import Job
 
-PADDED_SIDE = 128  # the least side of a spectrum, which resolves frequencies to 1/128 cycles per pixel
 LEAST_SIDE = 4  # of an image; a smaller one cannot show an orientation
 LEAST_FOLDED_SIDE = 8  # of the square that a vector is folded into; shorter vectors are taken for tables
+FINE_PHASES = 16  # for the bandwidth, whatever the tuning curve has, so that no option changes it
+ANGLE_STEP = 6  # degrees of the first step toward the best orientation
+ANGLE_OFFSETS = (4, 8, 16, 32, 60, 90)  # degrees from the best, at which the half height is sought
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,67 +30,77 @@ class GratingExperiment:
     ----------
     response, units
         The neurons.
-    images
-        Their preferred stimuli, as (neurons, channels, height, width) on the CPU.
+    images, fields
+        Their preferred stimuli as (neurons, channels, height, width) on the CPU, and their analysis.
     centre
-        A flat stimulus to which the gratings are added, and whose response is subtracted, or None.
-    amplitude, orientations, phases
+        The flat stimulus to which the gratings are added.
+    relative
+        Whether the response to that stimulus is subtracted from the tuning curve.
+    amplitude, orientations, phases, battery
         As for `selectivity`.
     """
 
     response: OpenResponse
     units: Tensor
     images: Tensor
-    centre: Tensor | None
+    fields: Fields
+    centre: Tensor
+    relative: bool
     amplitude: float
     orientations: int
     phases: int
+    battery: bool
 
     def run(self) -> dict[str, Tensor]:
-        """Return each neuron's "frequency", its "tuning" curve, and its receptive field's flat "mask"."""
+        """Return each neuron's "tuning" curve and its "width", and the fields of a `Battery` if asked."""
         job = Job(
             title="Showing gratings",
             parts=self.response.slices(max(1, len(self.units))),
-            compute=self._measure,
+            compute=lambda rows: self._measure(self._screen(rows)),
             key=self._key,
-            replay=self._replay,
+            replay=lambda rows, found: self._tuning(self._screen(rows), found["tuning"].argmax(1)[:, None]),
         )
         return concatenated(self.response.runner.map(job))
 
+    def run_control(self, control: Control) -> dict[str, Tensor]:
+        """Return the same for the neurons' controls."""
+        return self._measure(self._screen(slice(None), control))
+
     def _key(self) -> tuple[Any, ...]:
-        options = self.amplitude, self.orientations, self.phases
+        options = self.relative, self.amplitude, self.orientations, self.phases, self.battery
         return self.response.fingerprint, self.units, self.images, self.centre, options
 
-    def _measure(self, rows: slice) -> dict[str, Tensor]:
-        images = self.images[rows]
-        frequencies = torch.zeros(len(images))
-        curves = images.new_zeros(len(images), self.orientations)
-        masks = torch.zeros(images.shape, dtype=torch.bool)
-        for row, (unit, image) in enumerate(zip(self.units[rows], images, strict=True)):
-            frequency, envelope = frequency_and_envelope(image)
-            frequencies[row] = frequency
-            curves[row] = self._tuning(unit, frequency, torch.arange(self.orientations))
-            masks[row] = envelope >= envelope.max() / 2
-        return {"frequency": frequencies, "tuning": curves, "mask": masks.flatten(1)}
+    def _screen(self, rows: slice, control: Control | None = None) -> Screen:
+        units = self.units[rows]
+        return Screen(
+            respond=control.paired if control else lambda x, seeing: self.response.values(x, units[seeing]),
+            images=self.images[rows],
+            fields=Fields(*(part[rows] for part in self.fields)),
+            centre=self.centre,
+            amplitude=self.amplitude,
+            batch_size=self.response.batch_size,
+        )
 
-    def _replay(self, rows: slice, fields: dict[str, Tensor]) -> Tensor:
-        """Measure each neuron again at its best orientation."""
-        best = fields["tuning"].argmax(1, keepdim=True)
-        peaks = map(self._tuning, self.units[rows], fields["frequency"].tolist(), best)
-        return torch.cat([torch.empty(0), *peaks])
+    def _measure(self, screen: Screen) -> dict[str, Tensor]:
+        def by_angle(rows: Tensor, angles: Tensor) -> Tensor:
+            return self._mean_size(screen, rows, angles, FINE_PHASES, aligned=True)
 
-    def _tuning(self, unit: Tensor, frequency: float, orientation_indices: Tensor) -> Tensor:
-        """Return the mean over phases of the size of one neuron's response, for some of the orientations."""
-        angles = orientation_indices.double() * math.pi / self.orientations
-        waves = self.amplitude * gratings(self.images.shape[1:], frequency, angles, self.phases)
-        stimuli = self.response.flatten(waves.flatten(0, 1))
-        units = unit.expand(len(stimuli))
-        if self.centre is None:
-            values = self.response.values(stimuli, units)
-        else:
-            baseline = self.response.values(self.centre, unit[None])
-            values = self.response.values(self.centre + stimuli, units) - baseline
-        return values.abs().reshape(len(angles), self.phases).mean(1).cpu()
+        tuning = self._tuning(screen, torch.arange(self.orientations))
+        starts = torch.stack([screen.fields.angle, tuning.argmax(1) * 180 / self.orientations], 1)
+        angle, height = climb(by_angle, starts, ANGLE_STEP)
+        found = {"tuning": tuning, "width": full_width(by_angle, angle, height, ANGLE_OFFSETS)}
+        return found | (run_battery(screen, angle) if self.battery else {})
+
+    def _tuning(self, screen: Screen, orientation_indices: Tensor) -> Tensor:
+        angles = orientation_indices.double() * 180 / self.orientations
+        return self._mean_size(screen, screen.rows, angles, self.phases, aligned=False)
+
+    def _mean_size(self, screen: Screen, rows: Tensor, angles: Tensor, phases: int, aligned: bool) -> Tensor:
+        """Return the mean over phases of the size of the responses."""
+        values = screen.show(
+            rows, Gratings(angles, screen.fields.frequency[rows, None]), phases, aligned=aligned
+        )
+        return (values - screen.resting[rows, None, None] if self.relative else values).abs().mean(2)
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -100,33 +116,6 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     return math.prod(shape[:-2]), shape[-2], shape[-1]
 
 
-def frequency_and_envelope(image: Tensor) -> tuple[float, Tensor]:
-    """Return a (c, h, w) image's peak frequency in cycles per pixel, and its (h, w) Hilbert envelope.
-
-    The envelope is the magnitude of the image without the half of its spectrum that faces away from the peak.
-    """
-    height, width = image.shape[1:]
-    side = max(PADDED_SIDE, 2 * height, 2 * width)
-    spectrum = torch.fft.fft2(image - image.mean((1, 2), keepdim=True), s=(side, side))
-    frequencies = torch.fft.fftfreq(side).to(image)
-    row, column = divmod(int(spectrum.abs().square().sum(0).argmax()), side)
-    toward_peak = frequencies[:, None] * frequencies[row] + frequencies * frequencies[column]
-    analytic = torch.fft.ifft2(spectrum * (toward_peak.sign() + 1))[:, :height, :width]
-    return float(frequencies[row].hypot(frequencies[column])), analytic.abs().square().sum(0).sqrt()
-
-
-def gratings(shape: tuple[int, ...], frequency: float, angles: Tensor, phases: int) -> Tensor:
-    """Return sin(2 pi f (x sin(angle) + y cos(angle)) + phase), as (angles, phases, *shape).
-
-    An angle is that of the stripes in radians, anticlockwise from the horizontal as the image is shown.
-    """
-    y, x = (torch.arange(side, dtype=torch.float64) - (side - 1) / 2 for side in shape[1:])
-    theta = angles[:, None, None]
-    phase = torch.arange(phases, dtype=torch.float64)[:, None, None] * 2 * math.pi / phases
-    waves = 2 * math.pi * frequency * (x * theta.sin() + y[:, None] * theta.cos())
-    return (waves[:, None] + phase).sin()[:, :, None].expand(-1, -1, *shape)
-
-
 def circular_variance(curves: Tensor) -> Tensor:
     """Return 1 - |sum r exp(2 i theta)| / sum r for each curve r, or 1 for a silent one."""
     doubled_angles = torch.arange(curves.shape[1], dtype=curves.dtype) * 2 * math.pi / curves.shape[1]
@@ -136,7 +125,7 @@ def circular_variance(curves: Tensor) -> Tensor:
 
 
 def bandwidth(curves: Tensor) -> Tensor:
-    """Return each peak's full width at half height in degrees, or NaN if it never falls that far."""
+    """Read each peak's full width at half height in degrees from the samples, as stored results need."""
     n = curves.shape[1]
     height, peak = curves.max(1, keepdim=True)
     width = torch.zeros_like(height)

@@ -50,7 +50,8 @@ def curvature(
     least-squares fit x = c0 + c1 y + c2 y^2 to a contour. The attenuation is -c2 of the same fit to the
     response along x = 2, as a share of the plane's range. The defaults follow the code of Paiton et al.
     (2020), except that curvature is in plane units (7.25 times their grid units) and that a split contour
-    gives NaN.
+    gives NaN. A contour that closes around the centre, as a phase-invariant cell's does, is fitted with a
+    conic, and a circle of radius r gives -1 / (2 r).
 
     Parameters
     ----------

@@ -148,4 +148,7 @@ def _climb(response: OpenResponse, units: Tensor, sphere: _Sphere, direction: Te
             best = direction.where((values > highest)[:, None], best)
             highest = values.fmax(highest)
             advance(1)
-    return best
+    # A pointwise neuron's gradient is exactly its preferred stimulus, which the steps only come near.
+    uphill = unit_length(response.gradients(sphere.at(best), units))
+    better = uphill.any(1) & (response.values(sphere.at(uphill), units) >= highest)
+    return uphill.where(better[:, None], best) if steps else best

@@ -41,7 +41,7 @@ EXPLANATIONS = {
     Reason.SILENT: "the unit is silent or constant in the plane",
     Reason.NO_CONTOUR: "there is no contour at this level",
     Reason.SPLIT: "the contour is split into pieces",
-    Reason.NOT_ACROSS: "the contour is closed, or does not cross the preferred axis once",
+    Reason.NOT_ACROSS: "the contour closes around a peak, or does not cross the preferred axis once",
     Reason.NO_GRADIENT: "the gradient is zero",
     Reason.NOT_SMOOTH: "the Hessian misses the bend, as in a piecewise linear model: pass radius=",
     Reason.NO_ROOM: "the bounds leave no room for a plane",
@@ -81,7 +81,8 @@ class Curvature(RowResult):
     units
         The neuron that was measured.
     contour
-        The coefficients c0, c1 and c2 of the fit x = c0 + c1 y + c2 y^2 to the contour.
+        The coefficients c0, c1 and c2 of the fit x = c0 + c1 y + c2 y^2 to the contour. If the contour closes
+        around the centre, this is the parabola that bends as it does on the first axis.
     iso_error
         That fit's RMS residual, in plane units.
     attenuation

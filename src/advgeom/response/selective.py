@@ -1,7 +1,8 @@
 """How selective neurons are, for gratings and among natural stimuli."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -11,16 +12,21 @@ from advgeom.core.results import RowResult
 from advgeom.core.validation import require_count, require_positive
 from advgeom.models.borrowing import Model
 from advgeom.response import gratings
+from advgeom.response.battery import CONTRASTS, Battery
+from advgeom.response.control import Control, drives_by_neuron
+from advgeom.response.invariance import find_invariance
 from advgeom.response.natural import NaturalExperiment
 from advgeom.response.open_response import OpenResponse, open_response
 from advgeom.response.results import finite_median
+from advgeom.response.screen import receptive_fields
 from advgeom.threat.norms import unit_length
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 GRATING_MEASURES = ("frequency", "orientation", "circular_variance", "bandwidth")
-NATURAL_MEASURES = ("selected", "linear_selected", "angle", "linear_angle")
+NATURAL_MEASURES = ("selected", "linear_selected", "angle", "linear_angle", "active")
+CONTROLLED = ("circular_variance", "bandwidth", "selected", "angle", "active")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -28,6 +34,9 @@ class Selectivity(RowResult):
     """How selective neurons are, with one row per neuron.
 
     The fields on gratings are None unless the stimuli are images. The others need natural stimuli.
+
+    A neuron's control is a pointwise neuron with the same preferred stimulus, the same response along it,
+    and a threshold at which it is active for the same share of the natural stimuli.
 
     Attributes
     ----------
@@ -37,14 +46,25 @@ class Selectivity(RowResult):
         Of the gratings, in cycles per pixel.
     tuning
         The response to each orientation, as (neurons, orientations) over [0, 180) degrees.
+    width
+        The `bandwidth`, as it was measured.
+    active
+        The share of natural stimuli whose response is not zero.
     selected
         How many natural stimuli exceed the set share of the neuron's largest response.
     angle
-        Their mean angle to its preferred stimulus in degrees, or NaN if there are none.
+        Their mean angle to its preferred stimulus in degrees, or NaN if there are none. It is taken to the
+        nearest sign and phase of that stimulus, for a neuron that ignores those.
     linear_selected, linear_angle
         The same for a linear neuron with the preferred stimulus as its weights.
     strongest
         The rows of the four natural stimuli that excite it most.
+    control_tuning, control_bandwidth, control_active, control_selected, control_angle
+        The same for its control.
+    quadrature
+        For a phase-invariant neuron, the flat stimulus a quarter cycle from its preferred one. Else zeros.
+    battery
+        The standard tests, if they were asked for.
     """
 
     units: Tensor
@@ -55,6 +75,19 @@ class Selectivity(RowResult):
     linear_selected: Tensor | None = None
     linear_angle: Tensor | None = None
     strongest: Tensor | None = None
+    width: Tensor | None = None
+    active: Tensor | None = None
+    control_tuning: Tensor | None = None
+    control_bandwidth: Tensor | None = None
+    control_active: Tensor | None = None
+    control_selected: Tensor | None = None
+    control_angle: Tensor | None = None
+    quadrature: Tensor | None = None
+    battery: Battery | None = None
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """Select some neurons."""
+        return replace(RowResult.__getitem__(self, index), battery=self.battery and self.battery[index])
 
     @property
     def circular_variance(self) -> Tensor | None:
@@ -62,9 +95,21 @@ class Selectivity(RowResult):
         return None if self.tuning is None else gratings.circular_variance(self.tuning)
 
     @property
+    def control_circular_variance(self) -> Tensor | None:
+        """The same for the control."""
+        return None if self.control_tuning is None else gratings.circular_variance(self.control_tuning)
+
+    @property
     def bandwidth(self) -> Tensor | None:
-        """The tuning curve's full width at half height, in degrees."""
-        return None if self.tuning is None else gratings.bandwidth(self.tuning)
+        """The full width at half height in degrees, or NaN if the response never falls that far."""
+        if self.width is None and self.tuning is not None:  # a result of release 0.1.0
+            return gratings.bandwidth(self.tuning)
+        return self.width
+
+    @property
+    def phase_invariant(self) -> Tensor | None:
+        """Whether the neuron keeps half its response at every phase of its preferred stimulus."""
+        return None if self.quadrature is None else self.quadrature.any(1)
 
     @property
     def orientation(self) -> Tensor | None:
@@ -75,12 +120,14 @@ class Selectivity(RowResult):
 
     def measures(self) -> dict[str, Tensor]:
         """Return every measure that was taken, with one value per neuron."""
-        found = {name: getattr(self, name) for name in GRATING_MEASURES + NATURAL_MEASURES}
-        return {name: column for name, column in found.items() if column is not None}
+        controls = (f"control_{name}" for name in CONTROLLED)
+        names = *GRATING_MEASURES, *NATURAL_MEASURES, *controls, "phase_invariant"
+        found = {name: column for name in names if (column := getattr(self, name)) is not None}
+        return found | (self.battery.measures() if self.battery else {})
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the tuning curves, and histograms of the measures."""
-        from advgeom.response.figures import plot_selectivity
+        from advgeom.response.tuning_figures import plot_selectivity
 
         return plot_selectivity(self, **options)
 
@@ -90,9 +137,12 @@ class Selectivity(RowResult):
 
     def summary(self) -> dict[str, Any]:
         """Return the counts, and each measure's median over the neurons."""
-        medians = {f"median_{name}": finite_median(values) for name, values in self.measures().items()}
-        medians.pop("median_orientation", None)  # an angle on a circle has no median
-        return {"neurons": len(self.units), "stimuli": self.settings["stimuli"], **medians}
+        measures = self.measures()
+        measures.pop("orientation", None)  # an angle on a circle has no median
+        counts = {"neurons": len(self.units), "stimuli": self.settings["stimuli"]}
+        if "phase_invariant" in measures:
+            counts["phase_invariant"] = int(measures.pop("phase_invariant").sum())
+        return counts | {f"median_{name}": finite_median(values) for name, values in measures.items()}
 
 
 def selectivity(
@@ -107,6 +157,7 @@ def selectivity(
     phases: int = 8,
     share: float = 0.5,
     masked: bool = True,
+    battery: bool = False,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Selectivity:
@@ -114,7 +165,8 @@ def selectivity(
 
     Both experiments follow Paiton et al. (2020). Gratings are shown at the peak frequency of each neuron's
     preferred stimulus. Orientations and phases are spaced evenly around their circles, whereas the
-    authors' code counts both end points, and so one orientation twice.
+    authors' code counts both end points, and so one orientation twice. Each neuron's pointwise control
+    goes through the same experiments, because a threshold alone makes a neuron look selective.
 
     Parameters
     ----------
@@ -132,11 +184,13 @@ def selectivity(
         A blank stimulus other than zero. Gratings are added to it, and their responses are taken relative
         to its response. Angles and the linear neurons measure from it.
     orientations, phases
-        How many of each the gratings have.
+        How many of each the tuning curve has. The bandwidth is found by bisection, and depends on neither.
     share
         A natural stimulus is selected if it exceeds this share of the neuron's largest response.
     masked
         Take angles only where the envelope of the preferred image is at least half its peak.
+    battery
+        With images, also test frequency, phase, contrast, size and plaids. See `Battery`.
 
     Returns
     -------
@@ -169,33 +223,72 @@ def selectivity(
         shape = gratings.image_shape(tuple(opened.shape))
         natural = _natural_stimuli(opened, stimuli, required=shape is None)
 
-        fields: dict[str, Any] = {}
-        masks = torch.ones_like(weights)
+        experiment, masks = None, torch.ones_like(weights)
         if shape is not None:
-            fields |= gratings.GratingExperiment(
+            images = weights.reshape(len(weights), *shape).cpu()
+            experiment = gratings.GratingExperiment(
                 response=opened,
                 units=chosen,
-                images=weights.reshape(len(weights), *shape).cpu(),
-                centre=None if centre is None else origin,
+                images=images,
+                fields=receptive_fields(images),
+                centre=origin,
+                relative=centre is not None,
                 amplitude=amplitude,
                 orientations=orientations,
                 phases=phases,
-            ).run()
-            receptive_fields = fields.pop("mask").to(weights)
-            masks = receptive_fields if masked else masks
+                battery=battery,
+            )
+            if masked:
+                masks = experiment.fields.mask[:, None].expand(images.shape).flatten(1).to(weights)
+
+        reach = _reach(opened, weights, origin, natural, 0 if shape is None else amplitude)
+        invariance = find_invariance(opened, chosen, weights, origin, reach)
+        span = reach * max(CONTRASTS) if battery else reach
+        control = Control.measure(opened, chosen, weights, origin, span)
+        fields: dict[str, Any] = {}
         if natural is not None:
-            fields |= NaturalExperiment(
+            fields, control = NaturalExperiment(
                 response=opened,
                 units=chosen,
                 weights=weights,
+                invariance=invariance,
                 masks=masks,
                 stimuli=natural,
                 centre=origin,
                 share=share,
-            ).run()
+            ).run(control)
+        fields |= {} if experiment is None else _grating_fields(experiment, control)
     settings = {"amplitude": amplitude, "phases": phases, "share": share, "masked": masked, "seed": seed}
     settings |= {"centred": centre is not None, "stimuli": 0 if natural is None else len(natural)}
-    return Selectivity(units=chosen, **fields, settings=settings)
+    return Selectivity(units=chosen, quadrature=invariance.quadrature.cpu(), **fields, settings=settings)
+
+
+def _reach(
+    response: OpenResponse, weights: Tensor, centre: Tensor, stimuli: Tensor | None, amplitude: float
+) -> Tensor:
+    """Return the largest drive that a grating or a natural stimulus can give each neuron, on the CPU."""
+    reach = amplitude * weights.abs().sum(1).cpu()
+    if stimuli is not None:
+        for rows, drives in drives_by_neuron(response, weights, centre, stimuli):
+            reach[rows] = reach[rows].maximum(drives.abs().amax(1))
+    return reach
+
+
+def _grating_fields(experiment: gratings.GratingExperiment, control: Control) -> dict[str, Any]:
+    """Show gratings to the neurons and to their controls, and return those fields of a `Selectivity`."""
+    own: dict[str, Any] = experiment.run()
+    pointwise: dict[str, Any] = experiment.run_control(control)
+    fields = {
+        "frequency": experiment.fields.frequency.float(),
+        "tuning": own.pop("tuning"),
+        "width": own.pop("width"),
+        "control_tuning": pointwise.pop("tuning"),
+        "control_bandwidth": pointwise.pop("width"),
+    }
+    if experiment.battery:
+        units = experiment.units
+        fields["battery"] = Battery(units=units, **own, control=Battery(units=units, **pointwise))
+    return fields
 
 
 def _natural_stimuli(response: OpenResponse, stimuli: Any, *, required: bool) -> Tensor | None:

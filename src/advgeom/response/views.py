@@ -82,6 +82,11 @@ def margins(model: Model, *, output: Selector = None) -> nn.Module:
     return _MarginView(classifier.model, classifier.output)
 
 
+def between(before: nn.Module, response: Model, after: nn.Module) -> nn.Module:
+    """Make the response function after(response(before(x))), which is still a view of the same model."""
+    return _ComposedView(before, response, after)
+
+
 def model_behind(response: Model) -> Model:
     """Return the user's model if `response` is a view of one, and otherwise `response` itself."""
     return response.model if isinstance(response, _View) else response
@@ -126,6 +131,17 @@ class _LayerView(_View):
                 raise AdvgeomError(f"Layer {self.name!r} runs {len(calls)} times. Name one of {names}.")
             self.layer_by_input_shape[x.shape[1:]] = calls[0]
         return self.layer_by_input_shape[x.shape[1:]]
+
+
+class _ComposedView(_View):
+    def __init__(self, before: nn.Module, response: Model, after: nn.Module) -> None:
+        super().__init__(model_behind(response))
+        self.before = before
+        self.response = response
+        self.after = after
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.after(self.response(self.before(x)))
 
 
 class _MarginView(_View):

@@ -41,6 +41,7 @@ def train_autoencoder(run: TrainingRun, data: Unlabelled, schedule: Schedule, ne
     record = networks.describe(network)
     record.update(data=data.name, training={**asdict(schedule), "seed": run.seed})
     checkpoint = run.checkpoint({"x": data.x_train}, record)
+    record.update(data.origin())
 
     rows = network.to(run.device).prepare(data.x_train.float().to(run.device))
     no_labels = rows[:, :0]

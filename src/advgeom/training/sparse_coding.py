@@ -16,6 +16,7 @@ from advgeom.core.seeding import seeded
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
 from advgeom.data import Source, natural_patches
+from advgeom.data.published import PUBLISHED
 from advgeom.data.sources import load_for_training
 from advgeom.networks.selectivity import input_layers
 from advgeom.sparse import LCA, SparseCoder, learn_dictionary
@@ -60,12 +61,24 @@ GENERAL_SETTINGS = LCASettings(threshold=None, steps=75)
 
 @dataclass(frozen=True)
 class Unlabelled:
-    """Inputs without labels. `kind` selects the paper's settings: it is "patches", or else the name."""
+    """Inputs without labels. `kind` selects the paper's settings: it is "patches", or else the name.
+
+    `path` is the user's file or folder that they were read from, if there is one.
+    """
 
     name: str
     kind: str
     x_train: Tensor
     x_test: Tensor
+    path: Path | None = None
+
+    def origin(self) -> dict[str, Any]:
+        """Return what a network records so that `neurons` can find these inputs again, or their scale."""
+        found: dict[str, Any] = {"input_length": float(self.x_train.flatten(1).float().norm(dim=1).mean())}
+        if self.path is not None:
+            found["path"] = str(self.path.resolve())
+            found["patch_size"] = self.x_train.shape[-1] if self.kind == "patches" else None
+        return found
 
 
 def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Unlabelled:
@@ -73,7 +86,9 @@ def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Un
     scenes = isinstance(data, str) and data == SCENES
     if not scenes and patch_size is None:
         loaded = load_for_training(data)
-        return Unlabelled(loaded.name, loaded.name, loaded.x_train, loaded.x_test)
+        path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+        own = path is not None and path.exists() and data not in (*PUBLISHED, "digits")
+        return Unlabelled(loaded.name, loaded.name, loaded.x_train, loaded.x_test, path if own else None)
     if not isinstance(data, str | os.PathLike):
         raise AdvgeomError(f"patch_size needs a folder of photographs, or {SCENES!r}, as the data.")
     folder = None if scenes else Path(data).expanduser()
@@ -82,7 +97,7 @@ def unlabelled(data: Source, patch_size: int | None = None, seed: int = 0) -> Un
     count = max(1, min(TRAINING_PATCHES, PATCH_VALUES // size**2))
     train = natural_patches(folder, n=count, size=size, seed=seed)
     test = natural_patches(folder, n=min(count, TEST_PATCHES), size=size, seed=seed, held_out=True)
-    return Unlabelled(folder.resolve().name if folder else SCENES, "patches", train, test)
+    return Unlabelled(folder.resolve().name if folder else SCENES, "patches", train, test, folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +182,7 @@ def _stored_layer(file: PathLike, shape: list[int], crop: int | None) -> SparseC
 def train_dictionary(run: TrainingRun, data: Unlabelled, coding: Coding) -> Trained:
     """Learn an LCA alone. Its measures are the mean `energy` and the share of neurons that are `active`."""
     network = coding.build(run, data).eval()
+    networks.describe(network).update(data.origin())
     return Trained(network, lambda: _quality(network, data.x_test[:QUALITY_INPUTS].cpu().float()))
 
 

@@ -20,6 +20,7 @@ from advgeom.workflows.demo import demo
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.harden.run import harden
 from advgeom.workflows.layers import layers
+from advgeom.workflows.neurons.populations import Populations
 from advgeom.workflows.neurons.result import Neurons
 from advgeom.workflows.neurons.run import neurons
 
@@ -29,6 +30,7 @@ __all__ = [
     "AuditedInput",
     "Comparison",
     "Neurons",
+    "Populations",
     "Recommendation",
     "Robustness",
     "audit",

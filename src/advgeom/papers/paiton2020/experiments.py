@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -242,18 +242,19 @@ class _Experiments:
         """Measure the curvature and selectivity of some neurons that were trained on natural scenes."""
         scenes = self.sources["vanhateren"]
         with self.workspace.stage(f"neurons-{name}"):
-            return neurons(
-                model, scenes, neurons=count, planes=planes, seed=self.seed, device=self.workspace.device
-            )
+            return self._neurons(model, scenes, neurons=count, planes=planes)
 
     def study_classifier(self) -> Neurons:
         """Study two neurons of the MNIST classifier, for the attack path that Figure 6 shows."""
         model = self.network("mnist", "lca2", WIDTH)
         mnist = self.sources["mnist"]
         with self.workspace.stage("neurons-mnist"):
-            return neurons(
-                model, mnist, neurons=2, planes=1, samples=100, seed=self.seed, device=self.workspace.device
-            )
+            return self._neurons(model, mnist, neurons=2, planes=1, samples=100)
+
+    def _neurons(self, model: nn.Module | Path, data: Any, **options: Any) -> Neurons:
+        """Study one layer without the standard battery, which the paper does not have."""
+        found = neurons(model, data, battery=False, seed=self.seed, device=self.workspace.device, **options)
+        return cast(Neurons, found)
 
     def compare_pair(self, robust: bool) -> Comparison:
         """Compare the two-layer MNIST networks under minimal attacks. Only the plain ones are traced."""

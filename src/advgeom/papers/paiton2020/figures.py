@@ -12,6 +12,7 @@ from advgeom.papers.paiton2020.experiments import CONTROL, LCA
 from advgeom.report import canvas, images
 from advgeom.report.canvas import Drawing
 from advgeom.response import figures as response_figures
+from advgeom.response import tuning_figures
 from advgeom.workflows.compare import page as compare_page
 
 TITLE = "Selectivity and robustness of sparse coding networks"
@@ -62,12 +63,12 @@ def _curvature_section(found: dict[str, Any]) -> list[Block]:
 
 def _selectivity_section(found: dict[str, Any]) -> list[Block]:
     models = found["models"]
-    tuning = [(name, response_figures.tuning, models[name].selectivity.tuning) for name in MODELS]
+    tuning = [(name, tuning_figures.tuning, models[name].selectivity.tuning) for name in MODELS]
     natural = [
         (f"{n}x: {title.lower()}", *rest)
         for place in (0, 1)
         for n, study in found["overcomplete"].items()
-        for title, *rest in [response_figures.natural_drawings(study.selectivity)[place]]
+        for title, *rest in [tuning_figures.natural_drawings(study.selectivity)[place]]
     ]
     return [
         figure(

@@ -25,7 +25,7 @@ class DataOptions:
 class NeuronOptions:
     """Which neurons are measured."""
 
-    layer: str | None
+    depth: bool
     position: str
     count: int
     units: Sequence[int] | None

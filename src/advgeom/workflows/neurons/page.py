@@ -1,6 +1,5 @@
 """The report on a layer's neurons."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +9,17 @@ from torch import Tensor
 
 from advgeom.report import canvas, images, words
 from advgeom.report.canvas import panel
-from advgeom.report.findings import Finding
 from advgeom.report.pages import render
-from advgeom.report.words import percent, short, size
-from advgeom.response import figures
+from advgeom.report.words import short
+from advgeom.response import figures, tuning_figures
 from advgeom.response.gratings import image_shape
-from advgeom.response.results import FLAT
+from advgeom.workflows.neurons.findings import findings
 from advgeom.workflows.neurons.result import PICTURED, Neurons
 
 # The sizes of panels in inches, by how many of them share a row.
 QUARTER = (2.9, 2.9)
 THIRD = (3.5, 2.6)
 HALF = (5, 3)
-
-# The thresholds at which the findings change their words.
-HARDLY_ANY = 0.05  # of the fitted planes; all but this share count as all
-CLEAR_MAJORITY = 2  # times as many planes as bend the other way
-SHARP_VARIANCE = 0.25  # a circular variance below this is sharp tuning ...
-BROAD_VARIANCE = 0.75  # ... and one below this is broad tuning
-CLEARLY_MORE = 1.1  # times as many selected inputs
 
 FAINT = 0.02  # of the strongest pixel: a border that is fainter in every receptive field is cropped
 LISTED_FEATURES = 3  # on the card of a neuron whose inputs are not images
@@ -38,16 +29,18 @@ def plot(neurons: Neurons, **where: Any) -> Figure:
     """Draw the histograms of curvature and selectivity."""
     drawings = figures.curvature_drawings(neurons.curvature)
     if neurons.selectivity:
-        drawings += figures.grating_drawings(neurons.selectivity)[:2]
-        drawings += figures.natural_drawings(neurons.selectivity)
+        drawings += tuning_figures.grating_drawings(neurons.selectivity)[:2]
+        drawings += tuning_figures.natural_drawings(neurons.selectivity)
     return canvas.sheet(drawings, columns=2, **where)
 
 
 @canvas.styled
 def page(neurons: Neurons) -> str:
     """Write the report as one self-contained HTML page."""
-    gratings = figures.grating_drawings(neurons.selectivity) if neurons.selectivity else []
-    natural = figures.natural_drawings(neurons.selectivity) if neurons.selectivity else []
+    gratings = tuning_figures.grating_drawings(neurons.selectivity) if neurons.selectivity else []
+    natural = tuning_figures.natural_drawings(neurons.selectivity) if neurons.selectivity else []
+    battery = neurons.selectivity.battery if neurons.selectivity else None
+    tests = tuning_figures.battery_drawings(battery) if battery else []
     return render(
         Path(__file__).with_name("neurons.html"),
         neurons=neurons,
@@ -60,92 +53,9 @@ def page(neurons: Neurons) -> str:
         histograms=[panel(*drawing, size=HALF) for drawing in figures.curvature_drawings(neurons.curvature)],
         gratings=[panel(*drawing, size=THIRD) for drawing in gratings],
         natural=[panel(*drawing, size=HALF) for drawing in natural],
+        battery=[panel(*drawing, size=THIRD) for drawing in tests],
         crossings=_crossings(neurons),
     )
-
-
-def findings(neurons: Neurons) -> list[Finding]:
-    """List the report's headline sentences. Each is chosen by the measurements that it quotes."""
-    summary = neurons.summary()
-    selective = summary["selectivity"] or {}
-    found = _bend(neurons, summary), _tuning(selective), _natural(selective), _attacks(summary)
-    return [finding for finding in found if finding]
-
-
-def _bend(neurons: Neurons, summary: dict[str, Any]) -> Finding:
-    """Say which way the contours bend."""
-    fit = summary["curvature"]
-    if not fit["measured"]:
-        commonest = next(iter(fit["unmeasured"]))
-        return Finding("No contour could be fitted.", f"Most often {commonest}.", "curvature")
-    outward = fit["exo_origin"]
-    inward = float((neurons.curvature.iso < -FLAT).sum()) / fit["measured"]
-    if outward + inward < HARDLY_ANY:
-        claim = "The contours are flat, as those of pointwise neurons are."
-    elif outward + inward < 0.5:
-        claim = "Most contours are flat, and some bend."
-    elif outward > CLEAR_MAJORITY * inward:
-        claim = (
-            f"{'The' if outward > 1 - HARDLY_ANY else 'Most'} contours bend toward the preferred stimulus."
-        )
-    elif inward > CLEAR_MAJORITY * outward:
-        claim = (
-            f"{'The' if inward > 1 - HARDLY_ANY else 'Most'} contours bend away from the preferred stimulus."
-        )
-    else:
-        claim = "The contours bend both ways."
-    detail = (
-        f"Of {fit['measured']:,} fitted planes, {percent(outward)} bend toward the preferred stimulus "
-        f"(exo-origin), so that straying from it excites the neuron less, and {percent(inward)} bend away."
-    )
-    return Finding(claim, detail, "curvature")
-
-
-def _tuning(summary: dict[str, Any]) -> Finding | None:
-    """Say how sharply the neurons are tuned, if gratings were shown."""
-    variance = summary.get("median_circular_variance", math.nan)
-    if math.isnan(variance):
-        return None
-    degree = "sharply" if variance < SHARP_VARIANCE else "broadly" if variance < BROAD_VARIANCE else "hardly"
-    width = summary["median_bandwidth"]
-    detail = (
-        f"Its circular variance is {variance:.2f}, where 0 is a single orientation and 1 is flat or silent."
-    )
-    if not math.isnan(width):
-        detail += f" Peaks are typically {width:.0f}° wide at half height."
-    return Finding(f"The median neuron is {degree} tuned to orientation.", detail, "gratings")
-
-
-def _natural(summary: dict[str, Any]) -> Finding | None:
-    """Compare the neurons' selectivity with that of linear ones, if real inputs excited them."""
-    selected = summary.get("median_selected")
-    if not selected:
-        return None
-    linear = summary["median_linear_selected"]
-    if selected < linear / CLEARLY_MORE:
-        verdict = "more selective than"
-    elif selected > linear * CLEARLY_MORE:
-        verdict = "less selective than"
-    else:
-        verdict = "about as selective as"
-    detail = (
-        f"Of {summary['stimuli']:,} inputs, a median of {size(selected)} drive a neuron past half of its "
-        f"maximum, against {size(linear)}. They lie {size(summary['median_angle'])}° from its preferred "
-        f"stimulus, against {size(summary['median_linear_angle'])}°."
-    )
-    return Finding(f"They are {verdict} linear neurons with the same preference.", detail, "natural")
-
-
-def _attacks(summary: dict[str, Any]) -> Finding | None:
-    """Say at what angle the attacks cross the contours, if any of them moved."""
-    angle = summary["neuron_attack"]["median_contour_angle"]
-    if math.isnan(angle):
-        return None
-    detail = "That is the median over its steps, projected into the planes shown; 90° is straight uphill."
-    whole = summary["classifier_attack"]
-    if whole and not math.isnan(whole["median_contour_angle"]):
-        detail += f" An attack on the whole classifier crosses at {whole['median_contour_angle']:.0f}°."
-    return Finding(f"An attack on one neuron crosses its contours at {angle:.0f}°.", detail, "maps")
 
 
 def _crossings(neurons: Neurons) -> list[canvas.Panel]:

@@ -36,15 +36,24 @@ class ClassifierPaths(NamedTuple):
 
 
 def attack_neurons(
-    response: OpenResponse, units: Tensor, preferences: Preferences, centre: Tensor | None, seed: int
+    response: OpenResponse,
+    units: Tensor,
+    preferences: Preferences,
+    quadrature: Tensor | None,
+    centre: Tensor | None,
+    seed: int,
 ) -> AttackPaths:
     """Attack the first neurons that respond, each in the plane that it shares with its most similar neuron.
 
-    A path starts one unit off the preferred axis, where the neuron begins to respond.
+    A phase-invariant neuron's plane holds its second phase instead, the row of `quadrature`. A path starts
+    one unit off the preferred axis, where the neuron begins to respond.
     """
     rows = preferences.responsive.argsort(descending=True, stable=True)[:NEURON_PATHS]
     preferred, scale = preferences.preferred[rows], preferences.scale
     other = _most_similar(preferred, preferences.pool, seed)
+    if quadrature is not None:
+        second_phase = quadrature[rows].to(other)
+        other = second_phase.where(second_phase.any(1, keepdim=True), other.flatten(1)).reshape(other.shape)
     planes = units[rows], preferred, other
     onset = curvature(response, *planes, scale, centre=centre, level=ONSET_LEVEL, outermost=True, seed=seed)
     along = onset.contour.sum(1).nan_to_num(1).clamp(-FARTHEST_START, FARTHEST_START)  # the contour at y = 1
@@ -70,7 +79,7 @@ def attack_classifier(
     response falls most. In a deep layer that plane passes through the clean input.
     """
     data, units, pool = subject.stimuli.labelled, preferences.pool_units, preferences.pool
-    if data is None or len(units) < 2:
+    if data is None or len(units) < 2 or subject.in_colour:
         return None
     with ExitStack() as stack:
         try:

@@ -1,5 +1,6 @@
 """The result of studying a layer's neurons."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -33,6 +34,8 @@ class Neurons(RowResult):
         Their preferred stimuli, of length one. A neuron that never responded has zeros.
     curvature
         Every plane of every neuron.
+    phase_planes
+        The plane of the two phases of each phase-invariant neuron, or None if there are no such neurons.
     selectivity
         None if there is no data and the inputs are not images.
     strongest
@@ -56,6 +59,7 @@ class Neurons(RowResult):
     units: Tensor
     preferred: Tensor
     curvature: Curvature
+    phase_planes: Curvature | None = None
     selectivity: Selectivity | None
     strongest: Tensor | None
     paths: AttackPaths
@@ -72,11 +76,13 @@ class Neurons(RowResult):
         strongest = None
         if self.strongest is not None and (pictured < len(self.strongest)).all():
             strongest = self.strongest[pictured]
+        phases = self.phase_planes and self.phase_planes[torch.isin(self.phase_planes.units, units)]
         return replace(
             self,
             units=units,
             preferred=self.preferred[rows],
             curvature=self.curvature[torch.isin(self.curvature.units, units)],
+            phase_planes=phases if phases and len(phases.units) else None,
             selectivity=None if self.selectivity is None else self.selectivity[rows],
             strongest=strongest,
             paths=self.paths[torch.isin(self.paths.planes.units, units)],
@@ -108,6 +114,9 @@ class Neurons(RowResult):
             for suffix, mask in masks.items():
                 of_kind = values.where(mask, torch.nan)
                 table[name + suffix] = [finite_median(of_kind[rows]) for rows in planes_by_neuron]
+        if self.phase_planes is not None:
+            fits = dict(zip(self.phase_planes.units.tolist(), self.phase_planes.iso.tolist(), strict=True))
+            table["iso_phase"] = [fits.get(unit, math.nan) for unit in self.units.tolist()]
         return table | (self.selectivity.measures() if self.selectivity else {})
 
     def summary(self) -> dict[str, Any]:
@@ -120,6 +129,7 @@ class Neurons(RowResult):
             "neurons": len(self.units),
             "curvature": self.curvature.summary(),
             "planes": {kind: self.curvature[mask].summary() for kind, mask in self.curvature.kinds().items()},
+            "phase_planes": self.phase_planes.summary() if self.phase_planes else None,
             "selectivity": self.selectivity.summary() if self.selectivity else None,
             "neuron_attack": self.paths.summary(),
             "classifier_attack": self.classifier_paths.summary() if self.classifier_paths else None,
@@ -130,11 +140,12 @@ class Neurons(RowResult):
         }
 
     def __repr__(self) -> str:
-        iso = finite_median(self.curvature.iso)
-        return f"Neurons({self.model!r}, {self.layer!r}, neurons={len(self.units)}, median_iso={iso:.3g})"
+        kinds = self.curvature.kinds().items()
+        isos = "".join(f", iso_{kind}={finite_median(self.curvature.iso[mask]):.3g}" for kind, mask in kinds)
+        return f"Neurons({self.model!r}, {self.layer!r}, neurons={len(self.units)}{isos})"
 
     def _repr_html_(self) -> str:
-        from advgeom.report.findings import as_html  # imports matplotlib
-        from advgeom.workflows.neurons.page import findings
+        from advgeom.report.findings import as_html
+        from advgeom.workflows.neurons.findings import findings
 
         return as_html(self, findings(self))

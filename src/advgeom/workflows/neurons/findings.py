@@ -1,0 +1,160 @@
+"""The headline sentences on a layer's neurons. Each claims only what exceeds their pointwise controls."""
+
+import math
+from typing import Any
+
+from advgeom.report.findings import Finding
+from advgeom.report.intervals import Interval
+from advgeom.report.words import decimals, percent, size
+from advgeom.response import Curvature
+from advgeom.workflows.neurons.measures import SLIGHT_BEND, medians, side
+from advgeom.workflows.neurons.result import Neurons
+
+HARDLY_ANY = 0.05  # of the fitted planes; all but this share count as all
+CLEAR_MAJORITY = 2  # times as many planes as bend the other way
+PLANES = {"comparison": "in planes toward other neurons", "random": "in random planes"}
+SUPPRESSORS = {"cross_suppression": "a grating at right angles", "surround_suppression": "their surround"}
+
+
+def findings(neurons: Neurons) -> list[Finding]:
+    """List the report's headline sentences. Each is chosen by the measurements that it quotes."""
+    summary = neurons.summary()
+    selective, estimates = summary["selectivity"] or {}, medians(neurons)
+    found = (
+        *_bends(neurons.curvature),
+        _tuning(selective, estimates),
+        _natural(selective, estimates),
+        _suppression(selective, estimates),
+        _phase(neurons, selective),
+        _attacks(summary),
+    )
+    return [finding for finding in found if finding]
+
+
+def spread(estimate: Interval) -> str:
+    """Write an estimate with its 95% interval over neurons."""
+    if math.isinf(estimate.low) or math.isinf(estimate.high):
+        return f"{number(estimate.value)} (too few neurons for an interval)"
+    return f"{number(estimate.value)} ({number(estimate.low)} to {number(estimate.high)})"
+
+
+def number(value: float) -> str:
+    """Write a measure so that one which is only rounding reads as zero."""
+    return decimals(value) if abs(value) < 1 else size(value)
+
+
+def _bends(curvature: Curvature) -> list[Finding]:
+    """Say which way the contours bend in each kind of plane. Kinds that agree share one finding."""
+    kinds = {kind: curvature[mask] for kind, mask in curvature.kinds().items()}
+    kinds = {kind: planes for kind, planes in kinds.items() if planes.iso.isfinite().any()}
+    if not kinds:
+        commonest = next(iter(curvature.summary()["unmeasured"]))
+        return [Finding("No contour could be fitted.", f"Most often {commonest}.", "curvature")]
+    claims = {kind: _shape(planes) for kind, planes in kinds.items()}
+    details = {kind: _bend_detail(kind, planes) for kind, planes in kinds.items()}
+    if len(set(claims.values())) == 1:
+        claim = next(iter(claims.values()))
+        return [Finding(f"{claim.capitalize()}.", " ".join(details.values()), "curvature")]
+    return [
+        Finding(f"{PLANES[kind].capitalize()}, {claims[kind]}.", details[kind], "curvature") for kind in kinds
+    ]
+
+
+def _shape(planes: Curvature) -> str:
+    iso = planes.iso[planes.iso.isfinite()]
+    outward, inward = (float((sign * iso > SLIGHT_BEND).double().mean()) for sign in (1, -1))
+    if outward + inward < HARDLY_ANY:
+        return "the contours are flat, as those of pointwise neurons are"
+    if outward + inward < 0.5:
+        return "most contours are flat, and some bend"
+    if max(outward, inward) <= CLEAR_MAJORITY * min(outward, inward):
+        return "the contours bend both ways"
+    how_many = "the" if max(outward, inward) > 1 - HARDLY_ANY else "most"
+    return f"{how_many} contours bend {'toward' if outward > inward else 'away from'} the preferred stimulus"
+
+
+def _bend_detail(kind: str, planes: Curvature) -> str:
+    fit = planes.summary()
+    outward = float((planes.iso > SLIGHT_BEND).sum()) / fit["measured"]
+    return (
+        f"Of {fit['measured']:,} contours {PLANES[kind]}, {percent(outward)} bend toward the preferred "
+        f"stimulus (exo-origin) by over {SLIGHT_BEND}, and the median is {decimals(fit['median_iso'])}."
+    )
+
+
+def _tuning(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
+    """Compare the tuning to orientation with that of the controls, if both respond to gratings."""
+    gap = estimates.get("excess_circular_variance")
+    if gap is None:
+        return None
+    claim = {
+        -1: "They are more sharply tuned to orientation than their pointwise controls.",
+        0: "Their tuning to orientation is not measurably different from that of their pointwise controls.",
+        1: "They are more broadly tuned to orientation than their pointwise controls.",
+    }[side("excess_circular_variance", gap)]
+    detail = (
+        f"The median circular variance is {summary['median_circular_variance']:.2f} against "
+        f"{summary['median_control_circular_variance']:.2f}, where 0 is a single orientation and 1 is flat "
+        f"or silent. Neuron by neuron, the difference is {spread(gap)}."
+    )
+    return Finding(claim, detail, "gratings")
+
+
+def _natural(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
+    """Compare the selectivity with that of the controls, if real inputs excited both."""
+    gap = estimates.get("excess_selected")
+    if gap is None:
+        return None
+    claim = {
+        -1: "They are more selective than their pointwise controls.",
+        0: "Their selectivity is not measurably different from that of their pointwise controls.",
+        1: "They are less selective than their pointwise controls.",
+    }[side("excess_selected", gap)]
+    ratio = Interval(*(2**end for end in gap))
+    detail = (
+        f"Of {summary['stimuli']:,} inputs, a median of {size(summary['median_selected'])} drive a neuron "
+        f"past half of its maximum, against {size(summary['median_control_selected'])}. Neuron by neuron, "
+        f"the ratio is {spread(ratio)}."
+    )
+    return Finding(claim, detail, "natural")
+
+
+def _suppression(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
+    """Name what suppresses the neurons more than their controls, if anything does."""
+    gaps = {name: estimates[f"excess_{name}"] for name in SUPPRESSORS if f"excess_{name}" in estimates}
+    beyond = [name for name, gap in gaps.items() if side(f"excess_{name}", gap) > 0]
+    if not beyond:
+        return None
+    details = (
+        f"They lose a median of {summary[f'median_{name}']:z.0%} of their response to {SUPPRESSORS[name]}, "
+        f"against {summary[f'median_control_{name}']:z.0%}."
+        for name in beyond
+    )
+    causes = " and by ".join(SUPPRESSORS[name] for name in beyond)
+    return Finding(
+        f"Beyond their pointwise controls, they are suppressed by {causes}.", " ".join(details), "battery"
+    )
+
+
+def _phase(neurons: Neurons, summary: dict[str, Any]) -> Finding | None:
+    """Count the phase-invariant neurons, which no pointwise neuron is."""
+    if neurons.phase_planes is None:
+        return None
+    detail = (
+        "Their angles are taken to the nearest phase of the preferred stimulus. In the plane of two phases, "
+        f"their median curvature is {decimals(neurons.phase_planes.summary()['median_iso'])}."
+    )
+    claim = f"{summary['phase_invariant']:,} of the {len(neurons.units):,} neurons are phase-invariant."
+    return Finding(claim, detail, "maps")
+
+
+def _attacks(summary: dict[str, Any]) -> Finding | None:
+    """Say at what angle the attacks cross the contours, if any of them moved."""
+    angle = summary["neuron_attack"]["median_contour_angle"]
+    if math.isnan(angle):
+        return None
+    detail = "That is the median over its steps, projected into the planes shown; 90° is straight uphill."
+    whole = summary["classifier_attack"]
+    if whole and not math.isnan(whole["median_contour_angle"]):
+        detail += f" An attack on the whole classifier crosses at {whole['median_contour_angle']:.0f}°."
+    return Finding(f"An attack on one neuron crosses its contours at {angle:.0f}°.", detail, "maps")
