@@ -128,6 +128,13 @@ for title, (job, name, n) in JOBS.items():
     case(title, {"tiny": [2], name: [n]}, None, job)(alone)
 
 
+@case("battery", {"scenes-768": [8]})
+def battery(name, n):
+    """Gratings of every kind, for the neurons and for their controls."""
+    layer, _, preferred, _, _ = neurons(name)
+    yield beside_passes(f"{n} neurons", partial(ag.selectivity, layer, range(n), preferred[:n], battery=True))
+
+
 def on_classifier(job, name, n):
     yield beside_passes(f"{n:,} inputs", partial(job, *subjects.classified(name, n)))
 

@@ -7,7 +7,7 @@ from advgeom.core.errors import AdvgeomError
 from advgeom.core.seeding import seeded
 from advgeom.core.storage import PathLike
 from advgeom.core.validation import require_count
-from advgeom.loading.models import Statistic, load_with_notes, model_name
+from advgeom.loading.models import LoadedModel, Statistic, load_with_notes, model_name
 from advgeom.models import devices
 from advgeom.models.borrowing import Model
 from advgeom.runtime import folder
