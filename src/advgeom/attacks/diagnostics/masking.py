@@ -32,7 +32,6 @@ SATURATED_LEAD = 80  # a float32 softmax has no gradient once the top logit lead
 UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks leave under a tenth
 SEGMENTS = 16  # of the path along which the gradient is integrated
 UNBOUNDED_STEPS = 100
-FINER_STEPS = 10  # times shorter, in its second run on the inputs where it failed
 UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
 GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
@@ -108,9 +107,11 @@ def compare_attacks(
     fooled = attack_again(classifier, l2, SignDescent(step_size=step_size, steps=steps)).success
     # Constraints may leave an input no example at all, which is no fault of the gradient.
     possible = l2.success | linf.success | (l2.constraints is None)
-    if (lost := ~fooled & possible).any():  # Long steps can overshoot to where every ReLU is off.
-        finer = SignDescent(step_size=step_size / FINER_STEPS, steps=UNBOUNDED_STEPS)
-        lost[lost.clone()] = ~attack_again(classifier, l2[lost], finer).success
+    # Plain ascent can stall at a local maximum of an honest network, so the minimal attacks must have needed
+    # their fallback too.
+    lost = ~fooled & possible
+    if l2.fell_back is not None and linf.fell_back is not None:
+        lost &= l2.fell_back | linf.fell_back
     failed = share(lost) if possible.any() else 1.0
     detail = f"A gradient attack with no budget fails on {failed:.0%} of the inputs."
     yield finding("unbounded attack", failed, FEW_INPUTS, detail)
