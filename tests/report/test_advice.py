@@ -68,6 +68,7 @@ def test_fixing_the_exploited_feature_helps(audit, folder):
     assert COLUMN not in [use.feature for use in fixed.exploited] and fixed.robust.sum() > audit.robust.sum()
 
 
+@pytest.mark.filterwarnings("ignore:Robust accuracy on the held-out")
 def test_the_command_for_hardening_runs(audit):
     command = [*shlex.split(advised(audit, "Train").command)[1:], *BRIEFLY.split()]
     assert command[:1] == ["harden"] and "--budget 0.5" in shlex.join(command)

@@ -63,6 +63,8 @@ def show(tab, tmp_path):
 def audit(browser):
     """An audit on 256 levels, where many distances lie just beside k/255, with maps made of random places."""
     model, data = prototype_problem((3, 4, 5), names=CLASSES, layer=MARKUP)
+    for weights in model.parameters():
+        weights /= 20  # Saturated logits would fail the check, and start a long search without gradients.
     data = replace(data, x_test=(255 * data.x_test).round() / 255)
     options = {"attacks": "l2,linf", "budget": 16 / 255, "levels": 256, "show_training": True}
     result = ag.audit(model, data, samples=40, rubbish=0, effort=0.05, **options)

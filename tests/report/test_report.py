@@ -30,6 +30,8 @@ NAMES = ["<script>x</script>", r"$\frac{$", "猫 & \x01"]
 @pytest.fixture(scope="module")
 def audit():
     model, data = prototype_problem((3, 4, 5), names=NAMES, layer="<i>$a^$")
+    for weights in model.parameters():
+        weights /= 20  # Saturated logits would fail the check, and start a long search without gradients.
     return ag.audit(
         model,
         data,

@@ -97,6 +97,8 @@ def _effort(audit: Audit) -> Recommendation | None:
     if not Verdict.of(audit.check).trusted:
         action = "Attack harder before you rely on these numbers."
         reason = "The check is unreliable, so the true distances may be much smaller."
+        if audit.rules.sentences and any(adv.failed.any() for adv in audit.attacks.values()):
+            reason += " The rules may also leave some inputs no example at all."
         if audit.access == "gradients":
             reason += (
                 " If it stays so, give a differentiable model as --surrogate, or a similar one as --twin."
