@@ -19,6 +19,7 @@ Made from the docstrings by `make api`. A name that several packages export is d
 Every result has the methods and fields of [`Result`](#result).
 """
 # A subclass's version of these only fulfils what its base class describes.
+UNLISTED_BASES = {"ValidInputs"}  # Their methods stand under the public classes that inherit them.
 OVERRIDES = ("columns", "start", "step", "run", "forward", "extra_repr")
 # Values cannot carry a docstring.
 VALUES = {
@@ -103,8 +104,9 @@ def _escaped(text):
 
 
 def members(kind):
-    """Yield the name and object of each documented method and property that a class defines itself."""
-    for name in vars(kind):
+    """Yield the name and object of each documented method and property of a class or its unlisted bases."""
+    own = [kind, *(base for base in kind.__mro__[1:] if base.__name__ in UNLISTED_BASES)]
+    for name in dict.fromkeys(name for one in own for name in vars(one)):
         member = getattr(kind, name, None)
         is_member = inspect.isroutine(member) or isinstance(member, property | cached_property)
         overrides = name in OVERRIDES and any(hasattr(base, name) for base in kind.__bases__)

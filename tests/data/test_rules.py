@@ -223,3 +223,21 @@ def test_an_attack_on_a_frame_is_measured_in_the_training_rows_standard_deviatio
     )
     exact = np.abs(scores) / np.linalg.norm(weights * train.std(ddof=0))
     assert adv.distance.tolist() == pytest.approx(exact.tolist(), rel=1e-3)
+
+
+def test_a_budget_on_a_frame_needs_its_units_and_means_what_they_say():
+    frame = pd.DataFrame({"dose": np.linspace(0.5, 40.25, 40)})
+    y = (frame["dose"] > 20).to_numpy()
+    gaps = (frame["dose"] - 20).abs().to_numpy()
+
+    def model(x):
+        return x - 20
+
+    method = ag.attacks.PGD(0.9, steps=3)
+    with pytest.raises(ag.AdvgeomError, match="needs its units named"):
+        ag.attack(model, frame, y, method)
+    with pytest.raises(ag.AdvgeomError, match="needs its units named"):
+        ag.certify(model, frame, y, budget=0.9)
+    assert ag.attack(model, frame, y, method, units="raw").success.tolist() == (gaps < 0.9).tolist()
+    in_std = ag.attack(model, frame, y, method, units="std")
+    assert in_std.success.tolist() == (gaps < 0.9 * frame["dose"].std()).tolist()

@@ -50,8 +50,9 @@ FORMS = {
 @pytest.mark.parametrize(("function", "access", "options"), FORMS.values(), ids=FORMS)
 def test_every_form_of_function_is_read(function, access, options):
     classifier = ag.Classifier(function, **options)
-    assert torch.equal(classifier.predict(X), Y)
-    assert torch.equal(classifier.predict(X[Y == 2][:1]), torch.tensor([2]))
+    expected = Y - 1 if -1 in list(options.get("classes", [])) else Y
+    assert torch.equal(classifier.predict(X), expected)
+    assert torch.equal(classifier.predict(X[Y == 2][:1]), expected[Y == 2][:1])
     with open_classifier(classifier, X) as opened:
         assert opened.access == access
         assert torch.equal(opened.logits(X).argmax(1), Y) or opened.read.open_ended
@@ -288,3 +289,19 @@ def test_an_attacker_may_claim_a_category_that_only_the_encoder_knows(dtype):
     assert set(adv.schema.entries[0].values) == {"cook", "vet", "judge"}
     assert adv.schema.decode(adv.examples)["job"].tolist() == ["judge"] * 3
     assert adv.distance.tolist() == pytest.approx([1, 1, 1], rel=0.02)
+
+
+def test_predictions_can_be_given_back_as_labels_that_count_from_one():
+    estimator = LogisticRegression().fit(X, Y + 1)
+    x = X[Y > 0][:4]
+    predicted = ag.Classifier(estimator).predict(x)
+    assert predicted.tolist() == estimator.predict(x).tolist()
+    found = ag.attack(estimator, x, predicted, ag.attacks.DecisionBased(queries=20), bounds=None)
+    assert (found.status != ag.Status.ALREADY_MET).all()
+
+
+def test_weights_from_inference_mode_get_a_message_with_the_cure():
+    with torch.inference_mode():
+        model = torch.nn.Linear(3, 3)
+    with pytest.raises(ag.AdvgeomError, match="outside that block"):
+        ag.Classifier(model).predict(X)

@@ -30,7 +30,7 @@ from advgeom.core.validation import (
     require_positive,
     warn_near_chance,
 )
-from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.limits import AutoBounds, Rules, Units
 from advgeom.data.table_inputs import read_inputs
 from advgeom.models.classifier import (
     OpenClassifier,
@@ -73,6 +73,7 @@ def attack(
     levels: int | None = None,
     channel_axis: ChannelAxis = "auto",
     constraints: Rules = None,
+    units: Units | None = None,
     extra_inputs: Any = None,
     margin: Margin | None = None,
     reference: Any = None,
@@ -110,6 +111,9 @@ def attack(
     constraints
         Masks, units and discrete columns that every example obeys. A DataFrame has rules by default, which
         `ColumnRules` changes.
+    units
+        For a DataFrame, "std" measures distances in standard deviations, and "raw" in the columns' own units.
+        The first is the default, but with a budget one of them must be named.
     extra_inputs
         The model's further inputs, which stay fixed: a tensor, a tuple of tensors, or a dict of keyword
         arguments. Each has one row per input.
@@ -151,7 +155,16 @@ def attack(
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
     model = as_classifier(model, output)
     rows_before = model.tally.rows
-    given = read_inputs(model, x, y, reference=reference, bounds=bounds, constraints=constraints)
+    given = read_inputs(
+        model,
+        x,
+        y,
+        reference=reference,
+        bounds=bounds,
+        constraints=constraints,
+        units=units,
+        has_budget=isinstance(method, Method) and method.limit < math.inf,
+    )
     model = given.model
     x, constraints = inputs_and_rules(model, given.x, given.constraints)
     goal = margin_goal(model, len(x), given.y, margin, target, confidence)

@@ -82,6 +82,16 @@ def as_column_rules(schema: Schema, constraints: Rules) -> ColumnRules:
     return ColumnRules(**lists, **groups)
 
 
+def unnamed_units(subject: str) -> AdvgeomError:
+    """Make the error for a budget or threshold on a table whose units the user has not named."""
+    return AdvgeomError(
+        f"{subject} needs its units named, because the data is a table. For valid examples, measured "
+        'in standard deviations, pass --units std (units="std"). For the meaning that it had in '
+        "advgeom 0.1, the columns' own units with no rules, pass --units raw --no-default-rules "
+        '(units="raw", constraints=advgeom.ColumnRules(defaults=False)).'
+    )
+
+
 def table_limits(
     schema: Schema,
     x: Tensor,

@@ -12,10 +12,12 @@ from advgeom.data.frames import FrameSheet, aligned_labels, is_frame, names_colu
 from advgeom.data.limits import (
     AutoBounds,
     Rules,
+    Units,
     as_column_rules,
     is_auto,
     require_no_column_rules,
     table_limits,
+    unnamed_units,
 )
 from advgeom.data.origins import Origins
 from advgeom.data.roles import feature_roles, near_names
@@ -58,14 +60,18 @@ def read_inputs(
     reference: Any = None,
     bounds: AutoBounds = "auto",
     constraints: Rules = None,
+    units: Units | None = None,
+    has_budget: bool = False,
     output: Selector = None,
 ) -> GivenInputs:
     """Apply a table's default rules to a DataFrame `x`. Other inputs pass through, with "auto" as (0, 1).
 
     `y` may name a column of `x`. The statistics come from `reference`, as they come from the training rows in
-    an audit, or without one from `x` itself.
+    an audit, or without one from `x` itself. A budget on a table needs `units` or a scale.
     """
     if not is_frame(x):
+        if units not in (None, "raw"):
+            raise AdvgeomError(f"Only a DataFrame has the units {units!r}. Give Constraints a scale.")
         plain: Any = (0, 1) if is_auto(bounds) else bounds
         rules = require_no_column_rules(constraints)
         return GivenInputs(model=model, x=x, y=y, reference=reference, bounds=plain, constraints=rules)
@@ -84,7 +90,9 @@ def read_inputs(
     table = fit_table(frames, origins, [classifier], constraints)
     guessing = as_column_rules(table.schema, constraints).defaults
     bounds = None if is_auto(bounds) and not guessing else bounds
-    limits = table_limits(table.schema, table.splits[-1], origins[-1], bounds, constraints)
+    limits = table_limits(table.schema, table.splits[-1], origins[-1], bounds, constraints, units)
+    if has_budget and units is None and limits.units != "given":
+        raise unnamed_units("The budget")
     if guessing:
         _warn_of_narrow_rows(len(frames[0]), labels[0])
     return GivenInputs(

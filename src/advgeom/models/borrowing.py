@@ -122,6 +122,11 @@ def borrowed(model: Model, seed: int = 0, *, keep_dropout: bool = False) -> Iter
     require_count("seed", seed, 0)
     loan = Loan(keep_dropout)
     learning = [weight for weight in owner(model).parameters() if weight.requires_grad]
+    if any(weight.is_inference() for weight in learning):
+        raise AdvgeomError(
+            "The model's weights were made under torch.inference_mode(), so no gradient can pass them. Build "
+            "and load it outside that block, or pass copy.deepcopy(model)."
+        )
     is_function = not isinstance(getattr(model, "__self__", model), nn.Module)
     with torch.inference_mode(False), torch.no_grad():
         try:

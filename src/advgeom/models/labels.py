@@ -71,6 +71,13 @@ class ClassList:
             )
         return torch.tensor(places, dtype=torch.int64)[torch.from_numpy(inverse.reshape(values.shape))]
 
+    def numbered(self, indices: Tensor) -> Tensor:
+        """Turn indices into labels, if all labels are whole numbers. A negative index stays as it is."""
+        if not self.complete or not all(text.removeprefix("-").isdecimal() for text in self.places):
+            return indices
+        numbers = indices.new_tensor([int(text) for text in self.places])
+        return numbers[indices].where(indices >= 0, indices)
+
 
 def label_text(label: Any) -> str:
     """Write a label as text, and a whole number without a fraction."""

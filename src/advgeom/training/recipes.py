@@ -199,7 +199,7 @@ def train(
         labelled = load_for_training(data)
         adversary = None
         if budget is not None:
-            threat = ThreatModel.of(labelled.x_train, norm=norm, budget=budget, bounds=bounds)
+            threat = ThreatModel.of(labelled.x_train.float(), norm=norm, budget=budget, bounds=bounds)
             adversary = PGDAdversary(threat, steps)
         trained = train_classifier(run, labelled, schedule, coding, adversary, views)
     return run.finish(trained)

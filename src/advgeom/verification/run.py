@@ -12,7 +12,7 @@ from advgeom.attacks.goal import Goal
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import as_inputs, require_positive, warn_near_chance
-from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.limits import AutoBounds, Rules, Units
 from advgeom.data.table_inputs import read_inputs
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier, class_indices, open_classifier
@@ -48,6 +48,7 @@ def certify(
     *,
     method: Method = "branch-and-bound",
     attack: Adversarial | bool = True,
+    units: Units | None = None,
     reference: Any = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -79,6 +80,8 @@ def certify(
     attack
         The examples that cap the search. True runs `attacks.Minimal`, and False runs no attack. The result of
         an earlier attack on the same inputs saves that time.
+    units
+        For a DataFrame, as in `attack`.
     reference
         If `x` is a DataFrame, the training rows as (frame, labels), which give the units and bounds.
     batch_size
@@ -113,7 +116,15 @@ def certify(
     if y is None:
         raise AdvgeomError("y is None. Pass the labels, or the model's own predictions if there are none.")
     given = read_inputs(
-        model, x, y, reference=reference, bounds=bounds, constraints=constraints, output=output
+        model,
+        x,
+        y,
+        reference=reference,
+        bounds=bounds,
+        constraints=constraints,
+        units=units,
+        has_budget=budget is not None,
+        output=output,
     )
     x = as_inputs(given.x)
     options = ProofOptions(norm=norm, budget=budget, effort=effort, method=method)

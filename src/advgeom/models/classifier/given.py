@@ -128,9 +128,10 @@ class Classifier:
         Returns
         -------
         Tensor
-            The index of each input's class. It is -1 where a score is NaN, or for a `reject` label that is
-            none of the classes. A multi-label model gives a row of booleans for each input. For a stochastic
-            model the answer is the commonest in `eot_samples` passes.
+            Each input's class, in a form that `attack` takes as `y`: the model's own label if its labels are
+            whole numbers, and otherwise the label's index. It is -1 where a score is NaN, or for a `reject`
+            label that is none of the classes. A multi-label model gives a row of booleans for each input. For
+            a stochastic model the answer is the commonest in `eot_samples` passes.
         """
         from advgeom.models.classifier.opened import open_classifier  # It builds on this class.
 
@@ -144,7 +145,8 @@ class Classifier:
         with open_classifier(self, x, conditions=conditions) as opened:
             classifier = opened.at(torch.arange(len(x)))
             if not self.multi_label:
-                return classifier.predict(x)
+                indices = classifier.predict(x)
+                return indices if self.class_list is None else self.class_list.numbered(indices)
             present = [classifier.logits(x)[:, 1:] > 0 for _ in range(classifier.draws)]
             return 2 * torch.stack(present).sum(0) > len(present)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
+from advgeom.data.limits import unnamed_units
 
 Units = Literal["std", "raw", "custom"]
 UNIT_WORDS: dict[Units, str] = {
@@ -49,12 +49,7 @@ class Rules(Result):
             If the units are `implied`. The message starts with `subject`, such as "The budget".
         """
         if self.implied:
-            raise AdvgeomError(
-                f"{subject} needs its units named, because the data is a table. For valid examples, measured "
-                'in standard deviations, pass --units std (units="std"). For the meaning that it had in '
-                "advgeom 0.1, the columns' own units with no rules, pass --units raw --no-default-rules "
-                '(units="raw", constraints=advgeom.ColumnRules(defaults=False)).'
-            )
+            raise unnamed_units(subject)
 
     def summary(self) -> dict[str, Any]:
         """Return the units and the rules, under their names in summary.json."""
