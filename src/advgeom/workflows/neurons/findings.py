@@ -121,8 +121,13 @@ def _natural(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding
 
 def _suppression(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
     """Name what suppresses the neurons more than their controls, if anything does."""
-    gaps = {name: estimates[f"excess_{name}"] for name in SUPPRESSORS if f"excess_{name}" in estimates}
-    beyond = [name for name, gap in gaps.items() if side(f"excess_{name}", gap) > 0]
+    beyond = [
+        name
+        for name in SUPPRESSORS
+        # Both the excess and the loss itself must be clear, since a control may gain from a mask.
+        if (excess := f"excess_{name}") in estimates
+        and min(side(excess, estimates[excess]), side(excess, estimates[name])) > 0
+    ]
     if not beyond:
         return None
     details = (
