@@ -6,6 +6,7 @@ from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.decision import DecisionBased
 from advgeom.attacks.diagnostics.calibration import Calibration, calibrate
 from advgeom.attacks.diagnostics.check import Check, check
+from advgeom.attacks.entry import attack
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.greedy import GreedyPixel
 from advgeom.attacks.method import Method, State, iterate
@@ -14,7 +15,6 @@ from advgeom.attacks.penalty import CarliniWagner, ElasticNet
 from advgeom.attacks.pgd import PGD, SignDescent, Sweep
 from advgeom.attacks.result import Adversarial, Status
 from advgeom.attacks.rubbish import rubbish
-from advgeom.attacks.run import attack
 from advgeom.attacks.spatial import Spatial, Transformed
 from advgeom.attacks.square import Square
 from advgeom.attacks.standard import Standard
