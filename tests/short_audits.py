@@ -14,7 +14,7 @@ def short_audit(monkeypatch, request):
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=30))
     if "checked" not in request.fixturenames:
         monkeypatch.setattr(
-            Evaluator, "check", lambda one, _: ag.Check(findings=[], access=one.classifier.access)
+            Evaluator, "check", lambda one, *_: ag.Check(findings=[], access=one.classifier.access)
         )
 
 
