@@ -17,7 +17,7 @@ from advgeom.report.intervals import median_interval
 from advgeom.training import sparse_coding
 from advgeom.workflows.neurons import populations_page
 from advgeom.workflows.neurons.findings import findings
-from advgeom.workflows.neurons.measures import difference
+from advgeom.workflows.neurons.measures import difference, per_neuron
 
 SMALL = {"neurons": 2, "planes": 2, "battery": False}
 EARNED = re.compile("sharply tuned|more selective|less selective|broadly tuned|bend|suppressed|invariant")
@@ -81,6 +81,22 @@ def test_a_threshold_earns_no_headline_when_its_weights_must_be_found(patches, p
     study = ag.neurons(lambda x: (x @ gabors()[3] - 3).relu() ** power, patches, planes=4)
     assert study.settings["preferred"] == "optimised" and not EARNED.search(claims(study))
     assert claims(study).count("not measurably different") == 2
+
+
+def test_a_neuron_that_saturates_is_held_against_a_plain_threshold(patches):
+    def neuron(x):  # Along its own axis nothing but its own drive divides it.
+        drive = x @ gabors()[3]
+        return drive.relu() ** 2 / (1e-3 + x.square().sum(1))
+
+    study = ag.neurons(neuron, patches, planes=1, battery=False, scale=8)
+    (row,) = study.rows()
+    assert (
+        row["selected"] < row["control_selected"] / 10
+        and row["circular_variance"] < row["control_circular_variance"]
+    )
+    excess = per_neuron(study)["excess_selected"]
+    assert float(excess) == pytest.approx(math.log2(row["selected"] / row["threshold_selected"]))
+    assert row["threshold_selected"] == pytest.approx(row["linear_selected"], rel=0.05)
 
 
 def test_kinds_of_plane_that_disagree_get_a_headline_each():

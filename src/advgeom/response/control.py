@@ -79,6 +79,10 @@ class Control:
             shift[rows] = shift[rows].clamp(first_silent, last_active).nan_to_num(0, 0, 0)
         return replace(self, shift=shift)
 
+    def rectified(self) -> Self:
+        """Return plain neurons max(a, 0) on the same preferred stimuli."""
+        return replace(self, values=self.knots.relu(), shift=torch.zeros_like(self.shift))
+
     def __call__(self, stimuli: Tensor) -> Tensor:
         """Return the (n, neurons) responses to flat stimuli."""
         drives = (self.weights @ (stimuli - self.centre).T).cpu()

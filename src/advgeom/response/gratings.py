@@ -66,6 +66,10 @@ class GratingExperiment:
         """Return the same for the neurons' controls."""
         return self._measure(self._screen(slice(None), control))
 
+    def tuning_of(self, control: Control) -> Tensor:
+        """Return only the tuning curves of some controls."""
+        return self._tuning(self._screen(slice(None), control), torch.arange(self.orientations))
+
     def _key(self) -> tuple[Any, ...]:
         options = self.relative, self.amplitude, self.orientations, self.phases, self.battery
         return self.response.fingerprint, self.units, self.images, self.centre, options

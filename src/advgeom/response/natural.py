@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ Population = Callable[[Tensor], Tensor]  # flat stimuli -> (n, neurons) response
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalExperiment:
-    """Counts the stimuli that excite each neuron, a linear neuron of the same weights, and its control.
+    """Counts the stimuli that excite each neuron, a linear neuron of the same weights, and its controls.
 
     A table of all responses may not fit in memory. So a first pass finds the maxima and marks the stimuli
     that exceed the threshold as it stands so far, and a second pass shows only those again.
@@ -54,8 +54,8 @@ class NaturalExperiment:
     centre: Tensor
     share: float
 
-    def run(self, control: Control) -> tuple[dict[str, Tensor], Control]:
-        """Return the fields of a `Selectivity` on natural stimuli, and the control matched to the neurons."""
+    def run(self, control: Control) -> tuple[dict[str, Tensor], Control, Control]:
+        """Return the fields of a `Selectivity` on natural stimuli, and both matched controls."""
         job = Job(
             title="Selecting stimuli",
             parts=[None],
@@ -67,6 +67,8 @@ class NaturalExperiment:
         )
         (own,) = self.response.runner.map(job)
         control = control.matched(self.response, self.stimuli, own["active"])
+        plain = control.rectified().matched(self.response, self.stimuli, own["active"])
+        plain = replace(plain, shift=plain.shift.clamp_min(0))  # a lower threshold would only add a constant
         linear = self._measure(lambda x: (x - self.centre) @ self.weights.T)
         pointwise = self._measure(control)
         fields = own | {
@@ -76,8 +78,9 @@ class NaturalExperiment:
             "control_active": pointwise["active"] / len(self.stimuli),
             "control_selected": pointwise["selected"],
             "control_angle": pointwise["angle"],
+            "threshold_selected": self._measure(plain)["selected"],
         }
-        return fields, control
+        return fields, control, plain
 
     def _key(self) -> tuple[Any, ...]:
         data = self.units, self.weights, *self.invariance, self.masks, self.stimuli, self.centre

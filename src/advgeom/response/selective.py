@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 GRATING_MEASURES = ("frequency", "orientation", "circular_variance", "bandwidth")
 NATURAL_MEASURES = ("selected", "linear_selected", "angle", "linear_angle", "active")
+THRESHOLD_MEASURES = ("threshold_circular_variance", "threshold_selected")
 CONTROLLED = ("circular_variance", "bandwidth", "selected", "angle", "active")
 
 
@@ -61,6 +62,9 @@ class Selectivity(RowResult):
         The rows of the four natural stimuli that excite it most.
     control_tuning, control_bandwidth, control_active, control_selected, control_angle
         The same for its control.
+    threshold_tuning, threshold_selected
+        The same for a second control, max(w . x - t, 0), whose t >= 0 is raised to match the share of active
+        responses. It is the harder one to beat where the neuron saturates.
     quadrature
         For a phase-invariant neuron, the flat stimulus a quarter cycle from its preferred one. Else zeros.
     battery
@@ -82,6 +86,8 @@ class Selectivity(RowResult):
     control_active: Tensor | None = None
     control_selected: Tensor | None = None
     control_angle: Tensor | None = None
+    threshold_tuning: Tensor | None = None
+    threshold_selected: Tensor | None = None
     quadrature: Tensor | None = None
     battery: Battery | None = None
 
@@ -98,6 +104,11 @@ class Selectivity(RowResult):
     def control_circular_variance(self) -> Tensor | None:
         """The same for the control."""
         return None if self.control_tuning is None else gratings.circular_variance(self.control_tuning)
+
+    @property
+    def threshold_circular_variance(self) -> Tensor | None:
+        """The same for the plain threshold."""
+        return None if self.threshold_tuning is None else gratings.circular_variance(self.threshold_tuning)
 
     @property
     def bandwidth(self) -> Tensor | None:
@@ -121,7 +132,7 @@ class Selectivity(RowResult):
     def measures(self) -> dict[str, Tensor]:
         """Return every measure that was taken, with one value per neuron."""
         controls = (f"control_{name}" for name in CONTROLLED)
-        names = *GRATING_MEASURES, *NATURAL_MEASURES, *controls, "phase_invariant"
+        names = *GRATING_MEASURES, *NATURAL_MEASURES, *controls, *THRESHOLD_MEASURES, "phase_invariant"
         found = {name: column for name in names if (column := getattr(self, name)) is not None}
         return found | (self.battery.measures() if self.battery else {})
 
@@ -245,9 +256,10 @@ def selectivity(
         invariance = find_invariance(opened, chosen, weights, origin, reach)
         span = reach * max(CONTRASTS) if battery else reach
         control = Control.measure(opened, chosen, weights, origin, span)
+        plain = control.rectified()
         fields: dict[str, Any] = {}
         if natural is not None:
-            fields, control = NaturalExperiment(
+            fields, control, plain = NaturalExperiment(
                 response=opened,
                 units=chosen,
                 weights=weights,
@@ -257,7 +269,7 @@ def selectivity(
                 centre=origin,
                 share=share,
             ).run(control)
-        fields |= {} if experiment is None else _grating_fields(experiment, control)
+        fields |= {} if experiment is None else _grating_fields(experiment, control, plain)
     settings = {"amplitude": amplitude, "phases": phases, "share": share, "masked": masked, "seed": seed}
     settings |= {"centred": centre is not None, "stimuli": 0 if natural is None else len(natural)}
     return Selectivity(units=chosen, quadrature=invariance.quadrature.cpu(), **fields, settings=settings)
@@ -274,7 +286,9 @@ def _reach(
     return reach
 
 
-def _grating_fields(experiment: gratings.GratingExperiment, control: Control) -> dict[str, Any]:
+def _grating_fields(
+    experiment: gratings.GratingExperiment, control: Control, plain: Control
+) -> dict[str, Any]:
     """Show gratings to the neurons and to their controls, and return those fields of a `Selectivity`."""
     own: dict[str, Any] = experiment.run()
     pointwise: dict[str, Any] = experiment.run_control(control)
@@ -284,6 +298,7 @@ def _grating_fields(experiment: gratings.GratingExperiment, control: Control) ->
         "width": own.pop("width"),
         "control_tuning": pointwise.pop("tuning"),
         "control_bandwidth": pointwise.pop("width"),
+        "threshold_tuning": experiment.tuning_of(plain),
     }
     if experiment.battery:
         units = experiment.units

@@ -1,7 +1,7 @@
 """The headline sentences on a layer's neurons. Each claims only what exceeds their pointwise controls."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from advgeom.report.findings import Finding
 from advgeom.report.intervals import Interval
@@ -16,14 +16,44 @@ PLANES = {"comparison": "in planes toward other neurons", "random": "in random p
 SUPPRESSORS = {"cross_suppression": "a grating at right angles", "surround_suppression": "their surround"}
 
 
+class Wording(NamedTuple):
+    """The words of a finding on one measure, and the section of the page that shows it."""
+
+    subject: str
+    lower: str
+    higher: str
+    measure: str
+    unit: str
+    section: str
+
+
+CONTROLLED = {
+    "circular_variance": Wording(
+        subject="tuning to orientation",
+        lower="more sharply tuned to orientation",
+        higher="more broadly tuned to orientation",
+        measure="The median circular variance (0 is a single orientation, and 1 is flat or silent)",
+        unit="",
+        section="gratings",
+    ),
+    "selected": Wording(
+        subject="selectivity",
+        lower="more selective",
+        higher="less selective",
+        measure="The median number of inputs that drive a neuron past half of its maximum",
+        unit=" doublings",
+        section="natural",
+    ),
+}
+
+
 def findings(neurons: Neurons) -> list[Finding]:
     """List the report's headline sentences. Each is chosen by the measurements that it quotes."""
     summary = neurons.summary()
     selective, estimates = summary["selectivity"] or {}, medians(neurons)
     found = (
         *_bends(neurons.curvature),
-        _tuning(selective, estimates),
-        _natural(selective, estimates),
+        *(_against_controls(name, selective, estimates) for name in CONTROLLED),
         _suppression(selective, estimates),
         _phase(neurons, selective),
         _attacks(summary),
@@ -82,41 +112,24 @@ def _bend_detail(kind: str, planes: Curvature) -> str:
     )
 
 
-def _tuning(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
-    """Compare the tuning to orientation with that of the controls, if both respond to gratings."""
-    gap = estimates.get("excess_circular_variance")
+def _against_controls(name: str, summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
+    """Hold one of the `CONTROLLED` measures against the controls, if both responded."""
+    gap, wording = estimates.get(f"excess_{name}"), CONTROLLED[name]
     if gap is None:
         return None
-    claim = {
-        -1: "They are more sharply tuned to orientation than their pointwise controls.",
-        0: "Their tuning to orientation is not measurably different from that of their pointwise controls.",
-        1: "They are more broadly tuned to orientation than their pointwise controls.",
-    }[side("excess_circular_variance", gap)]
-    detail = (
-        f"The median circular variance is {summary['median_circular_variance']:.2f} against "
-        f"{summary['median_control_circular_variance']:.2f}, where 0 is a single orientation and 1 is flat "
-        f"or silent. Neuron by neuron, the difference is {spread(gap)}."
+    claim = f"Their {wording.subject} is not measurably different from that of their pointwise controls."
+    if direction := side(f"excess_{name}", gap):
+        claim = (
+            f"They are {wording.higher if direction > 0 else wording.lower} than their pointwise controls."
+        )
+    own, control, plain = (
+        number(summary.get(f"median_{prefix}{name}", math.nan)) for prefix in ("", "control_", "threshold_")
     )
-    return Finding(claim, detail, "gratings")
-
-
-def _natural(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:
-    """Compare the selectivity with that of the controls, if real inputs excited both."""
-    gap = estimates.get("excess_selected")
-    if gap is None:
-        return None
-    claim = {
-        -1: "They are more selective than their pointwise controls.",
-        0: "Their selectivity is not measurably different from that of their pointwise controls.",
-        1: "They are less selective than their pointwise controls.",
-    }[side("excess_selected", gap)]
-    ratio = Interval(*(2**end for end in gap))
     detail = (
-        f"Of {summary['stimuli']:,} inputs, a median of {size(summary['median_selected'])} drive a neuron "
-        f"past half of its maximum, against {size(summary['median_control_selected'])}. Neuron by neuron, "
-        f"the ratio is {spread(ratio)}."
+        f"{wording.measure} is {own}, against {control} for a control and {plain} for a plain threshold. "
+        f"Neuron by neuron, the excess over both is {spread(gap)}{wording.unit}."
     )
-    return Finding(claim, detail, "natural")
+    return Finding(claim, detail, wording.section)
 
 
 def _suppression(summary: dict[str, Any], estimates: dict[str, Interval]) -> Finding | None:

@@ -38,8 +38,8 @@ MEASURES = {
     "best_size": Measure("Best size", "pixels"),
     "surround_suppression": Measure("Surround suppression", "share of the response"),
     "cross_suppression": Measure("Cross-orientation suppression", "share of the response"),
-    "excess_circular_variance": Measure("Circular variance, less the control's", "difference", 0.01),
-    "excess_selected": Measure("Inputs selected, over the control's", "log₂ of the ratio", math.log2(1.1)),
+    "excess_circular_variance": Measure("Circular variance beyond the controls", "difference", 0.01),
+    "excess_selected": Measure("Inputs selected beyond the controls", "log₂ of the ratio", math.log2(1.1)),
     "excess_surround_suppression": Measure("Surround suppression, less the control's", "difference", 0.05),
     "excess_cross_suppression": Measure(
         "Cross-orientation suppression, less the control's", "difference", 0.05
@@ -48,7 +48,7 @@ MEASURES = {
 
 
 def per_neuron(study: Neurons) -> dict[str, Tensor]:
-    """Return the study's numeric columns, and by how much each neuron exceeds its own control."""
+    """Return the study's numeric columns, and by how much each neuron exceeds its controls."""
     found = {name: torch.as_tensor(column, dtype=torch.float64) for name, column in study.columns().items()}
     if study.selectivity is not None:
         responsive = study.preferred.flatten(1).any(1)
@@ -93,19 +93,26 @@ def side(name: str, estimate: Interval) -> int:
 
 
 def _excess(selective: Selectivity, columns: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Compare each neuron with its control. The value is NaN where either did not respond."""
+    """Compare each neuron with its controls. The value is NaN where it or its own control did not respond."""
     gaps = {
         f"excess_{name}": columns[name] - columns[f"control_{name}"]
-        for name in ("circular_variance", "surround_suppression", "cross_suppression")
+        for name in ("surround_suppression", "cross_suppression")
         if f"control_{name}" in columns
     }
     if selective.tuning is not None and selective.control_tuning is not None:
-        gaps["excess_circular_variance"][~(selective.tuning.any(1) & selective.control_tuning.any(1))] = (
-            math.nan
-        )
+        responding = selective.tuning.any(1) & selective.control_tuning.any(1)
+        gap = columns["circular_variance"] - _nearest_between_controls(columns, "circular_variance")
+        gaps["excess_circular_variance"] = gap.where(responding, math.nan)
     if "control_selected" in columns:
-        ours, theirs = columns["selected"], columns["control_selected"]
+        ours, theirs = columns["selected"], _nearest_between_controls(columns, "selected")
         # Rounding can move one input across the threshold, which is much of a small count.
         ratio = (ours / theirs).log2().where((ours - theirs).abs() > 1, 0)
-        gaps["excess_selected"] = ratio.where(ours.minimum(theirs) > 0, math.nan)
+        gaps["excess_selected"] = ratio.where(ours.minimum(columns["control_selected"]) > 0, math.nan)
     return gaps
+
+
+def _nearest_between_controls(columns: dict[str, Tensor], name: str) -> Tensor:
+    """Clamp a measure to the range that its two controls span, all of which pointwise neurons can explain."""
+    control = columns[f"control_{name}"]
+    plain = columns.get(f"threshold_{name}", control)
+    return columns[name].clamp(control.minimum(plain), control.maximum(plain))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.report import canvas, words
@@ -113,12 +114,16 @@ def across(axes: Axes, result: Populations, measure: str) -> None:
             axes.plot(x, middle, color=colour, marker=marker, markersize=4, label=None if number else label)
             bounded = np.isfinite(high - low)
             axes.vlines(x[bounded], low[bounded], high[bounded], color=colour, linewidth=1.2)
-    axes.axhline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)
-    bottom, top = axes.get_ylim()
-    missing = max(0, LEAST_RANGE - (top - bottom)) / 2
-    axes.set(
-        ylabel=MEASURES[measure].unit, ylim=(bottom - missing, top + missing), xlim=(-0.5, len(places) - 0.3)
-    )
+    if measure == "selected":  # counts differ a hundredfold, and may be zero
+        axes.set_yscale("symlog", linthresh=1)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.set_ylim(bottom=0)
+    else:
+        axes.axhline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)
+        bottom, top = axes.get_ylim()
+        missing = max(0, LEAST_RANGE - (top - bottom)) / 2
+        axes.set_ylim(bottom - missing, top + missing)
+    axes.set(ylabel=MEASURES[measure].unit, xlim=(-0.5, len(places) - 0.3))
     canvas.layer_axis(axes, list(places))
 
 
