@@ -199,7 +199,8 @@ def test_gray_patches_go_into_the_middle_of_a_colour_image(photos):
     assert torch.cosine_similarity(result["colour"].preferred.flatten(1), summed).min() > 0.999
 
 
-def test_a_dictionary_remembers_its_photographs_and_their_scale(photos, tmp_path, capsys):
+def test_a_dictionary_remembers_its_photographs_and_their_scale(photos, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(photos.parent))
     files = [str(tmp_path / name) for name in ("lca", "linear")]
     ag.train("dictionary", photos, out=files[0], patch_size=5, neurons=6, batches=2, lca_steps=5, threshold=2)
     ag.train("linear-ae", photos, out=files[1], patch_size=5, neurons=6, epochs=1)
@@ -216,7 +217,7 @@ def test_a_dictionary_remembers_its_photographs_and_their_scale(photos, tmp_path
     ]
     with pytest.raises(SystemExit, match="0"):
         cli.main(["neurons", *files, *options, "--out", str(tmp_path / "out")])
-    assert "which training read" in " ".join(capsys.readouterr().out.split())
+    assert f"~/{photos.name}, which training read" in " ".join(capsys.readouterr().out.split())
     rows = list(csv.DictReader((tmp_path / "out" / "samples.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == ["lca"] * 2 + ["linear"] * 2 and "selected" in rows[0]
     result = ag.load(tmp_path / "out" / "results.safetensors")

@@ -186,10 +186,10 @@ class Task:
         free.best_so_far.strongest = False
         yield free
         fits = free.found & self.threat.within(self.threat.distance(free.best))
-        before = self.best_score
+        unfooled = ~self.found
         if fits.any():
             self[fits].evaluate(free.best[fits])
-        self.best_so_far.stage[self.rows[self.best_score < before]] = -1
+        self.best_so_far.stage[self.rows[unfooled & self.found]] = -1
         self.best_so_far.queries.index_add_(0, self.rows, free.best_so_far.queries)
 
     def uniform(self, count: int, draw: int = 0) -> Tensor:

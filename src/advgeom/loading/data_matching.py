@@ -34,6 +34,7 @@ from advgeom.loading.input_matching import Opener, match_layout, match_pixel_sca
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, as_classifier, open_classifier, unwrapped, with_class_names
 from advgeom.models.converted import imported
+from advgeom.models.labels import LabelReader
 from advgeom.models.preprocessing import preparation, root
 from advgeom.threat.constraints import select_inputs
 
@@ -156,9 +157,8 @@ def match_twin(twin: Model, data: Data) -> Model:
 def _match_one(data: Data, model: Classifier, names: Sequence[str] | None, opened: Opener) -> Data:
     """Settle the classes and the scale for one model."""
     with opened(model, data.x_test[:2]) as classifier:
-        if classifier.read.open_ended:  # A function that returns only labels has the data's classes.
-            count = len(names or data.classes)
-            classifier.as_labels(torch.arange(count), count)
+        if isinstance(classifier.read, LabelReader):  # It has at least the data's classes.
+            classifier.read.include(torch.arange(len(names or data.classes)))
         own = None if classifier.class_list is None else list(classifier.class_list.places)
         names = names or own or own_names(model.model, classifier.classes)
         matched = match_classes(data, classifier, names)

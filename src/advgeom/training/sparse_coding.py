@@ -76,7 +76,9 @@ class Unlabelled:
         """Return what a network records so that `neurons` can find these inputs again, or their scale."""
         found: dict[str, Any] = {"input_length": float(self.x_train.flatten(1).float().norm(dim=1).mean())}
         if self.path is not None:
-            found["path"] = str(self.path.resolve())
+            path, home = self.path.resolve(), Path.home().resolve()
+            # The home folder names its owner, and network files get shared.
+            found["path"] = str(Path("~", path.relative_to(home)) if path.is_relative_to(home) else path)
             found["patch_size"] = self.x_train.shape[-1] if self.kind == "patches" else None
         return found
 

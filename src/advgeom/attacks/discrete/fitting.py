@@ -54,6 +54,8 @@ class Fitter:
 
     def fit(self, task: Task, perturbation: Tensor, *, thorough: bool = False) -> Tensor:
         """Return each perturbation with its other columns fitted, or as it is where that fails."""
+        if not len(task):
+            return perturbation
         part = self.held_part(task, perturbation)
         done = task.evaluate(part).met
         fitted = part.where(done[:, None], perturbation)

@@ -40,7 +40,9 @@ def _search(menu: Menu, fitter: Fitter, task: Task, classes: Tensor) -> None:
     for _ in range(TURNS):
         before = task.best_score
         search_combinations(menu, fitter, task)
-        fitter.fit(task, task.best, thorough=True)
+        # Where the fallback has found nothing, running it again would not either.
+        worthwhile = task[task.found | (task.fallback is None)]
+        fitter.fit(worthwhile, worthwhile.best, thorough=True)
         follow_proposals(menu, fitter, task, classes, task.best)
         if not (improved := task.best_score < GAIN * before).any():
             return

@@ -151,7 +151,7 @@ def _choose_source(models: Sequence[Model], options: DataOptions) -> tuple[_Sour
 def _training_data(record: dict[str, Any]) -> _Source | None:
     """Return the data that a network from `train` has learnt from, if it can still be loaded."""
     if path := record.get("path"):
-        return _Source(path, record.get("patch_size")) if Path(path).exists() else None
+        return _Source(path, record.get("patch_size")) if Path(path).expanduser().exists() else None
     name = record.get("data")
     downloaded = name == SCENES and (home() / SCENES).is_dir()
     return _Source(name, None) if downloaded or name == "digits" or name in PUBLISHED else None
