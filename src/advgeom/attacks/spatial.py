@@ -236,6 +236,11 @@ class Transformed(Adversarial):
         """The inputs whose worst transformation fooled the model in the search, but not when judged."""
         return ~self.success & (False if self.rejected is None else self.rejected)
 
+    @property
+    def withstood(self) -> Tensor:
+        """The inputs that no transformation fooled. One that the model rejects when clean is never right."""
+        return ~self.success if self.abstained is None else ~self.success & ~self.abstained
+
     def fooled_within(self, budget: Any, norm: float | None = None) -> Tensor:
         """Raises, since the distances are not minimal."""
         _refuse_norms()
@@ -245,8 +250,8 @@ class Transformed(Adversarial):
         _refuse_norms()
 
     def accuracy(self, budget: Any = None) -> Tensor:
-        """Return the share of inputs that no transformation fooled. It takes no budget."""
-        return (~self.success).cpu().double().mean() if budget is None else super().accuracy(budget)
+        """Return the share of inputs that `withstood`. It takes no budget."""
+        return self.withstood.cpu().double().mean() if budget is None else super().accuracy(budget)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw how often each angle was the worst."""

@@ -14,7 +14,7 @@ from advgeom.models.borrowing import Model
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.evaluator import Evaluator, run_attacks, share_examples, with_inputs
-from advgeom.workflows.evaluation.proofs import Proofs, prove
+from advgeom.workflows.evaluation.proofs import Proofs, extend_check, prove
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
 
@@ -37,14 +37,9 @@ class Found:
         return [adv for adv in (*self.attacks.values(), self.confident, self.standard) if adv is not None]
 
     def covered_by(self, gradients: Check, safe: Tensor) -> Check:
-        """Extend the verdict of the check to every input of the attacks that the audit reports.
-
-        `safe` marks the attacked inputs that are proven to have no example, where no attack can have failed.
-        """
+        """Extend the check to the attacks that the audit reports. `safe` is as in `extend_check`."""
         reported = self.attacks | ({} if self.standard is None else {"budget": self.standard})
-        if safe.any():
-            reported = {name: adv[~safe] for name, adv in reported.items()}
-        verdict = gradients if safe.all() else gradients.covering(reported)
+        verdict = extend_check(gradients, reported, safe)
         if self.standard_target_class is None:
             return verdict
         # These are other inputs. Their tests repeat those above, so they are listed only if one fails.

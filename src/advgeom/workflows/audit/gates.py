@@ -56,10 +56,10 @@ def gated(audit: "Audit", name: str) -> tuple[float, int]:
     if name == "accuracy":
         return audit.test_answers.lowest, 0
     if name == "spatial_accuracy" and audit.spatial is not None:
-        return share(~audit.spatial.success & ~audit.spatial.failed), int(audit.spatial.failed.sum())
+        return share(audit.spatial.withstood & ~audit.spatial.failed), int(audit.spatial.failed.sum())
     if name in audit.attacks:
         distances = audit.nearest(NAMES[audit.attacks[name].norm])
-        unknown = distances.isinf() & ~proven_safe(audit.certificate, audit.attacked)
+        unknown = distances.isinf() & ~proven_safe([audit.certificate], audit.attacked)
         return median(distances.masked_fill(unknown, 0)), int(unknown.sum())
     assert audit.standard is not None and audit.robust is not None
     if name == "certified_accuracy":
@@ -68,6 +68,8 @@ def gated(audit: "Audit", name: str) -> tuple[float, int]:
     unknown[audit.attacked] &= audit.standard.failed
     if audit.standard_target_class is not None:
         unknown[audit.in_target_class] &= audit.standard_target_class.failed
+    if audit.certificate is not None:  # A proof needs no attack to have worked.
+        unknown &= ~audit.certificate.verified_within(audit.standard.budget)
     value = share(audit.robust & ~unknown)
     if audit.within_budget is not None:
         value = min(value, audit.within_budget.lowest)

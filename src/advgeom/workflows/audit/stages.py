@@ -100,7 +100,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         traces=traced.traces,
         entanglement=entanglement,
         boundaries=boundaries,
-        check=found.covered_by(gradients, proven_safe(proofs.certificate, attacked)),
+        check=found.covered_by(gradients, proven_safe([proofs.certificate], attacked)),
         calibration=evaluator.calibration,
         notes=list(dict.fromkeys(notes)),
         seconds=stage.seconds,

@@ -28,7 +28,7 @@ from advgeom.workflows.evaluation.evaluator import (
     with_inputs,
 )
 from advgeom.workflows.evaluation.plan import STANDARD_PASSES, announce_duration
-from advgeom.workflows.evaluation.proofs import Proofs, prove
+from advgeom.workflows.evaluation.proofs import Proofs, extend_check, prove, proven_safe
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
 
@@ -111,9 +111,9 @@ class Contestant:
 
     def covered_by(self, gradients: Check) -> Check:
         """Extend the verdict of the check to every input of the attacks."""
-        return gradients.covering(
-            self.minimal | {f"{norm} budget": adv for norm, adv in self.standard.items()}
-        )
+        attacks = self.minimal | {f"{norm} budget": adv for norm, adv in self.standard.items()}
+        safe = proven_safe((one.certificate for one in self.proofs.values()), self.correct)
+        return extend_check(gradients, attacks, safe)
 
     def notes(self) -> list[str]:
         """Gather the sentences on this model's accuracy and attacks."""

@@ -1,14 +1,14 @@
 """The audit's proofs: how much work they get, and how they use the attacks' examples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Adversarial
+from advgeom.attacks import Adversarial, Check
 from advgeom.threat.norms import NAMES
 from advgeom.verification import Certificate, UnsupportedModelError
 from advgeom.verification.crown import estimated_work
@@ -38,10 +38,23 @@ class Proofs(NamedTuple):
     reason: str | None = None
 
 
-def proven_safe(certificate: Certificate | None, attacked: Tensor) -> Tensor:
+def proven_safe(certificates: Iterable[Certificate | None], attacked: Tensor) -> Tensor:
     """Mark the attacked inputs that no valid change can fool, as happens under narrow constraints."""
-    safe = torch.zeros_like(attacked) if certificate is None else certificate.radius == math.inf
+    safe = torch.zeros_like(attacked)
+    for certificate in certificates:
+        if certificate is not None:
+            safe |= certificate.radius == math.inf
     return safe[attacked]
+
+
+def extend_check(check: Check, attacks: Mapping[str, Adversarial], safe: Tensor) -> Check:
+    """Extend the verdict of a check to every input of some attacks.
+
+    `safe` marks the inputs that are proven to have no example, where no attack can have failed.
+    """
+    if safe.all():
+        return check
+    return check.covering({name: adv[~safe] for name, adv in attacks.items()} if safe.any() else attacks)
 
 
 def prove(
