@@ -42,8 +42,13 @@ def bounds(text: str) -> tuple[float, float] | None:
         return None
     if text.count(",") != 1:
         raise typer.BadParameter(f"{text!r} is neither LOW,HIGH nor 'none'.", param_hint="--bounds")
-    low, high = map(number, text.split(","))
+    low, high = map(bound, text.split(","))
     return low, high
+
+
+def bound(text: str) -> float:
+    """Parse one end of a range, which "inf" or "-inf" leaves open."""
+    return float(text) if text.strip().lower() in ("inf", "+inf", "-inf") else number(text, "--bounds")
 
 
 def names(text: str | None) -> list[str] | None:

@@ -116,15 +116,9 @@ def _range(entry: str) -> tuple[str, tuple[float | None, float | None]]:
     name, _, limits = entry.rpartition("=")
     if limits.count(":") != 1:
         raise BadParameter(f"{entry!r} is no range like age=18:90 or income=0:.", param_hint="--bounds")
-    low, high = (_side(side.strip()) for side in limits.split(":"))
+    # An empty end keeps its default.
+    low, high = (options.bound(side) if side.strip() else None for side in limits.split(":"))
     return name.strip(), (low, high)
-
-
-def _side(text: str) -> float | None:
-    """Parse one end of a range. An empty one keeps its default, and "inf" or "-inf" has no limit."""
-    if text.lstrip("+-").lower() == "inf":
-        return float(text)
-    return options.number(text, "--bounds") if text else None
 
 
 def _unit(entry: str) -> tuple[str, float]:

@@ -11,12 +11,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from advgeom.attacks import Spatial
 from advgeom.core.results import Result
 from advgeom.data import ColumnRules
 from advgeom.report.words import exactly
 from advgeom.threat.norms import NAMES
 
-FORGOTTEN = ("out", "overwrite", "name")  # a later command must not write over the run that suggests it
+# A later command must not write over the run that suggests it, and `png` needs `out`.
+FORGOTTEN = ("out", "overwrite", "name", "png")
 POSITIONAL = ("model", "data")
 PATHS = ("model", "data", "weights", "twin", "surrogate", "classes", "mask")
 HOME = "~/"
@@ -47,6 +49,8 @@ class Call(Result):
         values, rules, objects = {}, {}, []
         for name, parameter in inspect.signature(function).parameters.items():
             value = arguments[name]
+            if name == "spatial" and value is True:  # Its option takes the limits.
+                value = Spatial.degrees, Spatial.pixels
             if name in FORGOTTEN:
                 continue
             if isinstance(value, ColumnRules):
@@ -81,7 +85,9 @@ class Call(Result):
         items = [item for value in self.values.values() if isinstance(value, list | tuple) for item in value]
         has_comma = any("," in str(item) for item in items)
         has_two_bounds = "bounds" in self.values and "bounds" in self.rules
-        return not (self.objects or has_comma or has_two_bounds or PYTHON_ONLY in self.values)
+        has_thresholds = isinstance(self.values.get("threshold"), list | tuple)
+        is_inexpressible = has_comma or has_two_bounds or has_thresholds or PYTHON_ONLY in self.values
+        return not (self.objects or is_inexpressible)
 
     def in_shell(self, command: str) -> str:
         """Write the call as a line for a POSIX shell."""

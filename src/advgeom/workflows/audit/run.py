@@ -22,7 +22,7 @@ from advgeom.runtime.workers import by_leader
 from advgeom.threat.model import ChannelAxis
 from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.options import AuditModels, AuditOptions, SpatialLimits, as_spatial
-from advgeom.workflows.audit.png import write_pngs
+from advgeom.workflows.audit.png import LEVELS, write_pngs
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.stages import run_stages
 from advgeom.workflows.audit.table_files import remove_earlier_files, require_free_names
@@ -223,7 +223,7 @@ def audit(
             if out is not None and setup.schema is not None:
                 require_free_names(out)
         result = run_stages(name or models.audited.name, models, setup, options, stage)
-    result = replace(result, call=call)
+    result = replace(result, call=call.changed(levels=LEVELS) if png else call)
     if out is not None:
         examples = result.examples if png else {}
         by_leader(lambda: write_pngs(out, examples, result))
