@@ -5,13 +5,16 @@ true ones.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from advgeom.attacks.decision import decision_based_for
+from advgeom.attacks.diagnostics.coverage import NO_EXAMPLE
 from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.diagnostics.masking import FEW_INPUTS, noise_test, repeatability_test
+from advgeom.attacks.method import Method
 from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.models.classifier import OpenClassifier
@@ -23,18 +26,32 @@ LARGEST_FALL = 0.35
 
 
 def examine_without_gradients(
-    classifier: OpenClassifier, x: Tensor, y: Tensor, options: AttackOptions, effort: float
+    classifier: OpenClassifier,
+    x: Tensor,
+    y: Tensor,
+    options: AttackOptions,
+    effort: float,
+    known: Sequence[Adversarial],
 ) -> tuple[Adversarial, list[Finding]]:
-    """Attack the inputs by their decisions and test the attacks. The L2 attack is returned too."""
+    """Attack the inputs by their decisions and test the attacks. The L2 attack is returned too.
+
+    A search that is among the `known` results is not run again.
+    """
+
+    def result_of(method: Method) -> Adversarial:
+        same = [adv for adv in known if method.describe().items() <= adv.settings.items()]
+        return same[0] if same else PlannedAttack(classifier, x, y, method, options).run()
+
     points = max(FEWEST_POINTS, round(POINTS * effort))
     in_l2, in_linf = (decision_based_for(classifier, norm, points) for norm in (2, math.inf))
-    l2 = PlannedAttack(classifier, x, y, in_l2, options).run()
-    linf = PlannedAttack(classifier, x, y, in_linf, options).run()
+    l2, linf = result_of(in_l2), result_of(in_linf)
     other_seed = replace(options, seed=options.seed + 1)
     longer = PlannedAttack(classifier, x, y, in_l2, other_seed, l2.examples).run()
 
     failed = share(~l2.success)
     detail = f"A decision-based attack with no budget fails on {failed:.0%} of the inputs."
+    if failed and l2.constraints is not None:
+        detail += f" {NO_EXAMPLE}"
     findings = [
         repeatability_test(classifier, l2),
         finding("unbounded attack", failed, FEW_INPUTS, detail),

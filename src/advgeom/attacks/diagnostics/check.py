@@ -1,7 +1,7 @@
 """`check`: whether a model's gradients can be trusted to find its adversarial examples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,6 +20,7 @@ from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.core.validation import require_count, require_positive, warn_near_chance
 from advgeom.data.limits import AutoBounds, Rules
+from advgeom.data.schema import Schema
 from advgeom.data.table_inputs import read_inputs
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Access, OpenClassifier, as_classifier, open_classifier
@@ -177,20 +178,33 @@ def check(
     with open_classifier(model, x, batch_size=batch_size, seed=seed) as classifier:
         ThreatModel.of(x, bounds=options.bounds, constraints=rules)  # names an input that breaks the rules
         y = classifier.as_labels(y, len(x)).to(x.device)
-        rows, broken = _correct_inputs(classifier, x, y, samples, seed)
-        settings = {"samples": len(rows), "effort": effort, "seed": seed}
-        if not len(rows):
-            nothing = finding(
-                "inputs", 1, 0, "No input is classified correctly, so nothing could be checked."
-            )
-            return Check(findings=[nothing], access=classifier.access, settings=settings)
-        findings = [
-            finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")
-        ]
-        with progress("Checking gradients" if classifier.access == "gradients" else "Checking attacks", None):
-            l2, tests = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort)
-            l2 = replace(l2, schema=given.schema)  # so that a twin gets DataFrames too
-            findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
+        return run_check(classifier, x, y, options, twin, samples, effort, schema=given.schema)
+
+
+def run_check(
+    classifier: OpenClassifier,
+    x: Tensor,
+    y: Tensor,
+    options: AttackOptions,
+    twin: Model | None,
+    samples: int,
+    effort: float,
+    *,
+    schema: Schema | None = None,
+    known: Sequence[Adversarial] = (),
+) -> Check:
+    """Run `check` on an open classifier. `known` holds attacks that have run on `x` under these options."""
+    rows, broken = _correct_inputs(classifier, x, y, samples, options.seed)
+    settings = {"samples": len(rows), "effort": effort, "seed": options.seed}
+    if not len(rows):
+        nothing = finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
+        return Check(findings=[nothing], access=classifier.access, settings=settings)
+    findings = [finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")]
+    with progress("Checking gradients" if classifier.access == "gradients" else "Checking attacks", None):
+        known = [adv[rows] for adv in known]
+        l2, tests = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort, known)
+        l2 = replace(l2, schema=schema)  # so that a twin gets DataFrames too
+        findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
     return Check(findings=findings, adaptations=l2.adaptations, access=classifier.access, settings=settings)
 
 
@@ -207,13 +221,18 @@ def _correct_inputs(
 
 
 def _run_tests(
-    classifier: OpenClassifier, x: Tensor, y: Tensor, options: AttackOptions, effort: float
+    classifier: OpenClassifier,
+    x: Tensor,
+    y: Tensor,
+    options: AttackOptions,
+    effort: float,
+    known: Sequence[Adversarial],
 ) -> tuple[Adversarial, list[Finding]]:
     """Attack the inputs and test the attacks. The L2 attack is returned too."""
 
     def examine(_: None) -> tuple[Adversarial, list[Finding]]:
         if classifier.access != "gradients":
-            return examine_without_gradients(classifier, x, y, options, effort)
+            return examine_without_gradients(classifier, x, y, options, effort, known)
         l2, linf = (
             PlannedAttack(classifier, x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options).run()
             for norm in (2, math.inf)

@@ -11,6 +11,9 @@ from advgeom.attacks.result import Adversarial, share
 
 TROUBLED_SHARE = 0.1  # of inputs that may need rescuing before the search itself is in doubt
 POSSIBLE_FALL = 0.15  # published robust networks stay under half of this at the default effort
+NO_EXAMPLE = (
+    "The rules may leave such an input no example at all. Loosen them to see whether that is the cause."
+)
 
 
 def cover_attacks(attacks: Mapping[str, Adversarial], *, gradients: bool) -> Iterator[Finding]:
@@ -23,6 +26,8 @@ def cover_attacks(attacks: Mapping[str, Adversarial], *, gradients: bool) -> Ite
     names = ", ".join(name for name, result in attacks.items() if result.failed.any())
     detail = f"The attacks failed on {int(failed.sum()):,} of {len(failed):,} inputs"
     detail += f" ({names}), whose robustness is therefore unknown." if names else "."
+    if any(one.budget == math.inf and one.constraints is not None and one.failed.any() for one in results):
+        detail += f" {NO_EXAMPLE}"
     yield finding("failed attacks", share(failed), 0, detail)
 
     if gradients:

@@ -44,7 +44,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
     with stage("Attacking"):
         found = attacker.attack()
     with stage("Checking"):
-        gradients = evaluator.check(twin)
+        gradients = evaluator.check(twin, found.attacks.values())
     with stage("Attacking without gradients"):
         found = attacker.strengthen(found, gradients, twin)
     with stage("Measuring accuracy in single passes"):

@@ -23,6 +23,7 @@ STATED_ELSEWHERE = {
     "attacks",
     "why_uncertified",
 }  # of a model's settings
+HINT = " The rule `"  # begins the advice on how to undo a guessed rule, which is not for a paper's reader
 ACCESS = {"gradients": "its gradients", "scores": "only its scores", "labels": "only its predicted labels"}
 
 
@@ -52,7 +53,8 @@ def _threat(result: "Comparison") -> Iterator[str]:
     axis = settings.get("channel_axis", "auto")
     pixels = "" if axis == "auto" else f", with the channel axis set to {axis}"
     yield f"Examples were {_bounds(settings.get('bounds'))}{levels}{pixels}."
-    yield from result.rules.sentences or [f"Distances are in {result.rules.unit_words}."]
+    for sentence in result.rules.sentences or [f"Distances are in {result.rules.unit_words}."]:
+        yield sentence.partition(HINT)[0]
 
 
 def _bounds(bounds: Any) -> str:

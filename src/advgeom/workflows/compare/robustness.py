@@ -162,8 +162,9 @@ def share_of(mask: Tensor) -> Interval:
 def described(evidence: Sequence[Evidence]) -> list[dict[str, Any]]:
     """List each attack's method and options once, as `settings["models"]` records them."""
     of_the_run = {"temperature", "bounds", "levels", "channel_axis", "constraints", "rules", "seed"}
+    left_out = of_the_run | {"access", "classes", "reject"}  # These describe the model.
     every = [
-        {key: value for key, value in one.adv.settings.items() if key not in of_the_run and value is not None}
+        {key: value for key, value in one.adv.settings.items() if key not in left_out and value is not None}
         for one in evidence
     ]
     return [options for place, options in enumerate(every) if options not in every[:place]]

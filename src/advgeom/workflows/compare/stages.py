@@ -152,7 +152,9 @@ def run_stages(
     with stage("Attacking"):
         _attack(field, options, paired if sign_steps else None)
     with stage("Checking"):
-        checks = {name: one.evaluator.check(_twin(field, name)) for name, one in field.items()}
+        checks = {
+            name: one.evaluator.check(_twin(field, name), one.minimal.values()) for name, one in field.items()
+        }
     with stage("Transferring"):
         transferred = {name: one.search_along(_others(field, name)) for name, one in field.items()}
     with stage("Attacking without gradients"):

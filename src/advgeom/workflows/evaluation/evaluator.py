@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from advgeom.attacks import Calibration, Check, Method, calibrate, check, strengthen
+from advgeom.attacks import Calibration, Check, Method, calibrate, strengthen
+from advgeom.attacks.diagnostics.check import run_check
 from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import PlannedAttack, run_together
 from advgeom.core.errors import UnreliableAttackWarning
@@ -127,20 +129,24 @@ class Evaluator:
             self.classifier, self.setup.inputs[rows], self.setup.labels[rows], method, options
         )
 
-    def check(self, twin: Model | None) -> Check:
-        """Test some of the attacked inputs for gradient masking."""
-        options = self.setup.attack_options.select(self.attacked, self.setup.inputs)
-        return check(
+    def check(self, twin: Model | None, found: Iterable[Adversarial]) -> Check:
+        """Test some of the attacked inputs for gradient masking. It repeats no search that is in `found`."""
+        setup = self.setup
+        options = setup.attack_options.select(self.attacked, setup.inputs)
+        plain = [
+            adv
+            for adv in found
+            if adv.targets is None and adv.settings["confidence"] is None and options.levels is None
+        ]
+        return run_check(
             self.classifier,
-            self.setup.inputs[self.attacked],
-            self.setup.labels[self.attacked],
-            twin=twin,
-            samples=self.plan.checked,
-            effort=self.plan.check_effort,
-            bounds=options.bounds,
-            constraints=options.constraints,
-            reference=self.setup.reference,
-            seed=self.setup.options.seed,
+            setup.inputs[self.attacked],
+            setup.labels[self.attacked],
+            replace(options, levels=None, channel_axis="auto"),
+            twin,
+            self.plan.checked,
+            self.plan.check_effort,
+            known=plain,
         )
 
     def strengthen_where_needed(
@@ -152,19 +158,32 @@ class Evaluator:
         table it does not.
         """
         suits_square = self.classifier.access == "scores" and self.setup.schema is None
+        if not gradients.reliable:
+            return {name: self._strengthen(adv, twin) for name, adv in found.items()}
+        barred = self._barred_by_rules(list(found.values()), twin)
         improved = dict(found)
         for name, adv in found.items():
-            met_no_gradient = adv.no_gradient is not None and adv.no_gradient.any()
-            in_doubt = not gradients.reliable or (met_no_gradient and self.has_gradients) or adv.failed.any()
+            met_no_gradient = self.has_gradients and adv.no_gradient is not None and adv.no_gradient.any()
+            in_doubt = met_no_gradient or (adv.failed & ~barred).any()
             if in_doubt or (suits_square and adv.norm == math.inf):
-                improved[name] = strengthen(
-                    self.classifier,
-                    adv,
-                    twin=twin,
-                    reference=self.setup.reference,
-                    steps=self.plan.gradient_free_steps,
-                )
+                improved[name] = self._strengthen(adv, twin)
         return improved
+
+    def _barred_by_rules(self, found: Sequence[Adversarial], twin: Model | None) -> Tensor:
+        """Mark the inputs that the constraints seem to leave no example, by one more search on them alone.
+
+        A failure there casts no doubt on the other inputs, which would otherwise all be searched again in
+        every norm. It still counts in the verdict, unless it is proven.
+        """
+        lost = ~torch.stack([adv.success for adv in found]).any(0)
+        unbounded = [adv for adv in found if adv.budget == math.inf and adv.constraints is not None]
+        if not (lost.any() and unbounded) or self._strengthen(unbounded[-1][lost], twin).success.any():
+            return torch.zeros_like(lost)
+        return lost
+
+    def _strengthen(self, adv: Adversarial, twin: Model | None) -> Adversarial:
+        steps = self.plan.gradient_free_steps
+        return strengthen(self.classifier, adv, twin=twin, reference=self.setup.reference, steps=steps)
 
     def notes(self, attacks: Iterable[Adversarial]) -> list[str]:
         """Gather the sentences on how the model was run, calibrated and attacked."""
