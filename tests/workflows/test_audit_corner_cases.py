@@ -3,15 +3,19 @@
 import math
 import shlex
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from short_audits import checked, short_audit  # noqa: F401
 from torch import nn
 
 import advgeom as ag
+from advgeom.attacks import fallback
 from advgeom.attacks.run import PlannedAttack
 from advgeom.cli import main
 from advgeom.workflows.audit.call import Call
+from advgeom.workflows.audit.findings import findings
 from advgeom.workflows.evaluation.evaluator import Evaluator
 
 QUICK = {"attacks": "l2", "effort": 0.1, "rubbish": 0, "references": 0}
@@ -43,11 +47,27 @@ def test_an_input_without_an_example_is_explained_and_alone_searched_again(model
 
 
 def test_a_comparison_counts_no_failure_on_an_input_that_is_proven_safe(monkeypatch):
-    monkeypatch.setattr(ag.Comparison, "page", lambda result: "")
+    monkeypatch.setattr(fallback, "CLIMBS", 0)  # They take long to find nothing.
+    monkeypatch.setattr(fallback, "NOISE_ROUNDS", 0)
+    monkeypatch.setattr(Evaluator, "minimal_methods", lambda _: {"l2": ag.attacks.Minimal(2, effort=0.1)})
     models = {"old": summing(), "new": summing()}
     options = {"constraints": SECOND_COLUMN, "effort": 0.1, "references": 0}
-    result = ag.compare(models, (X, Y, X, Y), budget=0.45, **options)
+    result = ag.compare(models, (X, Y, X, Y), budget=0.45, norm=2, **options)
     assert [(row["check"], row["robust_accuracy"]) for row in result.table()] == [("passed", 2 / 3)] * 2
+
+
+def test_the_methods_paragraph_lists_no_class_names_and_gives_no_advice():
+    class Estimator:
+        classes_ = ("fair", "poor")
+
+        def predict(self, frame):
+            return np.where(frame["age"] > 40, "fair", "poor")
+
+    frame = pd.DataFrame({"age": range(20, 60)})
+    data = frame, Estimator().predict(frame)
+    methods = ag.compare([Estimator(), Estimator()], data, samples=2, effort=0.1).methods()
+    assert "Kept as whole numbers" in methods and "DecisionBased (norm L2; queries" in methods
+    assert "fair" not in methods and "`" not in methods
 
 
 def test_the_check_does_not_repeat_an_audits_searches(checked, monkeypatch):  # noqa: F811
@@ -74,6 +94,17 @@ def test_an_input_that_is_rejected_when_clean_is_not_accurate_under_rotation():
     result = ag.audit(ag.Classifier(model, reject=2), (x, y, x, y), spatial=spatial, **QUICK)
     assert result.accuracy == result.summary()["spatial"]["accuracy"] == 0.5
     assert result.gated("spatial_accuracy") == (0.5, 0)
+    assert "The worst rotation and shift leave an accuracy of 50.0%." in [
+        one.claim for one in findings(result)
+    ]
+
+
+def test_a_function_may_reject_with_a_label_above_the_datas_classes():
+    def cautious(x):
+        return labels(x).where((x.sum(1) - 1.2).abs() > 0.1, 7)
+
+    result = ag.audit(cautious, (X, Y, X, Y), reject=7, **QUICK | {"attacks": "linf", "effort": 0.3})
+    assert result.distance("linf").tolist() == pytest.approx([0.3, 0.25, 0.35], rel=0.05)
 
 
 def test_a_suggested_command_passes_on_default_rotations_and_open_bounds(monkeypatch, tmp_path):

@@ -1,15 +1,14 @@
 """A whole audit that needs no download."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from advgeom.core.storage import PathLike
-from advgeom.data import load
 from advgeom.runtime import folder
 from advgeom.training.recipes import train
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.run import audit
 
+DATA = "digits"
 NETWORK = "network.safetensors"
 EPOCHS = 8  # a few seconds on a processor
 BATCH_SIZE = 64
@@ -42,14 +41,13 @@ def demo(*, out: PathLike | None = None, overwrite: bool = False, samples: int =
     """
     if out is not None:
         folder.claim(out, overwrite, NETWORK)
-    digits = replace(load("digits"), name="MNIST digits")
     file = None if out is None else Path(out, NETWORK)
     model = train(
-        "conv", digits, out=file, overwrite=overwrite, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed
+        "conv", DATA, out=file, overwrite=overwrite, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed
     )
     return audit(
-        model,
-        digits,
+        file or model,  # By its name, so that the report can suggest commands.
+        DATA,
         name="A small conv net",
         out=out,
         overwrite=overwrite,

@@ -305,7 +305,7 @@ def _exploited(audit: Audit) -> Finding | None:
 def _spatial(audit: Audit) -> Finding | None:
     if audit.spatial is None:
         return None
-    left = share_interval(int((~audit.spatial.success).sum()), len(audit))
+    left = share_interval(int(audit.spatial.withstood.sum()), len(audit))
     degrees, pixels = audit.spatial.settings["degrees"], audit.spatial.settings["pixels"]
     return Finding(
         f"The worst rotation and shift leave an accuracy of {percent(left.value)}.",

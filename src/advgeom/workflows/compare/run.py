@@ -16,7 +16,7 @@ from advgeom.core.storage import PathLike
 from advgeom.data import Source
 from advgeom.data.limits import Rules, Units
 from advgeom.loading.data_matching import AutoBounds, Names
-from advgeom.loading.models import LoadedModel, Statistic, model_name
+from advgeom.loading.models import LoadedModel, Statistic
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import as_classifier, unwrapped
 from advgeom.models.devices import Device
@@ -32,6 +32,7 @@ from advgeom.workflows.compare.saved import as_audit, compare_audits
 from advgeom.workflows.compare.stages import CompareOptions, run_stages
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
 from advgeom.workflows.evaluation.setup import load_classifier, open_setup
+from advgeom.workflows.several import distinct_names, listed, load_several
 
 Models = Mapping[str, Model | PathLike | Audit] | Sequence[Model | PathLike | Audit]
 USUAL_SAMPLES = 500  # half of an audit's, since paired ratios vary less than distances
@@ -170,20 +171,9 @@ def compare(
     return result
 
 
-def _listed(models: Models) -> list[Any]:
-    return list(models.values() if isinstance(models, Mapping) else models)
-
-
-def _names(models: Models, *defaults: list[str]) -> list[str]:
-    """Name the models by their keys, or else by the first of the `defaults` that tells them apart."""
-    choices = [list(map(str, models))] if isinstance(models, Mapping) else defaults
-    numbered = [f"{name} ({place})" for place, name in enumerate(choices[0], 1)]
-    return next(names for names in (*choices, numbered) if len(set(names)) == len(names))
-
-
 def _load_audits(models: Models) -> dict[str, Audit]:
     """Load the audits under distinct names, or return none if these are models."""
-    audits = [audit for audit in map(as_audit, _listed(models)) if audit is not None]
+    audits = [audit for audit in map(as_audit, listed(models)) if audit is not None]
     if not audits:
         return {}
     if len(audits) < len(models):
@@ -196,9 +186,9 @@ def _load_audits(models: Models) -> dict[str, Audit]:
         Path(str(Path(one).resolve()).removesuffix(folder.RESULTS)).name
         if isinstance(one, str | os.PathLike)
         else name
-        for one, name in zip(_listed(models), own, strict=True)
+        for one, name in zip(listed(models), own, strict=True)
     ]
-    return dict(zip(_names(models, own, places), audits, strict=True))
+    return dict(zip(distinct_names(models, own, places), audits, strict=True))
 
 
 def _require_nothing_to_run(given: dict[str, Any]) -> None:
@@ -218,19 +208,10 @@ def _load_models(
     models: Models, weights: Sequence[PathLike | None] | None, options: ModelOptions
 ) -> dict[str, LoadedModel]:
     """Load the models as classifiers, under distinct names."""
-    files = weights or [None] * len(models)
-    if isinstance(files, str | os.PathLike) or len(files) != len(models):
-        raise AdvgeomError(f"Give weights for each of the {len(models)} models, in their order, or for none.")
-    sources = list(zip(_listed(models), files, strict=True))
-    names = _names(models, [model_name(file or model) for model, file in sources])
-    loaded = [load_classifier(model, options, file) for model, file in sources]
-    for (first, first_file), (second, second_file) in combinations(zip(loaded, files, strict=True), 2):
-        if (first_file or second_file) and root(unwrapped(first.model)) is root(unwrapped(second.model)):
-            raise AdvgeomError(
-                "Two sets of weights went into one module. Name a function that builds a new model."
-            )
+    loaded = load_several(models, weights, lambda model, file: load_classifier(model, options, file))
+    for first, second in combinations(loaded.values(), 2):
         _require_separate_dropout(first.model, second.model)
-    return dict(zip(names, loaded, strict=True))
+    return loaded
 
 
 def _require_separate_dropout(first: Model, second: Model) -> None:

@@ -21,6 +21,7 @@ from advgeom.models.borrowing import Model
 from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier, open_classifier
 from advgeom.models.converted import is_converted
 from advgeom.models.devices import placed
+from advgeom.models.labels import LabelReader
 from advgeom.threat import Constraints
 from advgeom.workflows.evaluation.methods import Catalogue
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
@@ -209,8 +210,8 @@ def open_setup(
                 model, data.x_test[:4], batch_size=model_options.batch_size, seed=options.seed
             )
             classifiers.append(stack.enter_context(opened))
-            if classifiers[-1].read.open_ended:  # It returns only labels, and has the data's classes.
-                classifiers[-1].as_labels([len(data.classes) - 1], 1)
+            if isinstance(read := classifiers[-1].read, LabelReader):  # It has at least the data's classes.
+                read.include(torch.arange(len(data.classes)))
             classifiers[-1].require_independent_rows()
         large = any(map(is_large, classifiers))
         samples = options.samples or (LARGE_SAMPLES if large else usual_samples)
