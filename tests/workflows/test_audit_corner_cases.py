@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -126,3 +127,11 @@ def test_a_suggested_call_keeps_the_levels_of_png_files_and_needs_no_folder(tmp_
     model = nn.Sequential(nn.Flatten(), summing())
     call = ag.audit(model, (x, Y[:2], x, Y[:2]), out=tmp_path, png=True, certify=0, **QUICK).call
     assert call.values["levels"] == 256 and "png" not in call.values
+
+
+def test_the_suggested_gate_adds_to_those_of_the_audit():
+    options = {"budget": 0.01, "certify": 0, "fail_under": {"l2": 0.1}, **QUICK}
+    result = ag.audit(summing(), (X, Y, X, Y), **options)
+    assert "fail_under={'l2': 0.1, 'robust_accuracy': 0.29}" in result.recommendations[-1].python
+    gated = replace(result, settings=result.settings | {"fail_under": {"robust_accuracy": 0.9}})
+    assert "0.29" not in "".join(one.python for one in gated.recommendations)

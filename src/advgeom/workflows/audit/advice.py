@@ -204,7 +204,8 @@ def _proofs(audit: Audit) -> Recommendation | None:
 
 
 def _gate(audit: Audit) -> Recommendation | None:
-    if audit.standard is None or not Verdict.of(audit.check).trusted:
+    gates = audit.settings.get("fail_under", {})
+    if audit.standard is None or "robust_accuracy" in gates or not Verdict.of(audit.check).trusted:
         return None
     accuracy, _ = audit.gated("robust_accuracy")
     least = math.floor(100 * share_interval(accuracy * len(audit), len(audit)).low) / 100
@@ -214,5 +215,5 @@ def _gate(audit: Audit) -> Recommendation | None:
         f"This fails a build if the robust accuracy drops from {percent(accuracy)} to below {least:.0%}, the "
         "low end of its 95% interval, or if the check turns unreliable."
     )
-    call = _call(audit).changed(fail_under={"robust_accuracy": least})
+    call = _call(audit).changed(fail_under=gates | {"robust_accuracy": least})
     return _recommend("Keep it from getting worse.", reason, "audit", call)

@@ -10,6 +10,7 @@ from torch import Tensor
 from advgeom.attacks import Check, Method, Minimal
 from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.result import Adversarial
+from advgeom.attacks.spatial import Transformed
 from advgeom.models.borrowing import Model
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -68,12 +69,14 @@ class Attacker:
         """The mask of the sampled inputs that are classified correctly, and are of the target class."""
         return (self.evaluator.predicted == self.evaluator.setup.labels) & ~self.evaluator.attacked
 
-    def rotate_and_shift(self) -> Adversarial | None:
+    def rotate_and_shift(self) -> Transformed | None:
         """Find the worst rotation and translation of every audited input, if that was asked for."""
         if self.options.spatial is None:
             return None
         every_input = torch.ones_like(self.evaluator.attacked)
-        return self.evaluator.prepare_attack(self.options.spatial, rows=every_input).run()
+        found = self.evaluator.prepare_attack(self.options.spatial, rows=every_input).run()
+        assert isinstance(found, Transformed)
+        return found
 
     def corrupt(self) -> Corruptions | None:
         """Classify the audited inputs under each corruption, if that was asked for."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from advgeom.attacks import Calibration, Check
 from advgeom.attacks.corruption import Corruptions
 from advgeom.attacks.result import Adversarial, share
+from advgeom.attacks.spatial import Transformed
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.results import Result
 from advgeom.data import Schema
@@ -128,7 +129,7 @@ class Audit(Result):
     certificate: Certificate | None = None
     why_uncertified: str | None = None
     confident: Adversarial | None
-    spatial: Adversarial | None = None
+    spatial: Transformed | None = None
     corruptions: Corruptions | None = None
     rubbish: dict[str, Adversarial]
     traces: dict[str, Trace]
