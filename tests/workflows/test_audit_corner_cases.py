@@ -51,6 +51,8 @@ def test_a_comparison_counts_no_failure_on_an_input_that_is_proven_safe(monkeypa
     monkeypatch.setattr(fallback, "CLIMBS", 0)  # They take long to find nothing.
     monkeypatch.setattr(fallback, "NOISE_ROUNDS", 0)
     monkeypatch.setattr(Evaluator, "minimal_methods", lambda _: {"l2": ag.attacks.Minimal(2, effort=0.1)})
+    monkeypatch.setattr(Evaluator, "budget_method", lambda *_: ag.attacks.PGD(0.45, norm=2, steps=5))
+    monkeypatch.setattr(Evaluator, "_strengthen", lambda _, adv, twin: adv)
     models = {"old": summing(), "new": summing()}
     options = {"constraints": SECOND_COLUMN, "effort": 0.1, "references": 0}
     result = ag.compare(models, (X, Y, X, Y), budget=0.45, norm=2, **options)
