@@ -284,6 +284,13 @@ def test_a_shift_in_one_pass_of_five_is_seen(source):
     assert result.success.all()
 
 
+@pytest.mark.parametrize("phase", range(5))
+def test_a_point_that_fools_most_passes_is_judged_although_one_pass_is_far_off(phase):
+    calls = itertools.count(phase)
+    model = ag.Classifier(lambda x: halves(x + 0.25 * (next(calls) % 5 == 0)), eot_samples=4)
+    assert ag.attack(model, *two_points(2), A.PGD(0.35, steps=3)).success.all()
+
+
 @pytest.mark.parametrize("source", ["torch", "private numpy"])
 def test_randomness_only_near_the_boundary_is_seen(source):
     draw = sources()[source]

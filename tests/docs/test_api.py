@@ -33,11 +33,13 @@ def test_the_doctests_pass(module, tmp_path, monkeypatch):
 
 def undescribed(thing):
     """List the parameters that have no entry in a docstring, and are not named there in backticks."""
-    docstring = inspect.cleandoc(thing.__doc__)
+    bases = [base for base in getattr(thing, "__mro__", ()) if base.__name__ in REFERENCE["UNLISTED_BASES"]]
+    docstring = "\n".join(inspect.cleandoc(one.__doc__) for one in (thing, *bases))
     entries = re.findall(r"^([\w*, ]+?)(?: : .*)?\n {4}\S", docstring, re.M)
     named = {*re.findall(r"\w+", " ".join(entries)), *re.findall(r"`\**(\w+)", docstring)}
     inherited = {"settings", "versions"} if inspect.isclass(thing) and issubclass(thing, ag.Result) else set()
-    return sorted(set(inspect.signature(thing).parameters) - named - inherited)
+    public = {name for name in inspect.signature(thing).parameters if not name.startswith("_")}
+    return sorted(public - named - inherited)
 
 
 def test_every_public_docstring_describes_every_parameter():

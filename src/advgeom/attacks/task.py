@@ -20,6 +20,7 @@ from advgeom.threat import ThreatModel
 
 PER_ROW = ("rows", "source", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
 MISSING_BOUND = 10  # times an input's largest value: the reach of methods that need a finite box
+MAJORITY = 0.51  # of a stochastic model's passes, which the judge asks an example to fool
 
 
 class Evaluation(NamedTuple):
@@ -226,7 +227,7 @@ class Task:
             How much to smooth the backward pass through ReLUs.
         """
         point = self.threat.apply(self.clean, perturbation)
-        margin, value, slope = self._pooled_passes(point, loss, gradient, smoothing)
+        margins, value, slope = self._pooled_passes(point, loss, gradient, smoothing)
         queries = torch.full_like(self.rows, self.search.draws)
         self.best_so_far.queries.index_add_(0, self.rows, self._if_live(queries, 0))
         if gradient:
@@ -235,7 +236,7 @@ class Task:
             slope = self.threat.gradient(slope)
         tried = self.toward(point)
         value = value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
-        met = self._record(point, tried, margin.to(point.dtype), value)
+        met = self._record(point, tried, margins.to(point.dtype), value)
         return Evaluation(tried, met, value, slope)
 
     def logits_at(self, perturbation: Tensor) -> Tensor:
@@ -255,14 +256,16 @@ class Task:
             self.best_so_far.fell_back[self.rows[lost]] = True
             self.fallback(self[lost])
 
-    def _record(self, point: Tensor, perturbation: Tensor, margin: Tensor, value: Tensor) -> Tensor:
+    def _record(self, point: Tensor, perturbation: Tensor, margins: Tensor, value: Tensor) -> Tensor:
         """Offer each point as a candidate or as a near miss, and return which are candidates."""
         distance = self.threat.distance(perturbation)
         allowed = self.threat.within(distance)
-        met = (margin > self.tolerance) & allowed
+        met = (_reached_by(margins, self.search.fooled_share) > self.tolerance) & allowed
         if self.threat.norm == 0:  # among equally sparse candidates, prefer the fainter
             distance = distance + self.threat.distance(perturbation, 2).atan() / 4
-        shortfall = -margin.nan_to_num(-math.inf, math.inf, -math.inf)
+        # Within a budget, the best near miss is the one that the judge is likeliest to accept after all.
+        share = self.search.fooled_share if self.threat.budget == math.inf else MAJORITY
+        shortfall = -_reached_by(margins, share).nan_to_num(-math.inf, math.inf, -math.inf)
         if self.threat.budget == math.inf:  # of the points that only just meet the goal, prefer the nearest
             shortfall = shortfall.where(shortfall > 0, -1 / distance)
         score = (-value if self.best_so_far.strongest else distance).where(met, shortfall)
@@ -275,28 +278,22 @@ class Task:
     def _pooled_passes(
         self, point: Tensor, loss: Loss, gradient: bool, smoothing: Smoothing
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the goal's margin, the loss and its gradient, pooled over a stochastic model's draws.
+        """Return the goal's margin in each draw, and the loss and its gradient pooled over the draws.
 
-        Draws run one after another, so memory does not grow with their number. The margin is the one
-        that the required share of them reaches.
+        Draws run one after another, so memory does not grow with their number.
         """
         margin, value, slope = self._one_pass(point, loss, gradient, smoothing)
         if (draws := self.search.draws) == 1:
-            return margin, value, slope
+            return margin[None], value, slope
         margins, values = [margin], [value]
         for _ in range(draws - 1):
             margin, value, more = self._one_pass(point, loss, gradient, smoothing)
             margins.append(margin)
             values.append(value)
             slope += more
-        rank = draws + 1 - math.ceil(self.search.fooled_share * draws)
-        margin = torch.stack(margins).kthvalue(rank, 0).values
         stacked = torch.stack(values)
-        return (
-            margin,
-            stacked.kthvalue(rank, 0).values if loss is Goal.margin else stacked.mean(0),
-            slope / draws,
-        )
+        value = _reached_by(stacked, self.search.fooled_share) if loss is Goal.margin else stacked.mean(0)
+        return torch.stack(margins), value, slope / draws
 
     def _one_pass(
         self, point: Tensor, loss: Loss, gradient: bool, smoothing: Smoothing
@@ -322,3 +319,10 @@ class Task:
         if loss is Goal.margin and goal_target is self.target:
             return value, value, slope
         return self.goal.margin(logits, self.label, goal_target), value, slope
+
+
+def _reached_by(draws: Tensor, share: float) -> Tensor:
+    """Return the value that a share of the draws reaches, for values of shape (draws, rows)."""
+    if len(draws) == 1:
+        return draws[0]
+    return draws.kthvalue(len(draws) + 1 - math.ceil(share * len(draws)), 0).values
