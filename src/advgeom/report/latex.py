@@ -58,7 +58,7 @@ def _letter(letter: str) -> str:
     if letter in GREEK:
         name = unicodedata.name(letter).split()[-1]
         return f"$\\{name.lower() if letter.islower() else name.capitalize()}$"
-    base, *marks = unicodedata.normalize("NFD", letter)
+    base, *marks = list(unicodedata.normalize("NFD", letter))
     if base.isascii() and len(marks) == 1 and marks[0] in ACCENTS:
         return f"\\{ACCENTS[marks[0]]}{{{base}}}"
     return f"[U+{ord(letter):04X}]"
