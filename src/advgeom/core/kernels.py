@@ -19,15 +19,29 @@ from numba import extending, types
 
 # Defines a function by the LLVM code that it emits. Callers leave out its first argument.
 intrinsic: Any = extending.intrinsic
+FAST_MATH = {
+    "reassoc",
+    "contract",
+    "nsz",
+    "arcp",
+}  # sums may be reordered, but NaN and inf keep their meaning
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function on its first call. Sums may be reordered, but NaN and inf keep their meaning."""
-    flags = {"reassoc", "contract", "nsz", "arcp"}
-    compiled = numba.njit(nogil=True, fastmath=flags, error_model="numpy")(function)
+    """Compile a function on its first call, and keep the machine code on disk."""
+    compiled = numba.njit(nogil=True, fastmath=FAST_MATH, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled.enable_caching()
     return compiled
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """Let kernels call a function, which is compiled and kept as part of them.
+
+    It compiles faster than a kernel would: it needs no wrapper for Python, and no second version for an
+    argument that is a constant.
+    """
+    return extending.register_jitable(fastmath=FAST_MATH, error_model="numpy")(function)
 
 
 def over_rows(function: Callable[..., None], n: int, *arguments: Any, grain: int = 1) -> None:

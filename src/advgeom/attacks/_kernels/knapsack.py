@@ -7,7 +7,7 @@ counts. The kernel is tested against brute force.
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
+from advgeom.core.kernels import kernel, subroutine
 
 
 @kernel
@@ -65,12 +65,12 @@ def solve_rows(
             best = parents[v, best]
 
 
-@kernel
+@subroutine
 def _combined(first: float, second: float, norm: float) -> float:
     return max(first, second) if norm == np.inf else first + second
 
 
-@kernel
+@subroutine
 def _extend(
     front: ndarray,
     size: int,
@@ -101,7 +101,7 @@ def _extend(
                 parents[bucket], options[bucket] = state, option
 
 
-@kernel
+@subroutine
 def _keep_front(grown: ndarray, front: ndarray, parents: ndarray, options: ndarray) -> int:
     """Move the combinations that gain more than all cheaper ones to the front, and return their number."""
     size, highest = 0, -np.inf
@@ -114,7 +114,7 @@ def _keep_front(grown: ndarray, front: ndarray, parents: ndarray, options: ndarr
     return size
 
 
-@kernel
+@subroutine
 def _complete(needed: float, slope: ndarray, room: ndarray, norm: float, moves: ndarray) -> float:
     """Gain the rest with continuous columns, and return the cost, which is infinite if they cannot.
 

@@ -11,13 +11,13 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
+from advgeom.core.kernels import kernel, subroutine
 
 ADMITTED = 8  # vertices that join the working set at a time; more saves sweeps but computes more of G
 TOLERANCE = 1e-13  # a smaller relative gain from a vertex is rounding error
 
 
-@kernel
+@subroutine
 def _four(table: ndarray, order: ndarray, at: int, size: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
     """Return four vertices from position `at` on. The last one repeats where they run out."""
     last = size - 1
@@ -29,7 +29,7 @@ def _four(table: ndarray, order: ndarray, at: int, size: int) -> tuple[ndarray, 
     )
 
 
-@kernel
+@subroutine
 def _extend(point: ndarray, table: ndarray, order: ndarray, old: int, size: int, gram: ndarray) -> None:
     """Fill in rows and columns old:size of the Gram matrix, four by four."""
     for row in range(old, size, 4):
@@ -50,7 +50,7 @@ def _extend(point: ndarray, table: ndarray, order: ndarray, old: int, size: int,
                 gram[row + j // 4, column + j % 4] = gram[column + j % 4, row + j // 4] = sums[j]
 
 
-@kernel
+@subroutine
 def _sweep(
     point: ndarray, residual: ndarray, table: ndarray, order: ndarray, size: int, out: ndarray
 ) -> None:
@@ -65,7 +65,7 @@ def _sweep(
         out[at], out[at + 1], out[at + 2], out[at + 3] = s0, s1, s2, s3
 
 
-@kernel
+@subroutine
 def _factor(gram: ndarray, unit: float, active: ndarray, at: int, lower: ndarray, forward: ndarray) -> bool:
     """Add row `at` to the Cholesky factor L and to L^-1 1. Return whether that vertex is independent."""
     row = lower[at]
@@ -84,7 +84,7 @@ def _factor(gram: ndarray, unit: float, active: ndarray, at: int, lower: ndarray
     return pivot > 1e-15 * diagonal
 
 
-@kernel
+@subroutine
 def _solve(
     gram: ndarray,
     unit: float,
@@ -146,7 +146,7 @@ def _solve(
     return count
 
 
-@kernel
+@subroutine
 def _grown(matrix: ndarray, size: int) -> ndarray:
     """Return a larger square matrix with this one in its corner."""
     larger = np.empty((size, size))

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numpy import ndarray
 
-from advgeom.core.kernels import intrinsic, kernel, llvm_function
+from advgeom.core.kernels import intrinsic, kernel, llvm_function, subroutine
 from advgeom.core.private_numba import code_generation
 from advgeom.manifold._kernels.neighbour_scan import bound
 
@@ -134,7 +134,7 @@ def _tile(typing: Any, arguments: Any) -> Any:
     return types.void(arguments), emit
 
 
-@kernel
+@subroutine
 def _address(array: ndarray, i: int, j: int) -> np.int64:
     """Return the address of array[i, j]."""
     return np.int64(array.ctypes.data) + i * array.strides[0] + j * array.strides[1]

@@ -8,12 +8,12 @@ vectorised. The largest integer marks a reference that may not join a list.
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.core.kernels import kernel, lowest_bit, subroutine
 
 STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
 
-@kernel
+@subroutine
 def _sift(squares: ndarray, indices: ndarray, size: int, square: float, index: int) -> None:
     """Replace the top of a heap of `size` entries."""
     at = 0
@@ -50,7 +50,7 @@ def merge(squares: ndarray, indices: ndarray, lists: ndarray, offered: ndarray, 
             _sift(s, j, len(s), offered[i], np.int64(references[i]))
 
 
-@kernel
+@subroutine
 def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
     """Return a value that k bounds, and few more, do not exceed: the k-th smallest of groups' minima."""
     groups = len(least)
@@ -71,7 +71,7 @@ def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
     return high
 
 
-@kernel
+@subroutine
 def _collect(
     every: ndarray, paired: ndarray, limit: int, pair_limit: int, marks: ndarray, found: ndarray
 ) -> int:
@@ -97,7 +97,7 @@ def _collect(
     return count
 
 
-@kernel
+@subroutine
 def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, float, float, float]:
     """Return the squared distances to four rows in double precision. Four streams hide memory's latency."""
     a, b, c, d = block[rows[0]], block[rows[1]], block[rows[2]], block[rows[3]]
@@ -136,14 +136,14 @@ def bound_rows(start: int, stop: int, products: ndarray, terms: tuple) -> None:
         bound(products[row : row + 1].copy(), row, 0, products.shape[1], terms, products.view(np.int32))
 
 
-@kernel
+@subroutine
 def _worst(squares: ndarray, pair: ndarray, scale: float, shift: int) -> tuple:
     """Return the bound above which a reference cannot join each of a query's lists, or -1 for no list."""
     second = np.float32(squares[-1, 0] * scale).view(np.int32) >> shift if pair[0] >= 0 else -1
     return np.float32(squares[0, 0] * scale).view(np.int32) >> shift, second
 
 
-@kernel
+@subroutine
 def _offer(
     queue: ndarray, at: int, end: int, edge: int, query: tuple, references: tuple, four: ndarray
 ) -> int:
@@ -172,7 +172,7 @@ def _offer(
     return at
 
 
-@kernel
+@subroutine
 def _copy(source: ndarray, target: ndarray) -> None:
     """Copy one matrix into another of the same shape."""
     for i in range(len(source)):

@@ -12,7 +12,7 @@ the surplus ones. `inside` is zero in the padding and one elsewhere.
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.core.kernels import kernel, lowest_bit, subroutine
 from advgeom.sparse._kernels.simd import (
     LANES,
     PANEL,
@@ -76,7 +76,7 @@ def _add_to_rows(matrix: ndarray, patch: ndarray, offsets: ndarray, weights: nda
             store(matrix, offsets[i] + j, load(matrix, offsets[i] + j) + values * weights[i])
 
 
-@kernel
+@subroutine
 def _subtract_reconstruction(
     image: ndarray,
     places: ndarray,
@@ -168,7 +168,7 @@ def run(
     return saved
 
 
-@kernel
+@subroutine
 def _add_drives(
     adjoint: ndarray,
     places: ndarray,

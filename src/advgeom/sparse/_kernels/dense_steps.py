@@ -17,7 +17,7 @@ its products q = W v on the working set, so that v.v' = c (x.v') - m.q'.
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.core.kernels import kernel, lowest_bit, subroutine
 from advgeom.sparse._kernels.simd import (
     LANES,
     above,
@@ -50,13 +50,13 @@ GRAM = PRODUCTS + BASIS
 SHARE, OVERLAP, COORDINATE, CHANGE = range(4)
 
 
-@kernel
+@subroutine
 def _table(room: int, like: ndarray) -> ndarray:
     """Allocate a table for `room` members. Rows of an odd number of cache lines spread over the cache."""
     return aligned_empty((GRAM + room) * (room + 16), like).reshape(GRAM + room, room + 16)
 
 
-@kernel
+@subroutine
 def _extend(table: ndarray, gram: ndarray, members: ndarray, old: int, new: int) -> None:
     """Grow the working set from `old` to `new` members, keeping zeros up to the next whole vector."""
     stride = table.shape[1]
@@ -96,7 +96,7 @@ def _project(
     return left, overlap, np.sqrt(max(0.0, left * overlap - dot(table, mixture, products, width)))
 
 
-@kernel
+@subroutine
 def _run_one(
     table: ndarray,
     outside: ndarray,

@@ -6,7 +6,7 @@
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel
+from advgeom.core.kernels import kernel, subroutine
 
 
 @kernel
@@ -44,7 +44,7 @@ def sums(
                 products[own[j], own[k]] += pairs[j, k]
 
 
-@kernel
+@subroutine
 def _codes_by_step(drive: ndarray, gram: ndarray, rule: tuple, step: float, steps: int) -> ndarray:
     """Run `dynamics.euler_steps` for one input, and return the code at the start and after each step."""
     threshold, signed, hard = drive.dtype.type(rule[0]), rule[1], rule[2]
@@ -67,7 +67,7 @@ def _codes_by_step(drive: ndarray, gram: ndarray, rule: tuple, step: float, step
     return codes
 
 
-@kernel
+@subroutine
 def _adjoint_sums(codes: ndarray, adjoint: ndarray, gram: ndarray, step: float) -> tuple[ndarray, ndarray]:
     """Run the adjoint of `dynamics.input_gradient`, and return the sums of g_t and of a_t^T g_t."""
     size = len(adjoint)

@@ -9,7 +9,7 @@ round starts from a fresh gradient, so neither the ridge nor rounding in the inv
 import numpy as np
 from numpy import ndarray
 
-from advgeom.core.kernels import kernel, lowest_bit
+from advgeom.core.kernels import kernel, lowest_bit, subroutine
 from advgeom.sparse._kernels.simd import LANES, aligned_empty, beyond, load, store, subtract_rows, zeros
 
 RELAXATION = 1.3  # over-relaxing each coordinate step about halves the sweeps that are needed
@@ -54,7 +54,7 @@ def descend(
                 subtract_rows(slope, width, gram, offsets, changes, count)
 
 
-@kernel
+@subroutine
 def _multiply(inverse: ndarray, size: int, vector: ndarray, out: ndarray) -> None:
     """Write the product of the inverse's first `size` rows with a vector to `out`."""
     for j in range(0, size, LANES):
@@ -64,7 +64,7 @@ def _multiply(inverse: ndarray, size: int, vector: ndarray, out: ndarray) -> Non
         store(out, j, result)
 
 
-@kernel
+@subroutine
 def _add_outer(inverse: ndarray, size: int, vector: ndarray, scale: float) -> None:
     """Add `scale` times the vector's outer product to the inverse."""
     for j in range(0, size, LANES):
@@ -74,7 +74,7 @@ def _add_outer(inverse: ndarray, size: int, vector: ndarray, scale: float) -> No
             store(inverse, at, load(inverse, at) + part * vector[i])
 
 
-@kernel
+@subroutine
 def _enter(
     gram: ndarray, inverse: ndarray, support: ndarray, size: int, j: int, work: ndarray, force: bool
 ) -> int:
@@ -96,7 +96,7 @@ def _enter(
     return size + 1
 
 
-@kernel
+@subroutine
 def _leave(inverse: ndarray, size: int, place: int, work: ndarray) -> None:
     """Drop an atom from the inverse. The last one takes its place."""
     column = work[0]
@@ -109,7 +109,7 @@ def _leave(inverse: ndarray, size: int, place: int, work: ndarray) -> None:
     inverse[place, place] = inverse[last, last]
 
 
-@kernel
+@subroutine
 def _strongest(slope: ndarray, threshold: float, signed: bool, out: ndarray) -> int:
     """List the atoms that are pulled past the threshold, the strongest first, and count them."""
     count = 0
@@ -124,7 +124,7 @@ def _strongest(slope: ndarray, threshold: float, signed: bool, out: ndarray) -> 
     return count
 
 
-@kernel
+@subroutine
 def _workspace(room: int) -> tuple[ndarray, ndarray, ndarray]:
     """Allocate the inverse, five vectors and the support. Lanes past the support hold junk, unused."""
     like = np.empty(0, np.float64)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
-from numba.extending import models, overload, register_model
+from numba import types
+from numba.extending import models, overload, register_jitable, register_model
 
 from advgeom.core.kernels import intrinsic, kernel, llvm_function, lowest_bit
 from advgeom.core.private_numba import compiles_for
@@ -23,7 +23,7 @@ SHORT = 8  # numbers in a short vector, which copies part of one row of an image
 # AVX-512 has registers for seven whole vectors and more, and AVX2 for only two.
 MANY_REGISTERS = compiles_for("avx512f")
 PANEL = LANES if MANY_REGISTERS else 16  # atoms that `correlate` takes at once, for six rows in registers
-inlined: Any = njit(forceinline=True, error_model="numpy")  # compiled and cached as part of its callers
+inlined: Any = register_jitable(forceinline=True, error_model="numpy")  # a subroutine that costs no call
 _WORD = ir.IntType(LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
