@@ -23,9 +23,10 @@ from advgeom.response import fits
 from advgeom.runtime import folder
 from advgeom.runtime.runner import Job, Runner
 from advgeom.workflows import Audit, Comparison, Neurons
+from advgeom.workflows.evaluation.plan import Plan
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["advgeom.workflows", "advgeom.report", "pytest"])
+PROCESSES.set_forkserver_preload(["advgeom.workflows", "advgeom.report", "pytest", "scipy.optimize"])
 QUICK = {"samples": 12, "effort": 0.1, "batch_size": 4, "k": 3}
 
 
@@ -50,6 +51,7 @@ def child(kind, out, at_write=lambda number: None):
     """Does the job, and adds a byte to OUT.log for each file that it starts to write."""
     torch.set_num_threads(1)
     run.CHUNK_VALUES, fits.SHARED_PLANES = 1, 8
+    Plan.of = lambda *_: Plan(checked=2, check_effort=0.1)
     for result_class in (Audit, Comparison, Neurons, Trace):
         result_class.page = lambda result: "a page"
     numbers, fsync = count(1), os.fsync

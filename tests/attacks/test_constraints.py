@@ -49,8 +49,7 @@ def test_distances_on_a_linear_model_are_those_of_brute_force(norm, classes, dty
         Standard(0.6, effort=0.1),
     ],
 )
-def test_a_budget_fools_exactly_the_inputs_that_brute_force_does(method, monkeypatch):
-    monkeypatch.setattr("advgeom.attacks.standard.method.LONG_SQUARE", 50)
+def test_a_budget_fools_exactly_the_inputs_that_brute_force_does(method, short_square_searches):
     model, x = tables.linear_model(1, 3, torch.float32), tables.draw_rows(16, 1, torch.float32)
     found = tables.attack(model, x, method, fixed=[0, 1])
     expected = true_distances(model, x, method.measure, fixed=[0, 1]) <= method.budget

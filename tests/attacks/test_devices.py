@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,12 @@ from advgeom.core import synchronisation
 from advgeom.models.precision import full_precision
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "is_nonzero", "masked_select", "_unique2"}
+# Watching each operation is slow, and later steps run the same code as the first.
+FEWER_STEPS = {
+    A.Minimal: {"effort": 0.1},
+    A.CarliniWagner: {"steps": 8, "searches": 3},
+    A.ElasticNet: {"steps": 8, "searches": 3},
+}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -69,7 +76,7 @@ def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
     far()
     monkeypatch.setattr(method, "_step_without_reading", watched)
     monkeypatch.setattr(linearised, "cross", lambda base, direction, *rest: base + 0.1 * direction)  # quicker
-    quick = A.Minimal(attack.norm, effort=0.1) if isinstance(attack, A.Minimal) else attack
+    quick = replace(attack, **FEWER_STEPS.get(type(attack), {}))
     ag.attack(
         Then(model, lambda z: z.softmax(1)) if options else model, x, y, quick, fallback=False, **options
     )

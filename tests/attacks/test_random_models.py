@@ -14,9 +14,11 @@ from torch import nn
 from toys import METHODS, NORMS, OPENINGS, A, name
 
 import advgeom as ag
-from advgeom.attacks.standard import method as standard
 
-pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning"),
+    pytest.mark.usefixtures("short_square_searches"),
+]
 
 ROWS = 6
 GRID = 301  # points along each side of the unit square
@@ -236,14 +238,6 @@ def brute_force(model, x, norm):
         classes = torch.cat([answers, model.answer(points[len(grid) :])])
         distances.append(size(points - point, norm).where(classes != label, math.inf).min())
     return torch.stack(distances).float()
-
-
-@pytest.fixture(autouse=True)
-def short_square_searches(monkeypatch):
-    """Keep all stages of `Standard`, but not the thousands of queries that a large input needs."""
-    monkeypatch.setattr(standard, "LONG_SQUARE", 40)
-    monkeypatch.setattr(standard, "SHORT_SQUARE", 20)
-    monkeypatch.setattr(standard, "CONTENDER_SQUARE", 20)
 
 
 EVERY_METHOD = [

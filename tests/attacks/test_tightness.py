@@ -30,7 +30,7 @@ def test_minimal_reaches_the_exact_distances_of_a_robust_network(norm):
 
 
 @pytest.mark.parametrize("norm", [1, math.inf])
-def test_standard_gives_the_exact_robust_accuracy_at_several_budgets(norm):
+def test_standard_gives_the_exact_robust_accuracy_at_several_budgets(norm, short_square_searches):
     model, x, y, exact = stored()
     ranked = exact[norm].sort().values
     widest_gaps = (ranked[1:] / ranked[:-1])[2:-2].topk(2).indices + 2

@@ -16,12 +16,14 @@ from advgeom.cli import app
 from advgeom.data.published import Published
 from advgeom.papers.inputs import smoke_data
 from advgeom.sparse import learning
+from advgeom.workflows.evaluation.plan import Plan
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^(?: {4})?advgeom (?!measures|--)(.*)", re.M)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
+BRIEF = Plan(checked=4, check_effort=0.1, gradient_free_steps=100, boundaries=4, rubbish=4)
 
 
 def pages(pattern):
@@ -76,11 +78,12 @@ def readers_things(tmp_path_factory):
 
 
 @pages(BLOCK)
-def test_the_python_examples_run(page, readers_things, monkeypatch):
+def test_the_python_examples_run(page, readers_things, monkeypatch, short_square_searches):
     folder, names = readers_things[0], dict(readers_things[1])
     monkeypatch.chdir(folder)
     monkeypatch.setenv("ADVGEOM_DATA", str(folder))
     monkeypatch.setitem(learning.BATCHES, "fast", 2)
+    monkeypatch.setattr(Plan, "of", lambda *_: BRIEF)
     monkeypatch.setattr(Published, "load", lambda *_: names["data"])
     for block in BLOCK.findall(page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), names)

@@ -1,6 +1,8 @@
+import inspect
 import json
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,17 @@ from advgeom.papers.pocos2022 import claims as proximity_claims
 from advgeom.papers.pocos2022 import experiments
 from advgeom.papers.result import exceeds
 from advgeom.runtime.chunks import ChunkStore
+from advgeom.workflows.evaluation.plan import Plan
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fewer_steps():
+    """Rubbish goes as far as usual, in longer steps. The check has tests of its own, and is kept brief."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inspect.getmodule(ag.rubbish), "STEPS_PER_RANGE", 25)
+        patch.setattr(experiments, "rubbish", partial(ag.rubbish, steps=50))
+        patch.setattr(Plan, "of", lambda *_: Plan(checked=4, check_effort=0.1, gradient_free_steps=100))
+        yield
 
 
 @pytest.fixture(scope="module", params=["proximity", "selectivity"])

@@ -48,6 +48,12 @@ def short_check(monkeypatch):
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.3, gradient_free_steps=500))
 
 
+@pytest.fixture
+def short_search(monkeypatch, short_check):
+    """For tests in which the search without gradients must run, but need not come near."""
+    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.1, gradient_free_steps=50))
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     model, data = prototype_problem()
@@ -163,7 +169,7 @@ def test_classes_with_too_few_references_are_left_out_of_the_trace():
     assert any("calibrated on the audited" in note for note in result.notes)
 
 
-def test_a_constant_model_is_neither_robust_nor_accurate(tmp_path):
+def test_a_constant_model_is_neither_robust_nor_accurate(tmp_path, short_search):
     model, data = prototype_problem()
     model.head.weight.zero_()
     with pytest.warns(ag.AdvgeomWarning, match="near chance"):
@@ -242,7 +248,7 @@ def test_the_banners_colour_follows_the_result(budget, tone):
 
 
 @pytest.mark.parametrize("attacks", [[PGD(0.01)], "pgd", [PGD(0.5, keep="strongest")]])
-def test_a_weak_attack_cannot_pass_a_distance_gate(attacks):
+def test_a_weak_attack_cannot_pass_a_distance_gate(attacks, short_search):
     result = ag.audit(halves, two_points(4), **UNTRACED | {"attacks": attacks})
     assert list(result.attacks) == ["linf"] and list(result.evidence) == ["minimal_linf"]
     assert result.shortfalls(linf=0.29) == []
@@ -274,7 +280,7 @@ def test_a_gate_takes_the_examples_of_any_attack_that_meet_the_goal(finished):
     assert replace(alone, settings={"confidence": 1.1}).nearest("l2").isinf().all()
 
 
-def test_the_verdict_covers_the_attacks_even_if_the_check_sees_nothing(monkeypatch):
+def test_the_verdict_covers_the_attacks_even_if_the_check_sees_nothing(monkeypatch, short_search):
     x, y, *_ = two_points(6)
     monkeypatch.setattr(Evaluator, "check", lambda *_: ag.Check(findings=[]))
     result = ag.audit(lambda v: halves(with_gradient(0)(v)), (x, y, x, y), **UNTRACED)
@@ -337,7 +343,7 @@ def test_a_class_name_stays_text_in_the_list_of_png_files(tmp_path, monkeypatch)
     assert {row["predicted_name"] for row in rows} == {"'=1+1", "b"}
 
 
-def test_data_that_is_on_the_device_already():
+def test_data_that_is_on_the_device_already(short_search):
     model, data = prototype_problem(per_class=4)
     with simulated("mps") as simulation:
         device = simulation.device
