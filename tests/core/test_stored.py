@@ -6,17 +6,8 @@ import pytest
 import torch
 
 import advgeom as ag
-from advgeom import report
 
 STORED = Path(__file__).parents[1] / "stored"
-
-
-@pytest.mark.parametrize("name", ["audit-1", "comparison-1", "neurons-1", "proximity-1", "selectivity-1"])
-def test_a_stored_run_still_gives_its_report(name):
-    result = ag.load(STORED / f"{name}.safetensors")
-    assert result.versions["advgeom"] == "0.1.0"
-    assert result.rows()
-    assert "advgeom 0.1.0" in report.page(result)
 
 
 def test_stored_principal_curvatures_keep_their_values():

@@ -16,6 +16,7 @@ import advgeom
 from advgeom.cli import app
 from advgeom.data import ColumnRules
 from advgeom.workflows.audit.call import Call
+from advgeom.workflows.evaluation.plan import Plan
 
 MODEL = """
 import torch
@@ -40,6 +41,9 @@ def folder(tmp_path_factory):
     (folder / "net.py").write_text(MODEL)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setattr(Plan, "of", lambda *_: Plan(checked=4, check_effort=0.1, gradient_free_steps=100))
+        for search in ("SHORT_SQUARE", "LONG_SQUARE", "CONTENDER_SQUARE"):
+            patch.setattr(f"advgeom.attacks.standard.method.{search}", 20)
         yield folder
 
 

@@ -11,6 +11,7 @@ import torch
 from prototypes import prototype_problem
 
 import advgeom as ag
+from advgeom import report
 from advgeom.attacks.result import Status
 from advgeom.report import words
 from advgeom.threat.norms import NORMS
@@ -120,9 +121,23 @@ def as_budget(label):
     return float(above) / float(below or 1)
 
 
-@pytest.mark.parametrize("kind", ["audit", "comparison", "neurons", "proximity", "selectivity"])
-def test_every_stored_report_fits_a_phone_and_a_desktop_and_shows_its_pictures(show, kind):
-    page = show(ag.load(STORED / f"{kind}-1.safetensors").page(), PHONE)
+@pytest.fixture(scope="module", params=["audit", "comparison", "neurons", "proximity", "selectivity"])
+def stored(request):
+    """A run that an earlier release wrote, and its report."""
+    result = ag.load(STORED / f"{request.param}-1.safetensors")
+    return result, report.page(result)
+
+
+def test_a_stored_run_still_gives_its_report(stored):
+    """This needs no browser. It stands here because the reports are slow to draw a second time."""
+    result, html = stored
+    assert result.versions["advgeom"] == "0.1.0"
+    assert result.rows()
+    assert "advgeom 0.1.0" in html
+
+
+def test_every_stored_report_fits_a_phone_and_a_desktop_and_shows_its_pictures(show, stored):
+    page = show(stored[1], PHONE)
     assert_whole(page)
     page.set_viewport_size(DESKTOP)
     assert_whole(page)
