@@ -7,9 +7,9 @@ demo: .venv/ready
 	$(BIN)/advgeom demo
 
 # The test models are too small to use a second thread well, so two processes take one each.
-# They take the files in the order that tests/conftest.py gives.
+# They take the files in the order that tests/conftest.py gives. Bytecode is kept, since tests start more processes.
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/ready
 	$(BIN)/ruff check .

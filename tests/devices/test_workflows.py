@@ -13,7 +13,6 @@ from torch import nn
 
 import advgeom as ag
 from advgeom.attacks.diagnostics import masking
-from advgeom.workflows.evaluation.plan import Plan
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is in the simulated one's way")
 
@@ -81,13 +80,6 @@ def short_check(monkeypatch):
     monkeypatch.setattr(masking, "UNBOUNDED_STEPS", 10)
 
 
-@pytest.fixture
-def brief_check(monkeypatch):
-    """A workflow's check need only start, since `test_check` follows one to its end on every device."""
-    monkeypatch.setattr("advgeom.attacks.diagnostics.check.LEAST_EFFORT", 0.1)
-    monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.1))
-
-
 def test_attacks(setup):
     for method in METHODS:
         adv = ag.attack(setup.model, setup.x, setup.y, method)
@@ -146,7 +138,7 @@ def test_curvature(setup):
     assert not principal.curvatures.cpu().nan_to_num(0).any()
 
 
-def test_audit(setup, tmp_path, brief_check):
+def test_audit(setup, tmp_path):
     model, options = setup.for_workflow(tmp_path)
     quick = {"attacks": "l2", "effort": 0.1, "rubbish": 2, "k": 3}
     result = ag.audit(model, setup.data, **quick, **options)
@@ -157,7 +149,7 @@ def test_audit(setup, tmp_path, brief_check):
 
 # A lambda is left to the audit, whose evaluation this shares.
 @pytest.mark.parametrize("setup", ["cuda", "mps with data"], indirect=True)
-def test_compare(setup, tmp_path, brief_check):
+def test_compare(setup, tmp_path):
     model, options = setup.for_workflow(tmp_path)
     result = ag.compare({"one": model, "same": model}, setup.data, effort=0.1, k=3, **options)
     assert result.rows() and (tmp_path / "report.html").is_file() == ("out" in options)
