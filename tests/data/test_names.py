@@ -21,7 +21,7 @@ def aligned(classes, count, names, numbered=False):
         numbered=numbered,
         doubts=Doubts(class_order=not numbered),
     )
-    return match_classes(data, SimpleNamespace(classes=count, class_list=None), names)
+    return match_classes(data, SimpleNamespace(classes=count, class_list=None, multi_label=False), names)
 
 
 @pytest.mark.parametrize("names", [None, LONG, SHORT])

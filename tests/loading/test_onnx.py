@@ -257,7 +257,7 @@ def test_a_label_that_is_the_highest_score_keeps_the_gradients_and_names_the_cla
         chosen = ai.onnx.ml.ArrayFeatureExtractor(classes, index)  label = Reshape(chosen, flat)}""")
     model, x = ag.load_model(file), torch.rand(9, 4)
     labels = runtime_answers(file, x)[0]
-    assert torch.tensor([7, 3, 5])[model.predict(x)].tolist() == labels.tolist()
+    assert model.predict(x).tolist() == labels.tolist()
     assert (ag.certify(model, x[:2], labels[:2], attack=False, method="crown").radius > 0).all()
 
 
