@@ -1,8 +1,10 @@
 import gc
+import io
 
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -61,3 +63,15 @@ def short_square_searches(monkeypatch):
     """Keep all stages of `Standard`, but not the thousands of queries that a large input needs."""
     for search, queries in {"LONG_SQUARE": 40, "SHORT_SQUARE": 20, "CONTENDER_SQUARE": 20}.items():
         monkeypatch.setattr(f"advgeom.attacks.standard.method.{search}", queries)
+
+
+@pytest.fixture
+def blank_panels(monkeypatch):
+    """Write pages and run the code of their panels, but skip the slow rendering, which other tests see."""
+    render = Figure.savefig
+
+    def savefig(figure, file, **options):
+        if not isinstance(file, io.BytesIO) or options.get("format") != "svg":
+            render(figure, file, **options)
+
+    monkeypatch.setattr(Figure, "savefig", savefig)

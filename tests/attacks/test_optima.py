@@ -93,7 +93,7 @@ def test_greedy_pixel_is_near_the_optimum():
 
 @pytest.mark.parametrize("norm", [2, math.inf])
 @pytest.mark.parametrize("kind", [A.PGD, A.APGD, A.Standard])
-def test_a_budget_succeeds_exactly_where_the_optimum_fits_in_it(kind, norm):
+def test_a_budget_succeeds_exactly_where_the_optimum_fits_in_it(kind, norm, short_square_searches):
     model, x, y = problem((30,), 10 if kind is A.Standard else 2, n=12, hidden=0)
     best = optimum(model, x, y, norm)
     budget = float(best.sort().values[5:7].mean())

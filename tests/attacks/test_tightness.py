@@ -41,7 +41,7 @@ def test_standard_gives_the_exact_robust_accuracy_at_several_budgets(norm, short
     assert set(adv.broken_by) - {None} <= set(adv.settings["attacks"])
 
 
-def test_standard_in_l0_agrees_with_brute_force():
+def test_standard_in_l0_agrees_with_brute_force(short_square_searches):
     model, x, y = problem((6,), classes=2, hidden=0, n=12)
     with torch.no_grad():
         model[-1].bias[0] += 4

@@ -18,7 +18,7 @@ LAYER = "[bold]:smile:\x1b[2J"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys, short_square_searches):
     """Runs a command in a folder that holds a user's model, weights and data."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("advgeom.workflows.Audit.page", lambda result: "")  # slow, and tested on its own

@@ -16,6 +16,7 @@ from advgeom.cli import app
 from advgeom.data.published import Published
 from advgeom.papers.inputs import smoke_data
 from advgeom.sparse import learning
+from advgeom.workflows.evaluation.methods import Catalogue
 from advgeom.workflows.evaluation.plan import Plan
 
 ROOT = Path(__file__).parents[2]
@@ -77,13 +78,20 @@ def readers_things(tmp_path_factory):
     }
 
 
+@pytest.fixture
+def briefly(monkeypatch, short_square_searches, blank_panels):
+    """The examples must run, but how near their workflows come is for other tests to say."""
+    catalogue = Catalogue.of
+    monkeypatch.setattr(Catalogue, "of", lambda model, effort, span: catalogue(model, 0.1, span))
+    monkeypatch.setattr(Plan, "of", lambda *_: BRIEF)
+    monkeypatch.setitem(learning.BATCHES, "fast", 2)
+
+
 @pages(BLOCK)
-def test_the_python_examples_run(page, readers_things, monkeypatch, short_square_searches):
+def test_the_python_examples_run(page, readers_things, monkeypatch, briefly):
     folder, names = readers_things[0], dict(readers_things[1])
     monkeypatch.chdir(folder)
     monkeypatch.setenv("ADVGEOM_DATA", str(folder))
-    monkeypatch.setitem(learning.BATCHES, "fast", 2)
-    monkeypatch.setattr(Plan, "of", lambda *_: BRIEF)
     monkeypatch.setattr(Published, "load", lambda *_: names["data"])
     for block in BLOCK.findall(page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), names)

@@ -20,7 +20,7 @@ from advgeom.workflows.evaluation import plan
 QUICK = {"samples": 12, "attacks": "l2", "rubbish": 0, "effort": 0.5}
 
 
-def test_a_table_in_its_own_units_has_the_exact_distances(tmp_path):
+def test_a_table_in_its_own_units_has_the_exact_distances(tmp_path, blank_panels):
     model, data = prototype_problem()
     names, columns = ["z", "<b>$x$", "m"], [f"<i>f{i}" for i in range(6)]
     rows = [[names[y], *(x * 50 - 20).tolist()] for x, y in zip(data.x_train, data.y_train, strict=True)]
@@ -222,6 +222,7 @@ def test_a_large_model_gets_small_side_stages_and_an_estimate(monkeypatch, capsy
 @pytest.mark.parametrize("channels", [1, 3])
 def test_png_files_still_fool_the_model(tmp_path, channels, monkeypatch):
     monkeypatch.setattr("advgeom.workflows.Audit.page", lambda result: "")
+    monkeypatch.setattr(plan.Plan, "of", lambda *_: plan.Plan(checked=4, check_effort=0.1))
     model, data = prototype_problem(shape=(channels, 4, 5))
     for parameter in model.parameters():  # Saturated logits would start a long search without gradients.
         parameter /= 8

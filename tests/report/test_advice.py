@@ -64,7 +64,7 @@ def called(*arguments, **options):
     return Call.of(advgeom.audit, given.arguments)
 
 
-def test_fixing_the_exploited_feature_helps(audit, folder):
+def test_fixing_the_exploited_feature_helps(audit, folder, blank_panels):
     advice = advised(audit, COLUMN)
     assert str(folder) not in audit.page() and f"{audit.exploited[0].share:.1%}" in advice.reason
     assert CliRunner().invoke(app, shlex.split(advice.command)[1:]).exit_code == 0
@@ -73,7 +73,7 @@ def test_fixing_the_exploited_feature_helps(audit, folder):
 
 
 @pytest.mark.filterwarnings("ignore:Robust accuracy on the held-out")
-def test_the_command_for_hardening_runs(audit):
+def test_the_command_for_hardening_runs(audit, blank_panels):
     command = [*shlex.split(advised(audit, "Train").command)[1:], *BRIEFLY.split()]
     assert command[:1] == ["harden"] and "--budget 0.5" in shlex.join(command)
     done = CliRunner().invoke(app, command)
