@@ -1,10 +1,14 @@
 import gc
 import io
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import settings
 from matplotlib.figure import Figure
+
+from advgeom.workflows.compare import stages
+from advgeom.workflows.evaluation.plan import Plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -63,6 +67,14 @@ def short_square_searches(monkeypatch):
     """Keep all stages of `Standard`, but not the thousands of queries that a large input needs."""
     for search, queries in {"LONG_SQUARE": 40, "SHORT_SQUARE": 20, "CONTENDER_SQUARE": 20}.items():
         monkeypatch.setattr(f"advgeom.attacks.standard.method.{search}", queries)
+
+
+@pytest.fixture
+def short_side_stages(monkeypatch):
+    """Run the stages around a workflow's attacks, but briefly, for tests that are not about them."""
+    plan = Plan(checked=4, check_effort=0.1, gradient_free_steps=100, boundaries=4, rubbish=4)
+    monkeypatch.setattr(Plan, "of", lambda *_: plan)
+    monkeypatch.setattr(stages, "SignDescent", partial(stages.SignDescent, steps=20))
 
 
 @pytest.fixture

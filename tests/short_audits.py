@@ -8,7 +8,7 @@ from advgeom.workflows.evaluation.plan import Plan
 
 
 @pytest.fixture(autouse=True)
-def short_audit(monkeypatch, request, short_square_searches):
+def short_audit(monkeypatch, request):
     """Write no page, and run the check, briefly, only in tests that also ask for `checked`."""
     monkeypatch.setattr(ag.Audit, "page", lambda result: "")
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=30))

@@ -46,7 +46,7 @@ def test_help_does_not_import_torch():
     assert "--budget" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
-def test_audit_takes_a_new_folder_and_prints_what_it_wrote(run, tmp_path):
+def test_audit_takes_a_new_folder_and_prints_what_it_wrote(run, tmp_path, short_side_stages):
     (tmp_path / "advgeom-audit").mkdir()
     (tmp_path / "advgeom-audit/summary.json").touch()
     options = "--weights w.safetensors --samples 20 --attacks linf --budget 8/255 --rubbish 0 --references 0"
@@ -134,7 +134,7 @@ weights = ["w.safetensors", "w.safetensors"]
 """
 
 
-def test_a_config_file_json_and_thresholds(run, tmp_path, monkeypatch):
+def test_a_config_file_json_and_thresholds(run, tmp_path, monkeypatch, short_side_stages):
     monkeypatch.setattr("advgeom.workflows.Comparison.page", lambda result: "")
     (tmp_path / "c.toml").write_text(CONFIG)
     with (tmp_path / "m.py").open("a") as file:

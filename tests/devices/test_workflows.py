@@ -149,13 +149,13 @@ def test_audit(setup, tmp_path):
 
 # A lambda is left to the audit, whose evaluation this shares.
 @pytest.mark.parametrize("setup", ["cuda", "mps with data"], indirect=True)
-def test_compare(setup, tmp_path):
+def test_compare(setup, tmp_path, short_side_stages, blank_panels):
     model, options = setup.for_workflow(tmp_path)
     result = ag.compare({"one": model, "same": model}, setup.data, effort=0.1, k=3, **options)
     assert result.rows() and (tmp_path / "report.html").is_file() == ("out" in options)
 
 
-def test_neurons(setup, tmp_path):
+def test_neurons(setup, tmp_path, blank_panels):
     model, options = setup.for_workflow(tmp_path)
     result = ag.neurons(model, setup.data, neurons=2, planes=2, **options)
     assert len(result.rows()) == 2

@@ -12,19 +12,18 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import advgeom as ag
+from advgeom.attacks.diagnostics import masking
 from advgeom.cli import app
 from advgeom.data.published import Published
 from advgeom.papers.inputs import smoke_data
 from advgeom.sparse import learning
 from advgeom.workflows.evaluation.methods import Catalogue
-from advgeom.workflows.evaluation.plan import Plan
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^(?: {4})?advgeom (?!measures|--)(.*)", re.M)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
-BRIEF = Plan(checked=4, check_effort=0.1, gradient_free_steps=100, boundaries=4, rubbish=4)
 
 
 def pages(pattern):
@@ -79,11 +78,11 @@ def readers_things(tmp_path_factory):
 
 
 @pytest.fixture
-def briefly(monkeypatch, short_square_searches, blank_panels):
+def briefly(monkeypatch, short_square_searches, short_side_stages, blank_panels):
     """The examples must run, but how near their workflows come is for other tests to say."""
     catalogue = Catalogue.of
     monkeypatch.setattr(Catalogue, "of", lambda model, effort, span: catalogue(model, 0.1, span))
-    monkeypatch.setattr(Plan, "of", lambda *_: BRIEF)
+    monkeypatch.setattr(masking, "UNBOUNDED_STEPS", 20)
     monkeypatch.setitem(learning.BATCHES, "fast", 2)
 
 

@@ -42,7 +42,7 @@ def test_images_outside_the_unit_range_stay_an_error():
             settle_limits(ag.data.load((x, y, x, y)))
 
 
-def test_loaders_give_the_audit_that_tensors_give():
+def test_loaders_give_the_audit_that_tensors_give(short_side_stages):
     model, data = prototype_problem()
     splits = (data.x_train, data.y_train), (data.x_test, data.y_test)
     loaders = [DataLoader(TensorDataset(*split), 7, shuffle=True) for split in splits]
@@ -98,7 +98,7 @@ def test_a_surrogate_and_a_twin_get_colour_as_the_model_does():
     assert torch.equal(twin.predict(x), y) and twin.eot_samples == 3
 
 
-def test_a_gray_folder_is_attacked_as_gray_whatever_shape_is_given(tmp_path):
+def test_a_gray_folder_is_attacked_as_gray_whatever_shape_is_given(tmp_path, short_side_stages):
     for i, (x, y) in enumerate(zip(*gray_images(), strict=True)):
         save(tmp_path / f"{y}/{i}.png", x[0])
     result = ag.audit(colour_model(), tmp_path, shape=(3, 4, 4), layers=["0"], **QUICK)
@@ -199,7 +199,7 @@ def test_flat_bytes_are_pixels_only_if_the_model_scores_better(logit, largest, s
     assert settle_limits(data).bounds == ((0, 1) if largest == 1 else None)
 
 
-def test_a_subset_of_the_classes_is_traced_among_its_own():
+def test_a_subset_of_the_classes_is_traced_among_its_own(short_side_stages):
     model, data = prototype_problem(classes=8, per_class=20)
     kept = (data.y_train == 2) | (data.y_train == 5)
     x, y = data.x_train[kept], data.y_train[kept]
@@ -220,9 +220,8 @@ def test_a_large_model_gets_small_side_stages_and_an_estimate(monkeypatch, capsy
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_png_files_still_fool_the_model(tmp_path, channels, monkeypatch):
+def test_png_files_still_fool_the_model(tmp_path, channels, monkeypatch, short_side_stages):
     monkeypatch.setattr("advgeom.workflows.Audit.page", lambda result: "")
-    monkeypatch.setattr(plan.Plan, "of", lambda *_: plan.Plan(checked=4, check_effort=0.1))
     model, data = prototype_problem(shape=(channels, 4, 5))
     for parameter in model.parameters():  # Saturated logits would start a long search without gradients.
         parameter /= 8

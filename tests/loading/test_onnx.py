@@ -212,7 +212,7 @@ def test_no_proof_rests_on_a_conversion_that_is_wrong_only_far_from_the_inputs(w
         ag.certify(model, x, y, bounds=None)
 
 
-def test_an_audit_names_an_operation_that_has_no_conversion(written):
+def test_an_audit_names_an_operation_that_has_no_conversion(written, short_side_stages):
     file = written("""(float[1, 4] x) => (float[1, 3] y)
         {u = ai.onnx.ml.Normalizer<norm="L2">(x)  y = MatMul(u, w)}""")
     x = torch.rand(60, 4)

@@ -83,7 +83,7 @@ def test_every_function_takes_a_classifier_and_obeys_its_options(function):
     assert repr(function(ambiguous, x, y)) == repr(function(Then(model), x, y))
 
 
-def test_audit_and_compare_take_a_classifier_and_obey_its_options():
+def test_audit_and_compare_take_a_classifier_and_obey_its_options(short_side_stages):
     model, x, y = problem((6,), classes=2, n=16, hidden=0)
     classifier = ag.Classifier(Then(model, lambda z: (-z, z)), output=1)
     options = {"effort": 0.1, "samples": 2, "references": 0}

@@ -73,7 +73,7 @@ def test_fixing_the_exploited_feature_helps(audit, folder, blank_panels):
 
 
 @pytest.mark.filterwarnings("ignore:Robust accuracy on the held-out")
-def test_the_command_for_hardening_runs(audit, blank_panels):
+def test_the_command_for_hardening_runs(audit, blank_panels, short_side_stages):
     command = [*shlex.split(advised(audit, "Train").command)[1:], *BRIEFLY.split()]
     assert command[:1] == ["harden"] and "--budget 0.5" in shlex.join(command)
     done = CliRunner().invoke(app, command)

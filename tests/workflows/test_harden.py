@@ -188,7 +188,7 @@ def test_what_cannot_be_trained_is_refused(model, options, message):
 
 
 def test_the_command_compares_and_never_replaces_the_weights_that_it_starts_from(
-    tmp_path, monkeypatch, capsys
+    tmp_path, monkeypatch, capsys, short_side_stages, short_square_searches
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("advgeom.workflows.Comparison.page", lambda result: "")  # slow, and tested on its own
