@@ -5,10 +5,6 @@ from functools import partial
 import pytest
 import torch
 from hypothesis import settings
-from matplotlib.figure import Figure
-
-from advgeom.workflows.compare import stages
-from advgeom.workflows.evaluation.plan import Plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -72,6 +68,10 @@ def short_square_searches(monkeypatch):
 @pytest.fixture
 def short_side_stages(monkeypatch):
     """Run the stages around a workflow's attacks, but briefly, for tests that are not about them."""
+    # Imported here, since the process that only hands out the tests reads this file before they can start.
+    from advgeom.workflows.compare import stages
+    from advgeom.workflows.evaluation.plan import Plan
+
     plan = Plan(checked=4, check_effort=0.1, gradient_free_steps=100, boundaries=4, rubbish=4)
     monkeypatch.setattr(Plan, "of", lambda *_: plan)
     monkeypatch.setattr(stages, "SignDescent", partial(stages.SignDescent, steps=20))
@@ -80,6 +80,8 @@ def short_side_stages(monkeypatch):
 @pytest.fixture
 def blank_panels(monkeypatch):
     """Write pages and run the code of their panels, but skip the slow rendering, which other tests see."""
+    from matplotlib.figure import Figure
+
     render = Figure.savefig
 
     def savefig(figure, file, **options):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import cache
 
 import torch
 
@@ -34,6 +35,7 @@ def linear_model(seed, classes=2, dtype=torch.float64):
     return model
 
 
+@cache
 def discrete_values():
     numbers = itertools.product(range(6), range(18, 41), torch.eye(3).tolist(), torch.eye(3)[:, 1:].tolist())
     return torch.tensor([[a, b, *group, *dummies] for a, b, group, dummies in numbers], dtype=torch.float64)

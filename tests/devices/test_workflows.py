@@ -138,7 +138,7 @@ def test_curvature(setup):
     assert not principal.curvatures.cpu().nan_to_num(0).any()
 
 
-def test_audit(setup, tmp_path):
+def test_audit(setup, tmp_path, short_side_stages):
     model, options = setup.for_workflow(tmp_path)
     quick = {"attacks": "l2", "effort": 0.1, "rubbish": 2, "k": 3}
     result = ag.audit(model, setup.data, **quick, **options)

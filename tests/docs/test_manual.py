@@ -1,6 +1,7 @@
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,10 @@ def readers_things(tmp_path_factory):
         "dictionary", shape=[1, 16, 16], neurons=24, lca={"threshold": 0.72, "steps": 5}
     )
     ag.networks.save(scenes, folder / "scenes.safetensors")
-    ag.audit(model, data, out=folder / "advgeom-audit", attacks="l2", effort=0.1, rubbish=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ag.Audit, "page", lambda result: "")  # An example draws it.
+        patch.setattr(masking, "UNBOUNDED_STEPS", 10)
+        ag.audit(model, data, out=folder / "advgeom-audit", attacks="l2", effort=0.1, rubbish=0)
     return folder, {
         "ag": ag,
         "data": data,
@@ -77,10 +81,17 @@ def readers_things(tmp_path_factory):
     }
 
 
+def thinned(data):
+    """Keep a third of the bundled digits, and all of a smaller set."""
+    parts = {name: getattr(data, name)[::3] for name in ("x_train", "y_train", "x_test", "y_test")}
+    return replace(data, **parts) if len(data.x_test) > 100 else data
+
+
 @pytest.fixture
 def briefly(monkeypatch, short_square_searches, short_side_stages, blank_panels):
     """The examples must run, but how near their workflows come is for other tests to say."""
-    catalogue = Catalogue.of
+    catalogue, load = Catalogue.of, ag.data.load
+    monkeypatch.setattr(ag.data, "load", lambda *given, **named: thinned(load(*given, **named)))
     monkeypatch.setattr(Catalogue, "of", lambda model, effort, span: catalogue(model, 0.1, span))
     monkeypatch.setattr(masking, "UNBOUNDED_STEPS", 20)
     monkeypatch.setitem(learning.BATCHES, "fast", 2)

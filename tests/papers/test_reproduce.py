@@ -14,15 +14,20 @@ from advgeom.papers.pocos2022 import claims as proximity_claims
 from advgeom.papers.pocos2022 import experiments
 from advgeom.papers.result import exceeds
 from advgeom.runtime.chunks import ChunkStore
+from advgeom.workflows.compare import stages
 from advgeom.workflows.evaluation.plan import Plan
 
 
 @pytest.fixture(scope="module", autouse=True)
 def fewer_steps():
-    """Rubbish goes as far as usual, in longer steps. The check has tests of its own, and is kept brief."""
+    """Rubbish goes as far as usual, in longer steps. Attacks and the check have tests of their own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inspect.getmodule(ag.rubbish), "STEPS_PER_RANGE", 25)
         patch.setattr(experiments, "rubbish", partial(ag.rubbish, steps=50))
+        for method in (ag.attacks.CarliniWagner, ag.attacks.ElasticNet):
+            patch.setattr(experiments, method.__name__, partial(method, steps=10, searches=2))
+        patch.setattr(experiments, "LARGEST_BUDGET", dict.fromkeys(experiments.LARGEST_BUDGET, 3))
+        patch.setattr(stages, "SignDescent", partial(ag.attacks.SignDescent, steps=150))
         patch.setattr(Plan, "of", lambda *_: Plan(checked=4, check_effort=0.1, gradient_free_steps=100))
         yield
 

@@ -43,7 +43,7 @@ def strict_json(path):
 
 
 @pytest.fixture(autouse=True)
-def short_check(monkeypatch):
+def short_check(monkeypatch, short_square_searches):
     """Only `finished` runs the check at its full length."""
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(check_effort=0.3, gradient_free_steps=500))
 
