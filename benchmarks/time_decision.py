@@ -50,10 +50,14 @@ def foolbox_distances(model, x, y):
     return tally.best
 
 
-@case("labels-only", {"mnist": [32]}, {"resnet": [12], "mnist-fc": [32]})
-def images(name, n):
-    """The L2 distances at each cap, with and without the training data, against the peer's at 10,000."""
-    (model, x, y), data = subjects.classified(name, n), subjects.data(name)
+@case("labels-only", {"mnist": [32]}, {"resnet": [16, 12], "mnist-fc": [32]})
+def images(name, n, skipped=0):
+    """The L2 distances at each cap, with and without the training data, against the peer's at 10,000.
+
+    The first `skipped` images are left out, because the attack was tuned on them.
+    """
+    (model, x, y), data = subjects.classified(name, skipped + n), subjects.data(name)
+    x, y = x[skipped:], y[skipped:]
     spent, theirs = timed(lambda: foolbox_distances(model, x, y), patience=1e-9)
     for reference in ((data.x_train, data.y_train), None):
         for cap in CAPS:
