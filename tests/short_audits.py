@@ -1,8 +1,10 @@
 """Fixtures that leave out the slow stages of an audit, for tests that are about the others."""
 
 import pytest
+import torch
 
 import advgeom as ag
+from advgeom.attacks.diagnostics.check import Checked
 from advgeom.workflows.evaluation.evaluator import Evaluator
 from advgeom.workflows.evaluation.plan import Plan
 
@@ -13,9 +15,11 @@ def short_audit(monkeypatch, request):
     monkeypatch.setattr(ag.Audit, "page", lambda result: "")
     monkeypatch.setattr(Plan, "of", lambda *_: Plan(checked=2, check_effort=0.1, gradient_free_steps=30))
     if "checked" not in request.fixturenames:
-        monkeypatch.setattr(
-            Evaluator, "check", lambda one, *_: ag.Check(findings=[], access=one.classifier.access)
-        )
+        monkeypatch.setattr(Evaluator, "check", no_check)
+
+
+def no_check(evaluator, *_):
+    return Checked(ag.Check(findings=[], access=evaluator.classifier.access), rows=torch.arange(0))
 
 
 @pytest.fixture

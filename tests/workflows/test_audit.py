@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from prototypes import exact_distance, prototype_problem
+from short_audits import no_check
 from simulated_device import simulated
 from torch import nn
 from toys import Then, problem, with_gradient
@@ -282,7 +283,7 @@ def test_a_gate_takes_the_examples_of_any_attack_that_meet_the_goal(finished):
 
 def test_the_verdict_covers_the_attacks_even_if_the_check_sees_nothing(monkeypatch, short_search):
     x, y, *_ = two_points(6)
-    monkeypatch.setattr(Evaluator, "check", lambda *_: ag.Check(findings=[]))
+    monkeypatch.setattr(Evaluator, "check", no_check)
     result = ag.audit(lambda v: halves(with_gradient(0)(v)), (x, y, x, y), **UNTRACED)
     assert "no gradient at all on 100%" in result.shortfalls()[0]
     assert result.attacks["l2"].settings["strengthened"]
@@ -292,7 +293,7 @@ def test_a_stochastic_model_is_also_judged_in_single_passes(monkeypatch):
     def model(x):  # wrong in one pass of five
         return halves(x) * torch.where(torch.rand(len(x), 1) < 0.2, -1, 1)
 
-    monkeypatch.setattr(Evaluator, "check", lambda *_: ag.Check(findings=[]))  # slow with so many passes
+    monkeypatch.setattr(Evaluator, "check", no_check)  # slow with so many passes
     options = UNTRACED | {"effort": 0.1, "samples": 4, "eot_samples": 15}
     result = ag.audit(model, two_points(200), budget=0, **options)
     summary = result.summary()

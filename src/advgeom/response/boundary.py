@@ -30,7 +30,8 @@ KINDS = ("adversarial", "random")
 REACH = 0.5  # how far a plane extends from its centre, in distances to the boundary; enough to meet kinks
 LEAST_REACH = REACH / 16  # in a plane that the bounds make smaller than this, a fit is mostly rounding
 BISECTIONS = 10  # these place the crossing to a thousandth of the perturbation, far within one grid cell
-FITTING = Fitting(level="centre", mirror=False, points=10)  # a coarse grid, since every audit pays for it
+# The grid is coarse, since every audit pays for it.
+FITTING = Fitting(level="centre", mirror=False, points=6, contour_only=True)
 CHUNK_VALUES = 1 << 21  # input values of the examples that are measured together
 
 
@@ -107,7 +108,7 @@ def boundary_curvature(
 
     The model sees only inputs within the attack's bounds. Features on a bound stay fixed, those near one
     move less, and the plane is made smaller if it still does not fit. A linear model is flat under any
-    bounds. An example costs about 120 forward passes.
+    bounds. An example costs about 30 forward passes.
 
     The attack's constraints hold too, and lengths are in the units of their scale. Discrete columns keep the
     example's values, also in its clean input. An example that they alone carry across is not measured.
@@ -258,13 +259,24 @@ def _replay(
 
 
 def _bisect(classifier: OpenClassifier, threat: ThreatModel, examples: _Examples) -> Tensor:
-    """Return, as (n, 1), the share of each perturbation at which the wrong class overtakes the true one."""
-    share = torch.full_like(examples.clean[:, :1], 0.5)
-    for step in range(BISECTIONS):
-        logits = classifier.logits(examples.points(threat, share * examples.perturbation))
-        side = _margin(logits, examples.classes).sign().nan_to_num(0)
-        share -= side[:, None] / 2 ** (step + 2)
-    return share
+    """Return, as (n, 1), the share of each perturbation at which the wrong class overtakes the true one.
+
+    A minimal example lies on the boundary already, which one pass shows.
+    """
+
+    def side(some: _Examples, share: Tensor | float) -> Tensor:
+        logits = classifier.logits(some.points(threat, share * some.perturbation))
+        return _margin(logits, some.classes).sign().nan_to_num(0)[:, None]
+
+    precision = 0.5**BISECTIONS
+    shares = torch.full_like(examples.clean[:, :1], 1 - precision / 2)
+    past = side(examples, 1 - precision)[:, 0] >= 0
+    if past.any():
+        beyond, share = examples.select(past), torch.full_like(shares[past], 0.5)
+        for step in range(BISECTIONS):
+            share -= side(beyond, share) / 2 ** (step + 2)
+        shares[past] = share
+    return shares
 
 
 def _margin(logits: Tensor, classes: Tensor) -> Tensor:

@@ -29,7 +29,10 @@ LEAST_CONIC_VERTICES = 8  # for the five coefficients of a closed contour's fit
 
 @dataclass(frozen=True, kw_only=True)
 class Fitting:
-    """How planes are sampled and fitted. `curvature` describes the options."""
+    """How planes are sampled and fitted. `curvature` describes the options.
+
+    With `contour_only`, nothing but the contour through the centre is measured, so attenuations are NaN.
+    """
 
     scale: float = 1.0
     level: float | str = 0.5
@@ -37,6 +40,7 @@ class Fitting:
     outermost: bool = False
     points: int = 30
     maps: bool = False
+    contour_only: bool = False
 
     def __post_init__(self) -> None:
         require_positive("scale", self.scale)
@@ -105,7 +109,8 @@ class Fitting:
             grids.measure_all()
         else:
             first_row = self.points // 2 if self.mirror else 0
-            grids.find_extremes(first_row)
+            if not self.contour_only:
+                grids.find_extremes(first_row)
             grids.follow_contours(levels, first_row)
         return grids, levels()
 

@@ -18,6 +18,7 @@ from advgeom.models.outputs import Selector
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BINS = 15  # of the reliability diagram, as in Guo et al.
 HOTTEST = 1e4  # the temperature stays between this and its inverse
 BISECTIONS = 30  # of the temperature's logarithm, which leave eight correct digits
 
@@ -102,7 +103,7 @@ def calibrate(
     y: Any,
     *,
     test: tuple[Any, Any] | None = None,
-    bins: int = 15,
+    bins: int = BINS,
     batch_size: int | None = None,
     seed: int = 0,
     output: Selector = None,
@@ -146,12 +147,20 @@ def calibrate(
     with open_classifier(model, x[:4], output=output, batch_size=batch_size, seed=seed) as classifier:
         logits, labels = _logits_and_labels(classifier, x, class_indices(model, y))
         warn_near_chance(logits.argmax(1), labels, classifier.classes)
-        temperature = _fit(logits, labels)
         if test is not None:
-            logits, labels = _logits_and_labels(
+            test = _logits_and_labels(
                 classifier, as_inputs(test[0], missing=True), class_indices(model, test[1])
             )
-    settings = {"bins": bins, "fitted_on": len(x), "tested_apart": test is not None, "seed": seed}
+    return calibrate_logits(logits, labels, test=test, bins=bins, seed=seed)
+
+
+def calibrate_logits(
+    logits: Tensor, labels: Tensor, *, test: tuple[Tensor, Tensor] | None = None, bins: int = BINS, seed: int
+) -> Calibration:
+    """Run `calibrate` on logits that are at hand. They come from `checked_logits`."""
+    temperature = _fit(logits, labels)
+    settings = {"bins": bins, "fitted_on": len(logits), "tested_apart": test is not None, "seed": seed}
+    logits, labels = test or (logits, labels)
     fitted = _measured(logits, labels, temperature, bins)
     if fitted.error_after > fitted.error_before:
         fitted = replace(_measured(logits, labels, 1.0, bins), declined=temperature)
@@ -180,7 +189,12 @@ def _logits_and_labels(classifier: OpenClassifier, x: Inputs, y: Any) -> tuple[T
         raise AdvgeomError(
             "The model gives only labels, so it has no confidence to calibrate. Pass its scores."
         )
-    logits = classifier.logits(x).cpu().double()
+    logits = checked_logits(classifier.logits(x), x)
+    return logits, classifier.as_labels(y, len(logits)).cpu()
+
+
+def checked_logits(logits: Tensor, x: Inputs) -> Tensor:
+    """Return the logits of the inputs `x` in the form for a fit, or say why there can be none."""
     if not len(logits):
         raise AdvgeomError("There are no inputs to calibrate on. Pass some held-out data.")
     if not bool(logits.amax(1).isfinite().all()):
@@ -189,7 +203,7 @@ def _logits_and_labels(classifier: OpenClassifier, x: Inputs, y: Any) -> tuple[T
         raise AdvgeomError(
             "The model returns NaN or infinite scores for some inputs. Fix the model or drop them."
         )
-    return logits, classifier.as_labels(y, len(logits)).cpu()
+    return logits.cpu().double()
 
 
 def _fit(logits: Tensor, labels: Tensor) -> float:

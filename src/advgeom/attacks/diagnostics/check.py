@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,10 @@ from advgeom.attacks.arguments import for_classes, inputs_and_rules
 from advgeom.attacks.diagnostics.black_box import examine_without_gradients
 from advgeom.attacks.diagnostics.coverage import cover_attacks
 from advgeom.attacks.diagnostics.findings import Finding, finding
-from advgeom.attacks.diagnostics.masking import compare_attacks, inspect_gradients, transfer_test
+from advgeom.attacks.diagnostics.masking import Rivals, examine_gradients
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.result import Adversarial, share
-from advgeom.attacks.run import AttackOptions, PlannedAttack, chunk_rows
+from advgeom.attacks.run import AttackOptions, chunk_rows
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.core.validation import require_count, require_positive, warn_near_chance
@@ -37,6 +37,7 @@ LEAST_EFFORT = 0.3  # of `Minimal`: with less it lacks the two starts from which
 # The tests that describe the masking itself, under the method that answers them. The tests that set attacks
 # against each other run with that method, and must still pass.
 REPAIRS = {"BPDA": ("nonzero gradients", "true gradients"), "EOT": ("repeatable",)}
+Tested = tuple[Adversarial, list[Finding], list[Adversarial]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -120,6 +121,25 @@ class Check(Result):
         }
 
 
+class Checked(NamedTuple):
+    """A check, the rows that it tested, and its own attacks on them, which may hold nearer examples."""
+
+    check: Check
+    rows: Tensor
+    nearer: Sequence[Adversarial] = ()
+
+    def improve(self, adv: Adversarial) -> Adversarial:
+        """Give an attack with the check's inputs and goal the check's examples, where those are nearer."""
+        if not self.nearer:
+            return adv
+        best = adv[self.rows].nearest(*self.nearer)
+        merged: dict[str, Any] = {
+            name: getattr(adv, name).index_put((self.rows,), getattr(best, name))
+            for name in ("examples", "predicted", "confidence", "status")
+        }
+        return replace(adv, **merged, notes=best.notes, adaptations=best.adaptations)
+
+
 def check(
     model: Model,
     x: Any,
@@ -178,7 +198,7 @@ def check(
     with open_classifier(model, x, batch_size=batch_size, seed=seed) as classifier:
         ThreatModel.of(x, bounds=options.bounds, constraints=rules)  # names an input that breaks the rules
         y = classifier.as_labels(y, len(x)).to(x.device)
-        return run_check(classifier, x, y, options, twin, samples, effort, schema=given.schema)
+        return run_check(classifier, x, y, options, twin, samples, effort, schema=given.schema).check
 
 
 def run_check(
@@ -192,20 +212,27 @@ def run_check(
     *,
     schema: Schema | None = None,
     known: Sequence[Adversarial] = (),
-) -> Check:
-    """Run `check` on an open classifier. `known` holds attacks that have run on `x` under these options."""
+) -> Checked:
+    """Run `check` on an open classifier.
+
+    `known` holds attacks that have run on `x` under these options. The tests take them in place of their own.
+    """
     rows, broken = _correct_inputs(classifier, x, y, samples, options.seed)
     settings = {"samples": len(rows), "effort": effort, "seed": options.seed}
     if not len(rows):
         nothing = finding("inputs", 1, 0, "No input is classified correctly, so nothing could be checked.")
-        return Check(findings=[nothing], access=classifier.access, settings=settings)
+        return Checked(Check(findings=[nothing], access=classifier.access, settings=settings), rows)
     findings = [finding("finite outputs", broken, 0, f"The output is NaN for {broken:.0%} of the inputs.")]
     with progress("Checking gradients" if classifier.access == "gradients" else "Checking attacks", None):
         known = [adv[rows] for adv in known]
-        l2, tests = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort, known)
-        l2 = replace(l2, schema=schema)  # so that a twin gets DataFrames too
-        findings += tests if twin is None else [*tests, transfer_test(classifier, twin, l2, effort)]
-    return Check(findings=findings, adaptations=l2.adaptations, access=classifier.access, settings=settings)
+        l2, tests, nearer = _run_tests(classifier, x[rows], y[rows], options.select(rows, x), effort, known)
+        findings += tests
+        if twin is not None:  # With the schema, it gets DataFrames too.
+            findings.append(
+                Rivals(classifier, nearer).transfer_test(twin, replace(l2, schema=schema), effort)
+            )
+    result = Check(findings=findings, adaptations=l2.adaptations, access=classifier.access, settings=settings)
+    return Checked(result, rows, nearer)
 
 
 def _correct_inputs(
@@ -227,17 +254,26 @@ def _run_tests(
     options: AttackOptions,
     effort: float,
     known: Sequence[Adversarial],
-) -> tuple[Adversarial, list[Finding]]:
-    """Attack the inputs and test the attacks. The L2 attack is returned too."""
+) -> Tested:
+    """Test the `known` attacks, or else new ones. Return the L2 attack, the findings and `Rivals.nearer`."""
 
-    def examine(_: None) -> tuple[Adversarial, list[Finding]]:
+    def minimal(rivals: Rivals, norm: float) -> Adversarial:
+        for adv in known:
+            if (adv.settings["method"], adv.norm) == ("Minimal", norm) and adv.settings[
+                "effort"
+            ] >= LEAST_EFFORT:
+                return adv
+        return rivals.run(x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options)
+
+    def examine(_: None) -> Tested:
+        rivals = Rivals(classifier)
         if classifier.access != "gradients":
-            return examine_without_gradients(classifier, x, y, options, effort, known)
-        l2, linf = (
-            PlannedAttack(classifier, x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options).run()
-            for norm in (2, math.inf)
-        )
-        return l2, [*inspect_gradients(classifier, l2), *compare_attacks(classifier, l2, linf, effort)]
+            return *examine_without_gradients(rivals, x, y, options, effort, known), rivals.nearer
+        l2, linf = minimal(rivals, 2), minimal(rivals, math.inf)
+        return l2, examine_gradients(rivals, l2, linf, effort), rivals.nearer
+
+    def replay(_: None, outcome: Tested) -> Tensor:
+        return torch.cat([classifier.logits(adv.examples) for adv in (outcome[0], *outcome[2])])
 
     if len(x) > chunk_rows(classifier):
         return examine(None)
@@ -253,8 +289,9 @@ def _run_tests(
             options.settings(),
             effort,
             references and references.excerpt(),
+            [(adv.settings, adv.examples, adv.spread, adv.fell_back) for adv in known],
         ),
-        replay=lambda _, outcome: classifier.logits(outcome[0].examples),
+        replay=replay,
         warm_start=lambda part, _: examine(part),
     )
     return next(iter(list(Runner.current().map(job))))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,12 @@ from advgeom.attacks.diagnostics.coverage import convergence
 from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.gradient_error import unexplained_share
-from advgeom.attacks.method import Method
+from advgeom.attacks.method import Method, State
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial, median, share
-from advgeom.attacks.run import attack_again
+from advgeom.attacks.run import AttackOptions, PlannedAttack, attack_again
 from advgeom.attacks.search import SearchModel
-from advgeom.attacks.square import ShrinkingSquare
+from advgeom.attacks.square import SHRINKING, ShrinkingSquare
 from advgeom.attacks.strengthen import transfer_from
 from advgeom.attacks.task import Task
 from advgeom.models.borrowing import Model
@@ -35,6 +35,9 @@ UNBOUNDED_STEPS = 100
 UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
 GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
+PACE_STEPS = 50  # of Square, after each of which it may give up
+# Square gains most in its first steps. It gives up only if even this multiple of its pace would fall short.
+PACE_ALLOWANCE = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,66 @@ class Noise(Method):
             task.evaluate(radius * task.normal(task.clean.shape[1], draw).sign())
 
 
+@dataclass(frozen=True)
+class PacedSquare(ShrinkingSquare):
+    """Square, which gives up on an input once it is far too slow to beat the example that it was given.
+
+    Its progress is measured by the margins along the line to that example, so no scale of the logits is
+    assumed. Where the margin is flat, it goes on.
+    """
+
+    def step(self, task: Task, state: State, index: int) -> Tensor | bool:
+        done = super().step(task, state, index)
+        if done is True or (index + 1) % PACE_STEPS:
+            return done
+        due = task.evaluate(index / self.steps / PACE_ALLOWANCE * task.best).value
+        at_full_budget = state.budget[:, 0] >= SHRINKING * task.best_score
+        return done | at_full_budget & state.value.isfinite() & (state.value < due)
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """The attacks that the tests run. `nearer` keeps those that may improve on the attacks under test."""
+
+    classifier: OpenClassifier
+    nearer: list[Adversarial] = field(default_factory=list)
+
+    def run(self, x: Tensor, y: Tensor, method: Method, options: AttackOptions) -> Adversarial:
+        """Run an attack that is to be tested, since the caller has none like it."""
+        self.nearer.append(PlannedAttack(self.classifier, x, y, method, options).run())
+        return self.nearer[-1]
+
+    def noise_test(self, linf: Adversarial) -> Finding:
+        """Test whether random signs fool the model sooner than an Linf attack."""
+        noise = attack_again(self.classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
+        return self._beaten("noise", "Plain noise", linf, noise)
+
+    def gradient_free_test(self, linf: Adversarial, steps: int, *, suspect: bool) -> Finding:
+        """Test whether a search without gradients does. On a `suspect` model, it takes all its steps."""
+        method: Method = (ShrinkingSquare if suspect else PacedSquare)(math.inf, steps)
+        if linf.threat.columns is not None:  # Square's windows know nothing of categories.
+            method = decision_based_for(self.classifier, math.inf, steps)
+        found = attack_again(self.classifier, linf, method, linf)
+        return self._beaten("gradient-free attack", "A gradient-free attack", linf, found)
+
+    def transfer_test(self, twin: Model, l2: Adversarial, effort: float) -> Finding:
+        """Test whether examples from a similar model fool this one sooner than its own."""
+        transferred = transfer_from(twin, self.classifier, l2, effort)
+        return self._beaten("transfer", "Transfer from the twin", l2, transferred)
+
+    def keep_if_nearer(self, ours: Adversarial, theirs: Adversarial) -> None:
+        """Keep an attack in the same norm as `ours` if it has a nearer example for any input."""
+        if (theirs.distance < ours.distance).any():
+            self.nearer.append(theirs)
+
+    def _beaten(self, name: str, subject: str, ours: Adversarial, theirs: Adversarial) -> Finding:
+        self.keep_if_nearer(ours, theirs)
+        beaten = share(theirs.distance < CLEARLY * ours.distance)
+        kind = "gradient" if self.classifier.access == "gradients" else "decision-based"
+        detail = f"{subject} clearly beats the {kind} attack on {beaten:.0%} of the inputs."
+        return finding(name, beaten, FEW_INPUTS, detail)
+
+
 def repeatability_test(classifier: OpenClassifier, adv: Adversarial) -> Finding:
     """Test whether the model answers the same from pass to pass, at an attack's examples."""
     varies = classifier.stochastic or classifier.varies(adv.examples[: classifier.batch_size])
@@ -62,13 +125,24 @@ def repeatability_test(classifier: OpenClassifier, adv: Adversarial) -> Finding:
     return finding("repeatable", float(varies), 0, detail)
 
 
-def noise_test(classifier: OpenClassifier, linf: Adversarial) -> Finding:
-    """Test whether random signs fool the model sooner than an Linf attack."""
-    noise = attack_again(classifier, linf, Noise(0.99 * CLEARLY, NOISE_DRAWS), linf)
-    return _beaten("noise", "Plain noise", classifier, linf, noise)
+def examine_gradients(rivals: Rivals, l2: Adversarial, linf: Adversarial, effort: float) -> list[Finding]:
+    """Test the gradients, and set the gradient attacks against others that should do no better."""
+    steps = max(10, round(UNBOUNDED_STEPS * effort))
+    # Constraints may leave an input no example at all, which is no fault of the gradient.
+    possible = l2.success | linf.success | (l2.constraints is None)
+    findings = [
+        *_inspect_gradients(rivals.classifier, l2),
+        _unbounded_test(rivals, l2, linf, possible, steps),
+        rivals.noise_test(linf),
+    ]
+    suspect = bool(l2.adaptations or linf.adaptations) or not all(one["passed"] for one in findings)
+    findings.append(rivals.gradient_free_test(linf, GRADIENT_FREE_STEPS * steps, suspect=suspect))
+    if possible.any():
+        findings.append(convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]}))
+    return findings
 
 
-def inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:
+def _inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:
     """Test the outputs and gradients themselves."""
     assert l2.labels is not None
     yield repeatability_test(classifier, l2)
@@ -93,44 +167,25 @@ def inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[F
         yield finding("true gradients", error, UNEXPLAINED, detail)
 
 
-def compare_attacks(
-    classifier: OpenClassifier, l2: Adversarial, linf: Adversarial, effort: float
-) -> Iterator[Finding]:
-    """Set the gradient attacks against others that should do no better."""
+def _unbounded_test(
+    rivals: Rivals, l2: Adversarial, linf: Adversarial, possible: Tensor, steps: int
+) -> Finding:
+    """Test whether sign steps with no budget fool the inputs for which an example is `possible`."""
     reach = l2.threat.width
     if not l2.threat.bounded:
         clean = l2.threat.flatten(l2.inputs)
         largest = float(l2.threat.perturbation(torch.zeros_like(clean), clean).abs().max())
         reach = UNBOUNDED_REACH * max(largest, float(linf.distance.nan_to_num(0, 0).max()))
-    steps = max(10, round(UNBOUNDED_STEPS * effort))
-    step_size = 2 * (reach or 1) / steps
-    fooled = attack_again(classifier, l2, SignDescent(step_size=step_size, steps=steps)).success
-    # Constraints may leave an input no example at all, which is no fault of the gradient.
-    possible = l2.success | linf.success | (l2.constraints is None)
+    ascent = attack_again(rivals.classifier, l2, SignDescent(step_size=2 * (reach or 1) / steps, steps=steps))
+    rivals.keep_if_nearer(l2, ascent)
     # Plain ascent can stall at a local maximum of an honest network, so the minimal attacks must have needed
     # their fallback too.
-    lost = ~fooled & possible
+    lost = ~ascent.success & possible
     if l2.fell_back is not None and linf.fell_back is not None:
         lost &= l2.fell_back | linf.fell_back
     failed = share(lost) if possible.any() else 1.0
     detail = f"A gradient attack with no budget fails on {failed:.0%} of the inputs."
-    yield finding("unbounded attack", failed, FEW_INPUTS, detail)
-
-    yield noise_test(classifier, linf)
-    method: Method = ShrinkingSquare(math.inf, GRADIENT_FREE_STEPS * steps)
-    if linf.threat.columns is not None:  # Square's windows know nothing of categories.
-        method = decision_based_for(classifier, math.inf, GRADIENT_FREE_STEPS * steps)
-    found = attack_again(classifier, linf, method, linf)
-    yield _beaten("gradient-free attack", "A gradient-free attack", classifier, linf, found)
-
-    if possible.any():
-        yield convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]})
-
-
-def transfer_test(classifier: OpenClassifier, twin: Model, l2: Adversarial, effort: float) -> Finding:
-    """Test whether examples from a similar model fool this one sooner than its own."""
-    transferred = transfer_from(twin, classifier, l2, effort)
-    return _beaten("transfer", "Transfer from the twin", classifier, l2, transferred)
+    return finding("unbounded attack", failed, FEW_INPUTS, detail)
 
 
 class _PathPoint(NamedTuple):
@@ -189,12 +244,3 @@ def _margin_and_gradient(
         torch.cat(column).to(x.device) for column in zip(*classifier.batches.map(run, len(x)), strict=True)
     )
     return value, gradient
-
-
-def _beaten(
-    name: str, subject: str, classifier: OpenClassifier, ours: Adversarial, theirs: Adversarial
-) -> Finding:
-    beaten = share(theirs.distance < CLEARLY * ours.distance)
-    kind = "gradient" if classifier.access == "gradients" else "decision-based"
-    detail = f"{subject} clearly beats the {kind} attack on {beaten:.0%} of the inputs."
-    return finding(name, beaten, FEW_INPUTS, detail)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advgeom.attacks import Check, Method, Minimal
 from advgeom.attacks.corruption import Corruptions, corruptions
+from advgeom.attacks.diagnostics.check import Checked
 from advgeom.attacks.result import Adversarial
 from advgeom.attacks.spatial import Transformed
 from advgeom.models.borrowing import Model
@@ -118,9 +119,9 @@ class Attacker:
         attacks = {name: found[name] for name in self.all_methods}
         return Found(attacks, found.get("budget"), target_class, found.get("confident"))
 
-    def strengthen(self, found: Found, gradients: Check, twin: Model | None) -> Found:
+    def strengthen(self, found: Found, checked: Checked, twin: Model | None) -> Found:
         """Search without gradients where they are in doubt, and let the minimal attacks share examples."""
-        attacks = self.evaluator.strengthen_where_needed(found.attacks, gradients, twin)
+        attacks = self.evaluator.strengthen_where_needed(found.attacks, checked, twin)
         return replace(found, attacks=share_examples(attacks, self.all_methods))
 
     def single_pass_accuracy(self, found: Found) -> Accuracy | None:

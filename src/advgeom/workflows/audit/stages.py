@@ -29,11 +29,12 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         planned = None if setup.options.references == 0 else Tracing.of(classifier, setup, options.layers)
         tracing = planned if planned and planned.possible else None
     with stage("Classifying"):
-        accuracy = measure_accuracy(classifier, setup)
+        accuracy, logits = measure_accuracy(classifier, setup)
     chance_notes = preparation.warn_if_near_chance(accuracy, classifier.classes)
     attacked = preparation.attackable(accuracy, setup, options)
     with stage("Calibrating"):
-        evaluator = Evaluator(classifier, setup, accuracy, calibrate_on_held_out(classifier, setup), attacked)
+        calibration = calibrate_on_held_out(classifier, setup, logits)
+    evaluator = Evaluator(classifier, setup, accuracy, calibration, attacked)
     attacker, geometry = Attacker(evaluator, options, methods, tracing), Geometry(evaluator, options, tracing)
     _announce_duration(attacker, geometry)
     # These two come first, since they refuse inputs that are no images.
@@ -44,9 +45,9 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
     with stage("Attacking"):
         found = attacker.attack()
     with stage("Checking"):
-        gradients = evaluator.check(twin, found.attacks.values())
+        checked = evaluator.check(twin, found.attacks.values())
     with stage("Attacking without gradients"):
-        found = attacker.strengthen(found, gradients, twin)
+        found = attacker.strengthen(found, checked, twin)
     with stage("Measuring accuracy in single passes"):
         within_budget = attacker.single_pass_accuracy(found)
     with stage("Growing rubbish"):
@@ -100,7 +101,7 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         traces=traced.traces,
         entanglement=entanglement,
         boundaries=boundaries,
-        check=found.covered_by(gradients, proven_safe([proofs.certificate], attacked)),
+        check=found.covered_by(checked.check, proven_safe([proofs.certificate], attacked)),
         calibration=evaluator.calibration,
         notes=list(dict.fromkeys(notes)),
         seconds=stage.seconds,

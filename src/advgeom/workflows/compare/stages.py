@@ -64,8 +64,8 @@ class Contestant:
     """
 
     def __init__(self, classifier: OpenClassifier, setup: Setup) -> None:
-        accuracy = measure_accuracy(classifier, setup)
-        calibration = calibrate_on_held_out(classifier, setup)
+        accuracy, logits = measure_accuracy(classifier, setup)
+        calibration = calibrate_on_held_out(classifier, setup, logits)
         self.correct = accuracy.correct[: len(setup.labels)]
         self.evaluator = Evaluator(classifier, setup, accuracy, calibration, self.correct)
         self.minimal: ByNorm = {}
@@ -181,7 +181,7 @@ def run_stages(
         setup,
         options,
         traces={name: path for one in traced.values() for name, path in one.traces.items()},
-        checks={name: one.covered_by(checks[name]) for name, one in field.items()},
+        checks={name: one.covered_by(checks[name].check) for name, one in field.items()},
         notes=list(dict.fromkeys([*merge_notes(notes), *setup.notes, *Runner.current().notes])),
         seconds=stage.seconds,
         settings={

@@ -9,6 +9,7 @@ from advgeom.attacks.result import share
 from advgeom.core.results import Result
 from advgeom.core.rows import Inputs
 from advgeom.models.classifier import OpenClassifier
+from advgeom.models.outputs import Scores, decide
 from advgeom.report.intervals import Interval, share_interval
 
 
@@ -29,10 +30,19 @@ class Accuracy(Result):
     passes: Tensor | None = None
 
     @staticmethod
-    def measure(classifier: OpenClassifier, x: Inputs, labels: Tensor) -> "Accuracy":
-        """Run an open `classifier` on the inputs `x`, whose true classes are `labels`."""
-        passes = classifier.answers(x).cpu() if classifier.stochastic else None
-        return Accuracy(labels=labels.cpu(), predicted=classifier.predict(x).cpu(), passes=passes)
+    def measure(
+        classifier: OpenClassifier, x: Inputs, labels: Tensor, scores: Scores | None = None
+    ) -> "Accuracy":
+        """Run an open `classifier` on the inputs `x`, whose true classes are `labels`.
+
+        `scores` are those of a pass that has run already, which only a stochastic model must repeat.
+        """
+        if classifier.stochastic:
+            passes = classifier.answers(x).cpu()
+            return Accuracy(labels=labels.cpu(), predicted=passes.mode(0).values, passes=passes)
+        return Accuracy(
+            labels=labels.cpu(), predicted=decide((scores or classifier.scores(x)).returned).cpu()
+        )
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Calibration, Check, Method, calibrate, strengthen
-from advgeom.attacks.diagnostics.check import run_check
+from advgeom.attacks import Calibration, Method, strengthen
+from advgeom.attacks.diagnostics.calibration import calibrate_logits, checked_logits
+from advgeom.attacks.diagnostics.check import Checked, run_check
 from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import PlannedAttack, run_together
 from advgeom.core.errors import UnreliableAttackWarning
@@ -31,19 +32,26 @@ LOOSER_NOTE = (
 )
 
 
-def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> Accuracy:
-    """Classify every test input of the run. The sampled ones come first."""
+def measure_accuracy(classifier: OpenClassifier, setup: Setup) -> tuple[Accuracy, Tensor]:
+    """Classify every test input of the run, and return their logits too. The sampled ones come first."""
     rows = setup.sample.tested
-    return Accuracy.measure(classifier, subset(setup.data.x_test, rows), setup.data.y_test[rows])
+    x = subset(setup.data.x_test, rows)
+    scores = classifier.scores(x)
+    return Accuracy.measure(classifier, x, setup.data.y_test[rows], scores), scores.logits.cpu()
 
 
-def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup) -> Calibration | None:
-    """Fit the temperature at which every confidence of the run is measured, if the model has scores."""
+def calibrate_on_held_out(classifier: OpenClassifier, setup: Setup, logits: Tensor) -> Calibration | None:
+    """Fit the temperature at which every confidence of the run is measured, if the model has scores.
+
+    `logits` come from `measure_accuracy`.
+    """
     if not classifier.read.has_scores:
         return None
-    rows = setup.sample.held_out
-    x = subset(setup.data.x_test, rows)
-    return calibrate(classifier, x, setup.data.y_test[rows], seed=setup.options.seed)
+    held_out = torch.isin(setup.sample.tested, setup.sample.held_out)
+    rows = setup.sample.tested[held_out]
+    logits = checked_logits(logits[held_out], subset(setup.data.x_test, rows))
+    labels = classifier.as_labels(setup.data.y_test[rows], len(rows)).cpu()
+    return calibrate_logits(logits, labels, seed=setup.options.seed)
 
 
 @dataclass(frozen=True)
@@ -129,15 +137,10 @@ class Evaluator:
             self.classifier, self.setup.inputs[rows], self.setup.labels[rows], method, options
         )
 
-    def check(self, twin: Model | None, found: Iterable[Adversarial]) -> Check:
+    def check(self, twin: Model | None, found: Iterable[Adversarial]) -> Checked:
         """Test some of the attacked inputs for gradient masking. It repeats no search that is in `found`."""
         setup = self.setup
         options = setup.attack_options.select(self.attacked, setup.inputs)
-        plain = [
-            adv
-            for adv in found
-            if adv.targets is None and adv.settings["confidence"] is None and options.levels is None
-        ]
         return run_check(
             self.classifier,
             setup.inputs[self.attacked],
@@ -146,19 +149,20 @@ class Evaluator:
             twin,
             self.plan.checked,
             self.plan.check_effort,
-            known=plain,
+            known=[adv for adv in found if _suits_check(adv)],
         )
 
     def strengthen_where_needed(
-        self, found: Mapping[str, Adversarial], gradients: Check, twin: Model | None = None
+        self, found: Mapping[str, Adversarial], checked: Checked, twin: Model | None = None
     ) -> dict[str, Adversarial]:
-        """Search without gradients if the check failed, or if an attack failed or met no gradient.
+        """Take the check's nearer examples, and search without gradients where the attacks are in doubt.
 
-        Scores without gradients also allow Square, which in Linf often beats the search from labels. On a
-        table it does not.
+        They are if the check failed, or if an attack failed or met no gradient. Scores without gradients also
+        allow Square, which in Linf often beats the search from labels. On a table it does not.
         """
+        found = {name: checked.improve(adv) if _suits_check(adv) else adv for name, adv in found.items()}
         suits_square = self.classifier.access == "scores" and self.setup.schema is None
-        if not gradients.reliable:
+        if not checked.check.reliable:
             return {name: self._strengthen(adv, twin) for name, adv in found.items()}
         barred = self._barred_by_rules(list(found.values()), twin)
         improved = dict(found)
@@ -198,6 +202,12 @@ class Evaluator:
                 "wrong. An example that it rejects does not count as fooling it."
             )
         return notes
+
+
+def _suits_check(adv: Adversarial) -> bool:
+    """Say whether an attack seeks what the check's do: the nearest example of any class, on no levels."""
+    nearest = adv.settings["method"] in (kind.__name__ for kind in NEAREST)
+    return nearest and adv.targets is None and adv.settings["confidence"] is adv.settings["levels"] is None
 
 
 def run_attacks(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Adversarial]:
