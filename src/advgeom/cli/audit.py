@@ -67,6 +67,7 @@ def audit(
         int | None,
         Option(help="Examples from each kind of noise.  [default: 200, or fewer for a large model]"),
     ] = None,
+    boundary: Annotated[bool, Option(help="Measure the curvature of the decision boundary.")] = True,
     twin: Annotated[
         str | None, Option(metavar="MODEL", help="A similar model, from which the check transfers examples.")
     ] = None,
@@ -120,6 +121,7 @@ def audit(
         show_training=show_training,
         png=png,
         rubbish=rubbish,
+        boundary=boundary,
         twin=twin,
         surrogate=surrogate,
         layers=options.names(layers),

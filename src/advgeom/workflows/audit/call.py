@@ -93,8 +93,10 @@ class Call(Result):
         """Write the call as a line for a POSIX shell."""
         words = ["advgeom", command, self.values["model"]]
         for name, value in self.values.items():
-            if name != "model":
-                words += [_option(name)] if value is True else [_option(name), _word(name, value)]
+            if isinstance(value, bool):
+                words.append(_option(name if value else f"no_{name}"))
+            elif name != "model":
+                words += [_option(name), _word(name, value)]
         return " ".join(map(_quoted, [*words, *_rule_words(self.rules)]))
 
     def in_python(self, function: str) -> str:

@@ -50,6 +50,11 @@ class Geometry:
         return self.evaluator.has_confidence_gradients and not self.evaluator.classifier.multi_label
 
     @property
+    def measures_boundary(self) -> bool:
+        """Whether the boundary's curvature is wanted, and can be measured."""
+        return self.options.boundary and self.has_class_gradients
+
+    @property
     def rubbish_count(self) -> int:
         """How many examples are grown from each kind of noise."""
         wanted = self.evaluator.plan.rubbish if self.options.rubbish is None else self.options.rubbish
@@ -82,7 +87,7 @@ class Geometry:
     def measure_boundaries(self, attacks: dict[str, Adversarial]) -> dict[str, Boundary]:
         """Measure the boundary's curvature at examples of each attack, or for a large model of one."""
         evaluator = self.evaluator
-        names = list(attacks) if self.has_class_gradients else []
+        names = list(attacks) if self.measures_boundary else []
         if evaluator.setup.large:
             names = ["l2"] if "l2" in names else names[:1]
         return {

@@ -39,6 +39,7 @@ class AuditOptions:
     confidence: float | None
     standard: Standard | None
     rubbish: int | None
+    boundary: bool
     layers: str | Sequence[str] | None
     png: bool
     certify: float | None

@@ -66,6 +66,7 @@ def audit(
     corruptions: bool = False,
     png: bool = False,
     rubbish: int | None = None,
+    boundary: bool = True,
     twin: Model | PathLike | None = None,
     surrogate: Model | PathLike | None = None,
     eot_samples: int | None = None,
@@ -144,6 +145,8 @@ def audit(
         Attack on 256 levels, and write the examples to `out` as PNG files.
     rubbish
         How many examples to grow from each of two kinds of noise: 200, or fewer for a large model.
+    boundary
+        Measure the decision boundary's curvature at a few examples. False skips that stage.
     twin
         A similar model with sound gradients, from which examples are transferred. It is loaded like `model`.
     surrogate
@@ -202,6 +205,7 @@ def audit(
         confidence=confidence,
         standard=standard,
         rubbish=rubbish,
+        boundary=boundary,
         layers=layers,
         png=png,
         certify=certify,
