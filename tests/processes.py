@@ -1,5 +1,6 @@
 """What the processes of the fault tests do."""
 
+import math
 import multiprocessing
 import os
 import resource
@@ -23,6 +24,7 @@ from advgeom.response import fits
 from advgeom.runtime import folder
 from advgeom.runtime.runner import Job, Runner
 from advgeom.workflows import Audit, Comparison, Neurons
+from advgeom.workflows.audit import partial
 from advgeom.workflows.evaluation.plan import Plan
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -51,6 +53,7 @@ def child(kind, out, at_write=lambda number: None):
     """Does the job, and adds a byte to OUT.log for each file that it starts to write."""
     torch.set_num_threads(1)
     run.CHUNK_VALUES, fits.SHARED_PLANES = 1, 8
+    partial.LONG = math.inf  # The tests count the files that are written.
     Plan.of = lambda *_: Plan(checked=2, check_effort=0.1)
     for result_class in (Audit, Comparison, Neurons, Trace):
         result_class.page = lambda result: "a page"
@@ -106,7 +109,9 @@ def slow_worker(rank, store):
             return sum(runner.map(inner))
 
         slow = Job(title="slow", parts=[0.5], compute=compute, key=tuple, seed=0)
-        assert runner.map_together([slow, inner]) == [[3], [1, 2]]
+        seen = []
+        assert runner.map_together([slow, inner], lambda *chunk: seen.append(chunk)) == [[3], [1, 2]]
+        assert sorted(seen) == [(0, 0.5, 3), (1, 1, 1), (1, 2, 2)]
     assert distributed.is_initialized()
 
 

@@ -33,7 +33,7 @@ from advgeom.models.classifier import (
 )
 from advgeom.models.margins import MarginReader
 from advgeom.models.outputs import magnitude
-from advgeom.runtime.runner import Job, Runner
+from advgeom.runtime.runner import Job, Runner, Watch, unwatched
 from advgeom.threat.constraints import Constraints, select_inputs
 from advgeom.threat.model import ChannelAxis, ThreatModel
 
@@ -168,7 +168,8 @@ class PlannedAttack:
             self.spent = (classifier.tally.rows - rows_before + rows) // max(1, len(x))
         pending = (~self.clean.met).nonzero()[:, 0]
         chunks = math.ceil(len(pending) / chunk_rows(classifier))
-        self.parts = pending.tensor_split(chunks) if chunks else ()
+        # Each chunk takes inputs from all over, so that the first is a fair sample even of sorted data.
+        self.parts = [pending[first::chunks].contiguous() for first in range(chunks)]
 
     def warn_about_inputs(self) -> None:
         """Warn of inputs that are valid but probably not what was meant."""
@@ -298,9 +299,9 @@ class PlannedAttack:
         return self.classifier.fingerprint, self.method, self.options.settings(), self.options.fallback, data
 
 
-def run_together(attacks: Sequence[PlannedAttack]) -> list[Adversarial]:
-    """Run independent attacks. Workers do not wait for each other between them."""
-    outcomes = Runner.current().map_together([planned.job for planned in attacks])
+def run_together(attacks: Sequence[PlannedAttack], watch: Watch = unwatched) -> list[Adversarial]:
+    """Run independent attacks. Workers do not wait for each other between them. `watch` sees each chunk."""
+    outcomes = Runner.current().map_together([planned.job for planned in attacks], watch)
     return [planned.result(found) for planned, found in zip(attacks, outcomes, strict=True)]
 
 

@@ -93,6 +93,13 @@ def count(n: float, thing: str) -> str:
     return f"{size(n)} {thing}{'s' * (n != 1)}"
 
 
+def duration(seconds: float) -> str:
+    """Write a time in the largest unit that still tells it to within a quarter."""
+    if seconds < 120:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+
+
 def short(name: str, most: int = 20) -> str:
     """Make a user's name fit a figure. It becomes printable, and is cut in the middle as both ends matter."""
     name = "".join(letter if letter.isprintable() else "?" for letter in name)

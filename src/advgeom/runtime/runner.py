@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -23,8 +24,13 @@ from advgeom.runtime.team import Team
 
 Part = TypeVar("Part")
 Outcome = TypeVar("Outcome")
+Watch = Callable[[int, Any, Any], None]  # is given a job's place in a list, a part, and that part's outcome
 
 _current: ContextVar["Runner | None"] = ContextVar("runner", default=None)
+
+
+def unwatched(*_: Any) -> None:
+    """Take no notice of a chunk's outcome."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,16 +150,19 @@ class Runner:
         """
         plan = self._plan(job)
         if self.team and self._inner_jobs is None:
-            yield from self._share([plan], self.team)[0]
+            yield from self._share([plan], self.team, unwatched)[0]
         else:
-            yield from self._work_alone(plan)
+            yield from self._work_alone(plan, unwatched)
 
-    def map_together(self, jobs: Sequence[Job[Any, Any]]) -> list[list[Any]]:
-        """Return the outcomes of independent jobs. Workers do not wait for each other between them."""
+    def map_together(self, jobs: Sequence[Job[Any, Any]], watch: Watch = unwatched) -> list[list[Any]]:
+        """Return the outcomes of independent jobs. Workers do not wait for each other between them.
+
+        `watch` sees each outcome once: this process's as they end, and those of other workers at last.
+        """
         plans = [self._plan(job) for job in jobs]
         if self.team and self._inner_jobs is None:
-            return self._share(plans, self.team)
-        return [list(self._work_alone(plan)) for plan in plans]
+            return self._share(plans, self.team, watch)
+        return [list(self._work_alone(plan, partial(watch, number))) for number, plan in enumerate(plans)]
 
     def _plan(self, job: Job[Any, Any]) -> _Plan:
         """Name a job's chunks, and check all those that are saved before any of them is used."""
@@ -171,13 +180,15 @@ class Runner:
                     self.store.distrust(chunk)
         return plan
 
-    def _work_alone(self, plan: _Plan) -> Iterator[Any]:
+    def _work_alone(self, plan: _Plan, watch: Callable[[Any, Any], None]) -> Iterator[Any]:
         with progress(plan.job.title, len(plan.indices)) as advance:
             for index in plan.indices:
-                yield self._obtain(plan, index)
+                outcome = self._obtain(plan, index)
+                watch(plan.job.parts[index], outcome)
+                yield outcome
                 advance(1)
 
-    def _share(self, plans: Sequence[_Plan], team: Team) -> list[list[Any]]:
+    def _share(self, plans: Sequence[_Plan], team: Team, watch: Watch) -> list[list[Any]]:
         """Take free chunks from one job after another, and then exchange outcomes with the other workers."""
         outcomes = {}
         for number, plan in enumerate(plans):
@@ -185,6 +196,7 @@ class Runner:
                 reached = 0
                 while (index := team.claim(number)) in plan.indices:
                     outcomes[number, index] = self._obtain(plan, index)
+                    watch(number, plan.job.parts[index], outcomes[number, index])
                     advance(index + 1 - reached)
                     reached = index + 1
         names = [plan.name for plan in plans]
@@ -194,6 +206,8 @@ class Runner:
                     "The workers differ in their model, data, options or arithmetic. Give all of them the "
                     "same files, versions, number of threads and kind of processor."
                 )
+            for number, index in their_outcomes.keys() - outcomes.keys():
+                watch(number, plans[number].job.parts[index], their_outcomes[number, index])
             outcomes.update(their_outcomes)
             if self.store:
                 self.store.add_notes(*their_notes)

@@ -15,7 +15,7 @@ from advgeom.attacks.spatial import Transformed
 from advgeom.models.borrowing import Model
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.evaluation.accuracy import Accuracy
-from advgeom.workflows.evaluation.evaluator import Evaluator, run_attacks, share_examples, with_inputs
+from advgeom.workflows.evaluation.evaluator import Evaluator, Watch, run_attacks, share_examples, with_inputs
 from advgeom.workflows.evaluation.proofs import Proofs, extend_check, prove
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
@@ -95,7 +95,7 @@ class Attacker:
             seed=valid.seed,
         )
 
-    def attack(self) -> Found:
+    def attack(self, watch: Watch[str]) -> Found:
         """Run the attacks toward the audit's goal, those within the budget, and the one for the trace."""
         evaluator, options = self.evaluator, self.options
         planned = {
@@ -113,7 +113,7 @@ class Attacker:
             planned["confident"] = evaluator.prepare_attack(
                 method, target=self._confident_target(self.tracing), confidence=CONFIDENT
             )
-        found = run_attacks(planned)
+        found = run_attacks(planned, watch)
         target_class = found.pop("target class", None)
         found = with_inputs(found, evaluator.setup.inputs[evaluator.attacked])
         attacks = {name: found[name] for name in self.all_methods}

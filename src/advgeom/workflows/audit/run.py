@@ -22,6 +22,7 @@ from advgeom.runtime.workers import by_leader
 from advgeom.threat.model import ChannelAxis
 from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.options import AuditModels, AuditOptions, SpatialLimits, as_spatial
+from advgeom.workflows.audit.partial import remove_partial_page
 from advgeom.workflows.audit.png import LEVELS, write_pngs
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.stages import run_stages
@@ -97,7 +98,8 @@ def audit(
         As in `load_model`. `mean` and `std` apply to `twin` and `surrogate` too.
     out
         The folder for report.html, summary.json, samples.csv and results.safetensors, and for a table also
-        examples.csv and features.csv. A run that was stopped resumes there. With None, nothing is written.
+        examples.csv and features.csv. A long run keeps its results so far in partial.html, and one that
+        was stopped resumes there. With None, nothing is written.
     overwrite
         Replace a finished run in `out`.
     name
@@ -226,11 +228,12 @@ def audit(
             setup = stack.enter_context(opening)
             if out is not None and setup.schema is not None:
                 require_free_names(out)
-        result = run_stages(name or models.audited.name, models, setup, options, stage)
+        result = run_stages(name or models.audited.name, models, setup, options, stage, out)
     result = replace(result, call=call.changed(levels=LEVELS) if png else call)
     if out is not None:
         examples = result.examples if png else {}
         by_leader(lambda: write_pngs(out, examples, result))
         by_leader(lambda: remove_earlier_files(out))
         folder.write(out, result)
+        by_leader(lambda: remove_partial_page(out))
     return result

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from advgeom.attacks.result import Adversarial
+from advgeom.core.storage import PathLike
 from advgeom.runtime.runner import Runner
 from advgeom.runtime.stages import Stages
 from advgeom.workflows.audit import preparation
 from advgeom.workflows.audit.attacking import Attacker
 from advgeom.workflows.audit.geometry import NOISE_KINDS, Geometry
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
+from advgeom.workflows.audit.partial import PartialPage
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
@@ -19,8 +21,10 @@ from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
 
 
-def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptions, stage: Stages) -> Audit:
-    """Audit the one classifier of a setup."""
+def run_stages(
+    name: str, models: AuditModels, setup: Setup, options: AuditOptions, stage: Stages, out: PathLike | None
+) -> Audit:
+    """Audit the one classifier of a setup. If that takes long, `out` gets a page of the results so far."""
     (classifier,) = setup.classifiers
     with stage("Loading"):
         setup = preparation.on_png_levels(setup) if options.png else setup
@@ -36,14 +40,14 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
         calibration = calibrate_on_held_out(classifier, setup, logits)
     evaluator = Evaluator(classifier, setup, accuracy, calibration, attacked)
     attacker, geometry = Attacker(evaluator, options, methods, tracing), Geometry(evaluator, options, tracing)
-    _announce_duration(attacker, geometry)
+    early = PartialPage(out, name, attacker, stage, expected=_announce_duration(attacker, geometry))
     # These two come first, since they refuse inputs that are no images.
     with stage("Rotating and shifting"):
         spatial = attacker.rotate_and_shift()
     with stage("Corrupting"):
         corrupted = attacker.corrupt()
     with stage("Attacking"):
-        found = attacker.attack()
+        found = attacker.attack(early.add)
     with stage("Checking"):
         checked = evaluator.check(twin, found.attacks.values())
     with stage("Attacking without gradients"):
@@ -110,8 +114,8 @@ def run_stages(name: str, models: AuditModels, setup: Setup, options: AuditOptio
     return replace(audit, neighbours=geometry.neighbours(audit))
 
 
-def _announce_duration(attacker: Attacker, geometry: Geometry) -> None:
-    """Print an estimate if the remaining stages will take long."""
+def _announce_duration(attacker: Attacker, geometry: Geometry) -> float:
+    """Estimate the seconds of the remaining stages, and print that if it is long."""
     evaluator, options, tracing = attacker.evaluator, attacker.options, attacker.tracing
     attacked = int(evaluator.attacked.sum())
     passes = evaluator.attack_passes(len(attacker.all_methods) + (tracing is not None))
@@ -119,7 +123,7 @@ def _announce_duration(attacker: Attacker, geometry: Geometry) -> None:
     passes += plan.RUBBISH_PASSES * len(NOISE_KINDS) * geometry.rubbish_count
     passes += plan.STANDARD_PASSES * attacked * (options.standard is not None)
     passes += plan.SPATIAL_PASSES * attacked * (options.spatial is not None)
-    plan.announce_duration(evaluator.classifier, passes, len(tracing.x) if tracing else 0)
+    return plan.announce_duration(evaluator.classifier, passes, len(tracing.x) if tracing else 0)
 
 
 def _class_names(setup: Setup, answers: list[Accuracy | Adversarial]) -> list[str]:

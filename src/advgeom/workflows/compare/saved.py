@@ -17,6 +17,7 @@ from advgeom.report import words
 from advgeom.runtime.folder import RESULTS
 from advgeom.threat import ThreatModel
 from advgeom.threat.norms import NAMES, NORMS
+from advgeom.workflows.audit.partial import PARTIAL
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.compare.budgets import Budgets
 from advgeom.workflows.compare.pairing import merge_notes, paired_inputs, split_attacks
@@ -31,6 +32,8 @@ Audits = Mapping[str, Audit]
 def as_audit(value: Any) -> Audit | None:
     """Return the audit that a value is or names, by its folder or its file, or None if it is a model."""
     if isinstance(value, str | os.PathLike):
+        if os.path.isfile(Path(value, PARTIAL)):  # noqa: PTH113 (see below)
+            raise AdvgeomError(f"The audit in {value} has not finished. Run its command again to resume it.")
         in_folder = Path(value, RESULTS)
         if os.path.isfile(in_folder):  # noqa: PTH113 (unlike Path's, it takes any text that names a model)
             value = load(in_folder)

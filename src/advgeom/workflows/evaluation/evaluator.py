@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,17 +13,19 @@ from advgeom.attacks import Calibration, Method, strengthen
 from advgeom.attacks.diagnostics.calibration import calibrate_logits, checked_logits
 from advgeom.attacks.diagnostics.check import Checked, run_check
 from advgeom.attacks.result import Adversarial, share
-from advgeom.attacks.run import PlannedAttack, run_together
+from advgeom.attacks.run import Outcome, PlannedAttack, run_together
 from advgeom.core.errors import UnreliableAttackWarning
 from advgeom.core.rows import subset
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
+from advgeom.runtime.runner import unwatched
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.methods import NEAREST
 from advgeom.workflows.evaluation.plan import DECISION_PASSES, Plan
 from advgeom.workflows.evaluation.setup import Setup
 
 Key = TypeVar("Key")
+Watch = Callable[[Key, PlannedAttack, Tensor, Outcome], None]  # sees some rows of an attack as they end
 LOOSER_NOTE = (
     "The model gives only {access}, so it is attacked without gradients, in L2 and Linf. These distances are "
     "looser upper bounds than gradient attacks find, and robust accuracy may be lower than measured; "
@@ -210,13 +212,16 @@ def _suits_check(adv: Adversarial) -> bool:
     return nearest and adv.targets is None and adv.settings["confidence"] is adv.settings["levels"] is None
 
 
-def run_attacks(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Adversarial]:
+def run_attacks(
+    planned: Mapping[Key, PlannedAttack], watch: Watch[Key] = unwatched
+) -> dict[Key, Adversarial]:
     """Run independent attacks. What `attack` would say about their inputs as a warning becomes a note."""
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", UnreliableAttackWarning)
         next(iter(planned.values())).warn_about_inputs()
     notes = [str(warning.message) for warning in caught]
-    results = run_together(list(planned.values()))
+    named = list(planned.items())
+    results = run_together(list(planned.values()), lambda place, *chunk: watch(*named[place], *chunk))
     return {key: replace(adv, notes=adv.notes + notes) for key, adv in zip(planned, results, strict=True)}
 
 

@@ -70,8 +70,8 @@ class Plan:
         return attacks * ATTACK_PASSES * effort * attacked + checking
 
 
-def announce_duration(classifier: OpenClassifier, passes: float, references: int) -> None:
-    """Say on standard error how long some passes with a gradient and a trace will take, if that is long."""
+def announce_duration(classifier: OpenClassifier, passes: float, references: int) -> float:
+    """Return how long some passes with a gradient and a trace will take, and say so if that is long."""
     seconds = _seconds_per_input(classifier)
     attacking = 2 * passes * seconds
     tracing = references * seconds
@@ -82,6 +82,7 @@ def announce_duration(classifier: OpenClassifier, passes: float, references: int
             "To shorten the run, lower --samples, --effort or --references.",
             soft_wrap=True,
         )
+    return attacking + tracing
 
 
 def _seconds_per_input(classifier: OpenClassifier) -> float:
