@@ -82,6 +82,7 @@ class SimulatedDevice(TorchFunctionMode):
         self.generator = Generator(self.device)
         self.kind = kind
         self.claims = {"device": self.device, "is_cpu": False, f"is_{kind}": True}
+        self.memory = 8 << 30, 8 << 30  # the bytes that are free, and all of them
         self.operations = 0  # that ran on the device
 
     def holds(self, tensor):
@@ -236,6 +237,9 @@ class SimulatedDevice(TorchFunctionMode):
             "default_generators": (self.generator,),
             "manual_seed_all": self.generator.manual_seed,
             "is_bf16_supported": lambda *_, **__: False,
+            "mem_get_info": lambda *_: self.memory,
+            "memory_reserved": lambda *_: 0,
+            "memory_allocated": lambda *_: 0,
             "is_current_stream_capturing": lambda: False,
         }
         return shared | cuda if self.kind == "cuda" else shared

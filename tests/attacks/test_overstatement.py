@@ -12,8 +12,6 @@ from torch import nn
 from toys import A, Then, problem
 
 import advgeom as ag
-from advgeom.models.classifier import open_classifier
-from advgeom.models.optimised_copy import optimised_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
 
@@ -208,23 +206,6 @@ def test_an_error_of_the_model_itself_is_raised():
 
     with pytest.raises(LookupError, match="the model's own"):
         ag.attack(Convolved(logit), torch.full((3, 2, 4, 4), 0.4), [0] * 3, LINF)
-
-
-class Residual(nn.Sequential):
-    def forward(self, x):
-        h = self[0](x)
-        return self[2](self[1](h) + h)
-
-
-@pytest.mark.parametrize(("sequence", "folded"), [(nn.Sequential, True), (Residual, False)])
-def test_batch_norms_are_folded_only_in_a_plain_sequence(sequence, folded):
-    model, x = sequence(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Flatten()), torch.rand(4, 2, 2, 2)
-    model(x)
-    with open_classifier(model, x) as original:
-        fast = optimised_copy(original)
-        assert fast is not original
-        assert any(isinstance(part, nn.BatchNorm2d) for part in fast.model.modules()) != folded
-        torch.testing.assert_close(fast(10 * x), original(10 * x))
 
 
 # Batch statistics

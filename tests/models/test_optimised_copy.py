@@ -1,4 +1,5 @@
 import gc
+import random
 import weakref
 
 import pytest
@@ -7,7 +8,9 @@ from torch import nn
 
 from advgeom.attacks.search import SearchModel
 from advgeom.core import matmul
+from advgeom.models import convolution
 from advgeom.models.classifier import open_classifier
+from advgeom.models.convolution import FixedConvolution
 from advgeom.models.layers import capture, list_layers
 from advgeom.models.optimised_copy import optimised_copy
 
@@ -69,6 +72,112 @@ def test_a_copy_for_layers_keeps_each_of_them_and_is_built_once(side):
         torch.testing.assert_close(capture(fast.model, x, layers), capture(model, x, layers))
 
 
+class Wired(nn.Module):
+    """A convolution, a batch norm and a head, which `wire` joins."""
+
+    def __init__(self, wire):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Linear(2, 3)
+        for values in (self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias):
+            nn.init.uniform_(values, 0.5, 2)
+        self.wire = wire
+
+    def forward(self, x):
+        return self.head(self.wire(self, x).mean((2, 3)))
+
+
+def written_under_another_name(net, x):
+    h = same = net.norm(net.conv(x))
+    h += (x - 2).relu()  # nothing on the sample
+    return same
+
+
+def without_gradient(net, x):
+    with torch.no_grad():
+        gate = (x - 2).relu()
+    return net.norm(net.conv(x)) + gate
+
+
+def remembering(net, x):
+    net.last = net.norm(net.conv(x))
+    return net.last
+
+
+@pytest.mark.parametrize(
+    ("wire", "folded"),
+    [
+        (lambda net, x: net.norm(net.conv(x)).relu() + x, True),
+        (written_under_another_name, True),
+        (lambda net, x: net.norm(h := net.conv(x)) + (h - 5).relu(), False),
+        (lambda net, x: net.norm(net.conv(x)) * (2 if x.max() > 2 else 1), False),
+        (lambda net, x: net.norm(net.conv(x)) * (2 if random.random() > 2 else 1), False),
+        (without_gradient, False),
+        (remembering, False),
+    ],
+)
+def test_a_batch_norm_is_folded_only_where_that_is_exact_beyond_the_sample(wire, folded):
+    model, x = Wired(wire), torch.rand(4, 2, 3, 3)
+    with open_classifier(model, x) as original:
+        fast, calls = optimised_copy(original), []
+        assert fast is not original
+        fast.model.norm.register_forward_hook(lambda *_: calls.append(1))
+        results = [SearchModel(net).gradient(30 * x, lambda z: z[:, 0]) for net in (fast, original)]
+    torch.testing.assert_close(*results)
+    assert folded != bool(calls)
+
+
+@pytest.mark.parametrize(("names", "folded"), [("head", True), ("conv", False), ("norm", False)])
+def test_a_copy_for_layers_folds_the_others(names, folded):
+    model, x = Wired(lambda net, x: net.norm(net.conv(x))), torch.rand(4, 2, 3, 3)
+    with open_classifier(model, x) as original:
+        layers = list_layers(model, x, [names, "output"])
+        fast, calls = optimised_copy(original, layers).model, []
+        fast.norm.register_forward_hook(lambda *_: calls.append(1))
+        torch.testing.assert_close(capture(fast, x, layers), capture(model, x, layers))
+    assert folded != bool(calls)
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+@pytest.mark.parametrize("sides", [(12, 16), (9, 11)])
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [
+        (1, {"kernel_size": 4, "stride": 2, "padding": 1}),
+        (1, {"kernel_size": (3, 5), "stride": (1, 4)}),
+        (2, {"kernel_size": 1, "stride": 2}),
+        (3, {"kernel_size": 3, "padding": 1}),
+        (3, {"kernel_size": 7, "stride": 2, "padding": 3}),
+        (3, {"kernel_size": 2, "padding": 2}),
+        (3, {"kernel_size": 3, "padding": "same"}),
+        (8, {"kernel_size": 3, "stride": 2, "dilation": 2, "groups": 2}),
+    ],
+)
+def test_a_fixed_convolution_has_torchs_gradient(channels, options, sides, coarse, monkeypatch):
+    monkeypatch.setattr(convolution, "has_bfloat16", lambda device: True)
+    conv = nn.Conv2d(channels, 32, **options).requires_grad_(False)
+    x = torch.randn(2, channels, *sides, requires_grad=True)
+    weights = torch.randn_like(conv(x))
+    got, want = (
+        torch.autograd.grad((layer(x) * weights).sum(), x)[0]
+        for layer in (FixedConvolution(conv, coarse=coarse), conv)
+    )
+    assert (got - want).norm() < (0.01 if coarse else 1e-5) * want.norm()
+
+
+def test_a_gradient_that_bfloat16_would_lose_is_computed_in_float32(monkeypatch):
+    monkeypatch.setattr(convolution, "has_bfloat16", lambda device: True)
+    first, second = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 2, 1, bias=False)
+    with torch.no_grad():  # the logits are small differences between filters
+        first.weight[8:] = first.weight[:8] + 0.001 * torch.randn(8, 1, 3, 3)
+        second.weight[:, 8:] = -second.weight[:, :8]
+    model, x = nn.Sequential(first, second, nn.Flatten()), torch.rand(4, 1, 3, 3)
+    with open_classifier(model, x) as original:
+        got, want = (
+            SearchModel(net).gradient(x, lambda z: z[:, 0])[2] for net in (optimised_copy(original), original)
+        )
+    assert (got - want).norm() < 0.001 * want.norm()
+
+
 class Force(nn.Module):
     """Takes a gradient in its own pass."""
 
@@ -99,7 +208,8 @@ def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monk
 
 
 def test_a_copy_is_freed_without_the_collector():
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 300))
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 300)
+    model = nn.Sequential(*layers)
     gc.disable()
     try:
         with open_classifier(model, torch.rand(4, 3, 8, 8)) as net:

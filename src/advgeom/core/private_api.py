@@ -21,9 +21,9 @@ def write_count(tensor: Tensor) -> int | None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Say whether the processor multiplies bfloat16 in hardware."""
+    """Say whether the processor multiplies bfloat16 in hardware, and torch is set to use AVX-512."""
     query = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
-    return query is not None and query()
+    return query is not None and query() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -17,7 +17,12 @@ from advgeom.models.fingerprint import fingerprint_model
 
 CACHE_BYTES = 16 << 20  # activations of one pass that stay in a usual processor's cache
 CPU_BYTES = 192 << 20  # the most for one pass on the CPU, past which nothing is gained
-GPU_BYTES = 1 << 30  # the most for one pass on a GPU, which leaves room for the gradient on a small card
+GPU_BYTES = 1 << 30  # for one pass on a device that does not report its memory
+# A batch's activations may fill one part in this many of a card. The rest is for gradients, and for an attack
+# that aims each input at several classes.
+CARD_PARTS = 8
+FREE_PARTS = 3  # a pass fills at most one part in this many of what is free when the model is opened
+ATTACK_COPIES = 64  # times its input: the least that a row counts for on a GPU
 LARGEST_BATCH = 1024
 USUAL_BATCH = 64  # rows that repay the overhead of calling each layer
 LARGE_INPUT = 1 << 16  # values from which the sample has two inputs and not four, to save time
@@ -38,9 +43,10 @@ class OpenModel:
     row_bytes
         The size of one input's activations.
     batch_size
-        How work is divided, which is the same in every run.
+        How work is divided, which is the same in every run on one kind of device.
     batches
-        The size of a pass. It starts at `batch_size`, and shrinks when memory runs out.
+        The size of a pass. It starts at `batch_size`, or below on a card that is partly in use, and shrinks
+        when memory runs out.
     """
 
     largest_batch = LARGEST_BATCH
@@ -69,6 +75,10 @@ class OpenModel:
             ) from error
         self.batch_size = batch_size or self.default_batch_size(USUAL_BATCH)
         self.batches = Batches(self.batch_size)
+        if batch_size is None and self.device.type == "cuda":
+            self.batches.size = min(
+                self.batch_size, self._rows_within(_free_bytes(self.device) // FREE_PARTS)
+            )
 
     def place(self, x: Tensor) -> Tensor:
         """Copy `x` into the form that the model takes. The model may then write to its input."""
@@ -88,13 +98,14 @@ class OpenModel:
         """Choose how many inputs to run at once.
 
         A batch whose activations fit in the CPU cache is fastest. Very small batches lose more to
-        per-layer overhead than they gain, so the result is `at_least` or more where memory allows.
+        per-layer overhead than they gain, so the result is `at_least` or more where memory allows. On a CUDA
+        card it follows from the card's whole memory, so that a run resumes whatever else the card holds.
         """
-        room = GPU_BYTES
         if self.device.type == "cpu":
-            room = min(max(CACHE_BYTES, at_least * self.row_bytes), CPU_BYTES)
-        power_of_two = 1 << (room // self.row_bytes).bit_length() >> 1
-        return min(self.largest_batch, max(2, power_of_two))
+            return self._rows_within(min(max(CACHE_BYTES, at_least * self.row_bytes), CPU_BYTES))
+        if self.device.type == "cuda":
+            return self._rows_within(torch.cuda.mem_get_info(self.device)[1] // CARD_PARTS)
+        return self._rows_within(GPU_BYTES)
 
     def with_batch_size(self, batch_size: int) -> Self:
         """Return the same open model, run in batches of another size."""
@@ -107,6 +118,14 @@ class OpenModel:
     def fingerprint(self) -> tuple[Any, ...]:
         """Everything that decides the outputs, for the key of a job."""
         return fingerprint_model(self.model, self.sample), self.batch_size
+
+    def _rows_within(self, room: int) -> int:
+        """Return the largest power of two of inputs that fit in so many bytes, within the usual limits."""
+        row_bytes = self.row_bytes
+        if self.device.type != "cpu":  # an attack's copies of the inputs can outweigh a shallow model
+            row_bytes = max(row_bytes, ATTACK_COPIES * self.sample[0].nbytes)
+        power_of_two = 1 << (room // row_bytes).bit_length() >> 1
+        return min(self.largest_batch, max(2, power_of_two))
 
     def _placement(self, sample: Tensor) -> tuple[torch.device, torch.dtype]:
         """Find the device and type in which the model takes its inputs."""
@@ -149,6 +168,12 @@ def differentiate(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | N
             raise
     function(x.detach())
     return None
+
+
+def _free_bytes(device: torch.device) -> int:
+    """Return a card's free memory, with what torch has reserved but does not use."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def _hookable_leaves(module: nn.Module) -> list[nn.Module]:
