@@ -57,7 +57,7 @@ def far(monkeypatch):
     def switch():
         monkeypatch.setattr(synchronisation, "FREE_TO_READ", set())
         for module in (linearised, penalty):
-            monkeypatch.setattr(module, "cross", crossing.cross_by_bisection)
+            monkeypatch.setattr(module, "cross", crossing.cross_by_sections)
 
     return switch
 

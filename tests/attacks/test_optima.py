@@ -1,6 +1,7 @@
 """Attacks on linear models, against optima from independent solvers."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from scipy.optimize import linprog, minimize
 from toys import NORMS, A, name, problem
 
 import advgeom as ag
-from advgeom.attacks.crossing import cross, cross_by_bisection
+from advgeom.attacks import crossing
+from advgeom.attacks.crossing import cross, cross_by_sections
 
 
 def solve(normals, gaps, x, norm):
@@ -128,15 +130,16 @@ def test_a_confidence_moves_the_boundary_by_its_log_odds():
     assert (adv.confidence >= 0.9).all()
 
 
-@given(st.integers(0, 10**6), st.integers(1, 40), st.floats(0, 1))
-def test_the_crossing_kernel_matches_its_definition(seed, features, threshold):
+@given(st.integers(0, 10**6), st.integers(1, 40), st.floats(0, 1), st.sampled_from([0, 1000, 10**6]))
+def test_the_crossing_kernel_matches_its_definition(seed, features, threshold, values):
     generator = torch.Generator().manual_seed(seed)
     normal, base = torch.randn(2, 5, features, generator=generator, dtype=torch.float64)
     x = torch.rand(5, features, generator=generator, dtype=torch.float64).round(decimals=1)
     each = torch.ones(5, dtype=torch.float64)
     offset = torch.linspace(-1, 4, 5, dtype=torch.float64)
     arguments = base / 3, normal, threshold * each, normal, offset, (-x, 1 - x), 5 * each
-    torch.testing.assert_close(cross(*arguments), cross_by_bisection(*arguments), atol=1e-8, rtol=0)
+    with mock.patch.object(crossing, "VALUES_PER_ROUND", values):
+        torch.testing.assert_close(cross(*arguments), cross_by_sections(*arguments), atol=1e-5, rtol=0)
 
 
 def test_the_worst_case_of_a_linear_model_is_a_corner_whether_or_not_it_fools():

@@ -104,8 +104,10 @@ class AttackOptions:
 class PlannedAttack:
     """An attack on an open classifier, divided into chunks but not yet run.
 
-    `warm_start` holds one earlier example per input. Each counts if it meets the goal. All rows that
-    the model has run since its tally stood at `rows_before` count against a method's query cap.
+    `warm_start` holds one earlier example per input. Each counts if it meets the goal. `guide` holds
+    one too, found in another norm, or else the input itself. `Minimal` aims at the classes that lead there,
+    in place of trying all. All rows that the model has run since its tally stood at `rows_before` count
+    against a method's query cap.
     """
 
     def __init__(
@@ -117,6 +119,7 @@ class PlannedAttack:
         options: AttackOptions,
         warm_start: Tensor | None = None,
         *,
+        guide: Tensor | None = None,
         rows_before: int | None = None,
     ) -> None:
         rows_before = classifier.tally.rows if rows_before is None else rows_before
@@ -137,6 +140,7 @@ class PlannedAttack:
         self.method = method
         self.options = options
         self.warm_start = warm_start
+        self.guide = guide
         self.threat = ThreatModel.of(
             x,
             norm=method.measure,
@@ -221,6 +225,7 @@ class PlannedAttack:
             warm_start=clean[:, :0]
             if warm_start is None
             else threat.perturbation(clean, threat.flatten(warm_start)),
+            guides=self.guide,
             references=self.options.references,
             fallback=fall_back if falls_back else None,
         )
@@ -295,7 +300,8 @@ class PlannedAttack:
 
     def _key(self) -> tuple[Any, ...]:
         references = self.options.references
-        data = self.x, self.labels, self.targets, self.warm_start, references and references.excerpt()
+        earlier = self.warm_start, self.guide
+        data = self.x, self.labels, self.targets, earlier, references and references.excerpt()
         return self.classifier.fingerprint, self.method, self.options.settings(), self.options.fallback, data
 
 

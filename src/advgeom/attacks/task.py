@@ -72,6 +72,8 @@ class Task:
         Each row's source of random numbers.
     warm_start
         Perturbations from an earlier attack. It has no columns if there was none.
+    guides
+        For all inputs that are attacked, an example in another norm or else the input itself. Or None.
     references
         Labelled inputs that a method may draw on, or None.
     fallback
@@ -93,6 +95,7 @@ class Task:
     tolerance: Tensor
     key: Tensor
     warm_start: Tensor
+    guides: Tensor | None = None
     references: References | None = None
     fallback: Callable[["Task"], None] | None = None
     live: Tensor | None = None
@@ -154,6 +157,13 @@ class Task:
     def near_miss(self) -> Tensor:
         """The perturbation of each row's best point that was no candidate."""
         return self.toward(self.best_so_far.near_misses[self.rows])
+
+    @property
+    def guide(self) -> Tensor:
+        """The perturbation of each row's example in another norm, or zeros if it has none."""
+        if self.guides is None:
+            return torch.zeros_like(self.clean)
+        return self.toward(self.threat.flatten(self.guides[self.source.to(self.guides.device)]))
 
     def toward(self, points: Tensor) -> Tensor:
         """Return the perturbation that leads from each row's clean input to its point."""
