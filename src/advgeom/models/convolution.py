@@ -48,7 +48,7 @@ class FixedConvolution:
 
     def backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         """Return the gradient for an input of this shape."""
-        gradient = gradient.to(self.backward_filters.dtype)
+        gradient = gradient.bfloat16() if self.coarse else gradient
         if self.block:
             return self._backward_in_blocks(gradient, shape, self.block)
         like = torch.empty(shape, dtype=gradient.dtype, device="cpu", memory_format=torch.channels_last)
@@ -90,7 +90,8 @@ class FixedConvolution:
         )
         if below > 0 or right > 0:
             gradient = F.pad(gradient, (0, max(0, right), 0, max(0, below)))
-        blocks = F.conv2d(gradient, self.backward_filters, None, stride, padding)[:, :, :down, :across]
+        filters = self.backward_filters.to(gradient.dtype)  # which is lower under autocast
+        blocks = F.conv2d(gradient, filters, None, stride, padding)[:, :, :down, :across]
         pixels = blocks.permute(0, 2, 3, 1).unflatten(3, (block, -1)).transpose(2, 3)
         return pixels.reshape(n, down * block, -1, channels)[:, :height, :width].permute(0, 3, 1, 2)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from advgeom.attacks.adversarial_training import ascend, noisy_start
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.validation import require_count, require_positive
-from advgeom.models import gray_convolution
+from advgeom.models.convolution import FixedConvolution
 from advgeom.runtime.team import Team
 from advgeom.threat import ThreatModel
 from advgeom.training.loop import Batch
@@ -148,10 +148,11 @@ def require_trainable(budget: float, norm: float) -> None:
 
 @contextmanager
 def _fast_input_gradients(network: nn.Module) -> Iterator[None]:
-    """Speed up the convolutions of gray images inside the block, in which no weight may change or learn."""
+    """Speed up the first convolution of images inside the block, in which no weight may change or learn."""
     with ExitStack() as restore:
         for part in network.modules():
-            if type(part) is nn.Conv2d and "forward" not in vars(part) and gray_convolution.suits(part):
-                vars(part)["forward"] = gray_convolution.forward_of(part)
+            plain = FixedConvolution.suits(part) and "forward" not in vars(part)
+            if plain and (fixed := FixedConvolution(part)).block:
+                vars(part)["forward"] = fixed
                 restore.callback(vars(part).pop, "forward")
         yield
