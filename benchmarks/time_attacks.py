@@ -47,12 +47,12 @@ def verdict(mine, theirs):
     return f"distance {relative(mine, theirs):.3f}" + f", {unsolved} unsolved by it" * bool(unsolved)
 
 
-def minimal(norm, name, n):
+def minimal(norm, name, n, rivals=2):
     """The default effort against 1,000 steps, and the least effort that gets as near as they do."""
     subject, method = subjects.classified(name, n), partial(ag.attacks.Minimal, NORMS[norm])
     ag.attack(*subject, method(effort=0.1))
     seconds, mine = ours(method(), *subject)
-    for peer, attack in list(peers.MINIMAL[norm].items())[: 2 if name in TUNED else 1]:
+    for peer, attack in list(peers.MINIMAL[norm].items())[:rivals]:
         spent, theirs = run(partial(attack, *subject, 1000), *subject, NORMS[norm])
         runs = ((e, *(ours(method(effort=e), *subject) if e != 1 else (seconds, mine))) for e in EFFORTS)
         equal = (
@@ -62,8 +62,9 @@ def minimal(norm, name, n):
 
 
 for norm in NORMS:
-    quick = {"tiny": [4], "fashion": [64], "table": [256], "transformer": [8]}
-    case(f"Minimal-{norm}", quick, TUNED, norm)(minimal)
+    quick = {"tiny": [4, 1], "mnist": [128, 1], "fashion": [64, 1], "table": [256, 1], "transformer": [8, 1]}
+    long = {name: sizes for name, sizes in TUNED.items() if name not in quick}
+    case(f"Minimal-{norm}", quick, long, norm)(minimal)
 
 
 @case("Minimal-curves", long={"all": []})
@@ -141,8 +142,14 @@ for kind in ("CarliniWagner", "ElasticNet"):
 
 @case(
     "PGD",
-    {"tiny": [4, 0.1], "fashion": [128, 0.03], "table": [1000, 0.05], "transformer": [64, 0.02]},
-    {"mnist": [128, 0.1], "vgg": [128, 0.004], "resnet": [32, 0.004]},
+    {
+        "tiny": [4, 0.1],
+        "fashion": [128, 0.03],
+        "table": [1000, 0.05],
+        "transformer": [64, 0.02],
+        "resnet": [32, 0.004],
+    },
+    {"mnist": [128, 0.1], "vgg": [128, 0.004]},
 )
 def pgd(name, n, budget):
     """All of 40 steps, against the fastest of three libraries."""
@@ -156,15 +163,18 @@ def pgd(name, n, budget):
 
 @case(
     "Standard",
-    {"tiny": [4, 0.05, math.inf], "fashion": [48, 0.6, 2]},
+    {
+        "tiny": [4, 0.05, math.inf],
+        "fashion": [48, 0.6, 2],
+        "cnn-a-adv": [100, 0.3, math.inf],
+        "lpd-0.3": [300, 0.3, math.inf],
+    },
     {
         "mnist": [200, 0.1, math.inf],
         "robust": [200, 0.22, math.inf],
         "robust:l2": [200, 2, 2],
         "resnet": [32, 1 / 255, math.inf],
         "trades": [32, 0.3, math.inf],
-        "cnn-a-adv": [100, 0.3, math.inf],
-        "lpd-0.3": [300, 0.3, math.inf],
     },
 )
 def standard(name, n, budget, norm):
@@ -189,6 +199,8 @@ JOBS = {  # those without a peer: the job, and the large input with its size
     "APGD": (attacking(ag.attacks.APGD(0.02)), "transformer", 32),
     "Square": (attacking(ag.attacks.Square(0.05, steps=300)), "fashion", 128),
     "GreedyPixel": (attacking(ag.attacks.GreedyPixel()), "fashion", 256),
+    "Spatial": (attacking(ag.attacks.Spatial()), "fashion", 128),
+    "corruptions": (lambda m, x, y, adv: ag.attacks.corruptions(m, x, y), "fashion", 1000),
     "SignDescent": (attacking(ag.attacks.SignDescent()), "table", 4000),
     "Sweep": (attacking(ag.attacks.Sweep(ag.attacks.PGD(0), (0.01, 0.02, 0.04))), "transformer", 64),
     "worst_case": (

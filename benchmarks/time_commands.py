@@ -1,10 +1,12 @@
 """Commands from launch to exit, beside Python importing torch and making the same passes."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import peer_attacks
 import peer_trace
 import subjects
 import torch
+import users_files
 from harness import Row, case, timed
 from passes import Passes
 from safetensors.numpy import load_file
@@ -25,6 +28,7 @@ HERE = Path(__file__).parent
 RESNET = "resnet20:resnet20"
 ON_CIFAR = f"{RESNET} --weights @resnet --data cifar10"
 BLOCKS = "input,layer1,layer2,layer3.0,layer3.1,layer3.2,linear"
+FEW, FEW_OPTIONS = "64 inputs", "--samples 64 --references 10000"
 TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 
 
@@ -45,8 +49,8 @@ def importing(module):
 
 
 def words(line, out):
-    """`@name` in a line is that model's file, and OUT is `out`."""
-    return [subjects.file(w[1:]) if w[0] == "@" else out if w == "OUT" else w for w in line.split()]
+    """`@name` in a line is that model's or that data's file, and OUT is `out`."""
+    return [users_files.file(w[1:]) if w[0] == "@" else out if w == "OUT" else w for w in line.split()]
 
 
 def command(size, line, folder=None, **environment):
@@ -55,9 +59,14 @@ def command(size, line, folder=None, **environment):
         seconds, compiled = launch(HERE / "passes.py", counts, *words(line, out), **environment)
         counted, peak = torch.load(counts, weights_only=False)
         vars(passes).update(counted)
-        pages = [f"page {file.stat().st_size / 1e6:.1f} MB" for file in out.glob("report.html")]
-    note = ", ".join([f"{peak:.1f} GB", *pages, f"{compiled} kernels compiled"])
-    return Row(size, seconds, f"torch, {passes}", importing("torch") + passes.replay(), note)
+        stages = longest_stages(out) if line.startswith("audit") else []
+    note = ", ".join([f"{peak:.1f} GB", *stages, *[f"{compiled} kernels compiled"] * bool(compiled)])
+    return Row(size, seconds, "its passes", importing("torch") + passes.replay(), f"{passes}, {note}")
+
+
+def longest_stages(out):
+    seconds = Counter(json.loads((out / "summary.json").read_text())["seconds"])
+    return [f"{stage.lower()} {spent:.1f} s" for stage, spent in seconds.most_common(2)]
 
 
 @case("advgeom --help", {"tiny": []})
@@ -83,22 +92,34 @@ LINES = {
     "audit": {
         "tiny": ("4 inputs", "@tiny --data digits --samples 4 --references 200 --rubbish 4"),
         "fashion": ("default", "@fashion --data fashion-mnist"),
+        "resnet20": ("200 inputs", f"{ON_CIFAR} --samples 200"),
+        "resnet18": ("8 inputs", "timm:resnet18.a1_in1k --data @photos --samples 8"),
+        "time": ("30 s allowed", f"{ON_CIFAR} --time 30s"),
+        "csv": ("default", "@table --data @table.csv"),
+        "trees": ("20 inputs", "users_files:trees --data @table.csv --samples 20"),
+        "onnx": (FEW, f"@fashion.onnx --data fashion-mnist {FEW_OPTIONS}"),
+        "spatial": (FEW, f"@fashion --data fashion-mnist {FEW_OPTIONS} --spatial 30,3 --corruptions"),
+    },
+    "harden": {
+        "tiny": ("1 epoch", "@tiny --data digits --budget 0.1 --epochs 1 --samples 4"),
+        "fashion": ("1 epoch", "@fashion --data fashion-mnist --budget 0.1 --epochs 1 --samples 64"),
     },
     "compare": {
         "tiny": ("4 inputs", "@tiny @mnist-fc --data digits --samples 4 --references 200"),
-        "fashion": ("64 inputs", "@fashion @fashion --data fashion-mnist --samples 64 --references 10000"),
+        "fashion": (FEW, f"@fashion @fashion --data fashion-mnist {FEW_OPTIONS} --budget 0.03"),
     },
     "neurons": {
         "tiny": ("2 neurons", "@tiny --neurons 2 --planes 1 --samples 100"),
-        "scenes-2560": ("8 neurons", "@scenes-2560 --neurons 8 --planes 2 --samples 2000"),
+        "scenes-768": ("8 neurons", "@scenes-768 --neurons 8 --planes 2 --samples 2000"),
+        "depth": ("8 neurons a layer", "@fashion --data fashion-mnist --depth --neurons 8 --samples 2000"),
     },
     "reproduce": {"proximity": ("smoke", "proximity --size smoke")},
 }
 LONG = {
     "train": {"mnist-fc": ("default", "fc --data mnist"), "mnist": ("default", "conv --data mnist")},
-    "audit": {"resnet": ("200 inputs, 7 layers", f"{ON_CIFAR} --samples 200 --layers {BLOCKS}")},
     "neurons": {
-        "scenes-768": ("default", "@scenes-768"),
+        "scenes-768:all": ("default", "@scenes-768"),
+        "scenes-2560": ("8 neurons", "@scenes-2560 --neurons 8 --planes 2 --samples 2000"),
         "resnet": ("default", f"{ON_CIFAR} --layer layer2.1"),
     },
     "reproduce": {"selectivity": ("smoke", "selectivity --size smoke")},
@@ -113,7 +134,7 @@ for name, lines in LINES.items():
     case(f"advgeom {name}", lines, LONG.get(name), name)(plain)
 
 
-@case("advgeom audit", long={"mnist": [8]})
+@case("advgeom audit", {"mnist": [16]})
 def assembled(name, every):
     """The default audit beside the same job from adv-lib, FAISS and SciPy.
 
@@ -145,8 +166,8 @@ def assembled(name, every):
         every * timed(lambda: peer_trace.measures(peer_trace.hooked(model, queries[rows], names), *search))[0]
     )
     note = ", ".join(f"{key} {spent:.0f} s" for key, spent in parts.items())
-    note += f"; distances {min(near):.2f} to {max(near):.2f}; our trace {audit.seconds['Tracing']:.0f} s"
-    yield Row(f"{traced:,} traced", ours.ours, "adv-lib, FAISS, SciPy", sum(parts.values()), note)
+    note += f"; distances {min(near):.2f} to {max(near):.2f}"
+    yield Row("default, against peers", ours.ours, "adv-lib, FAISS, SciPy", sum(parts.values()), note)
 
 
 @case(

@@ -50,7 +50,7 @@ def foolbox_distances(model, x, y):
     return tally.best
 
 
-@case("labels-only", {"mnist": [32]}, {"resnet": [16, 12], "mnist-fc": [32]})
+@case("labels-only", {"mnist": [32], "resnet": [16, 12]}, {"mnist-fc": [32]})
 def images(name, n, skipped=0):
     """The L2 distances at each cap, with and without the training data, against the peer's at 10,000.
 

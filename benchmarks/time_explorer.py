@@ -98,8 +98,8 @@ def responses(file):
 
 @case(
     "page",
-    {"mnist": (mnist, 1000), "mnist-2000": (mnist, 2000)},
-    {"photos": (photos, 1000), "wide-table": (wide_table, 1000)},
+    {"mnist": (mnist, 1000)},
+    {"mnist-2000": (mnist, 2000), "photos": (photos, 1000), "wide-table": (wide_table, 1000)},
 )
 def page(name, make_audit, samples):
     audit = make_audit(samples)

@@ -1,15 +1,12 @@
-"""What `harden` reaches, and how soon. The times are those of the process, so run it on one thread.
-
-OMP_NUM_THREADS=1 python benchmarks --long hardening
-"""
+"""What `harden` reaches, and how soon."""
 
 import copy
-import time
+from functools import partial
 
 import published
 import subjects
 import torch
-from harness import Row, case
+from harness import Row, case, timed
 from torch import nn
 
 import advgeom as ag
@@ -18,13 +15,9 @@ from advgeom.attacks import Standard
 RACE_BUDGET = 0.3
 RACE_INPUTS = 500
 # ART's steps, step size, epochs and peak learning rate.
-ART_SETTINGS = [(3, 0.15, 2, 0.01), (7, 0.075, 2, 0.01)]
-
-
-def in_process_time(function):
-    start = time.process_time()
-    result = function()
-    return time.process_time() - start, result
+QUICKEST_ART = 3, 0.15, 2, 0.01
+USUAL_ART = 7, 0.075, 2, 0.01
+MOST_EPOCHS = 5
 
 
 def judged(model, data, budget, inputs):
@@ -60,7 +53,7 @@ TARGETS = {  # the model, the data, the Linf budget, the test inputs to attack, 
 @case("harden", long=TARGETS)
 def hardened(_, build, source, budget, inputs, options):
     model, data = build(), subjects.load_data(source)
-    seconds, better = in_process_time(lambda: ag.harden(model, data, budget=budget, **options))
+    seconds, better = timed(lambda: ag.harden(model, data, budget=budget, **options))
     yield Row(
         f"Linf {budget:.3g}, {options or 'defaults'}", seconds, note=judged(better, data, budget, inputs)[1]
     )
@@ -85,19 +78,18 @@ def with_art(model, data, steps, step_size, epochs, rate):
     return network.eval()
 
 
-@case("harden-race", long={"mnist": []})
-def race(name):
-    """For each setting of ART, find the fewest epochs with which `harden` is at least as robust."""
-    model, data = subjects.model(name), subjects.data(name)
-    ours = []
-    for setting in ART_SETTINGS:
-        spent, theirs = in_process_time(lambda setting=setting: with_art(model, data, *setting))
-        goal, their_note = judged(theirs, data, RACE_BUDGET, RACE_INPUTS)
-        while len(ours) < 5 and not any(robust >= goal for _, robust, _ in ours):
-            seconds, better = in_process_time(
-                lambda: ag.harden(model, data, budget=RACE_BUDGET, epochs=len(ours) + 1)
-            )
-            ours.append((seconds, *judged(better, data, RACE_BUDGET, RACE_INPUTS)))
-        run = next((run for run in ours if run[1] >= goal), ours[-1])
-        against = f"ART, {setting[0]} steps, {setting[2]} epochs"
-        yield Row(f"{ours.index(run) + 1} epochs", run[0], against, spent, f"{run[2]}; ART {their_note}")
+@case("harden-race", {"mnist": QUICKEST_ART}, {"mnist:7": USUAL_ART})
+def race(_, *setting):
+    """Find the fewest epochs with which `harden` is at least as robust as ART's trainer."""
+    model, data = subjects.model("mnist"), subjects.data("mnist")
+    spent, theirs = timed(partial(with_art, model, data, *setting))
+    goal, their_note = judged(theirs, data, RACE_BUDGET, RACE_INPUTS)
+    for epochs in range(1, MOST_EPOCHS + 1):
+        seconds, better = timed(partial(ag.harden, model, data, budget=RACE_BUDGET, epochs=epochs))
+        robust, note = judged(better, data, RACE_BUDGET, RACE_INPUTS)
+        if robust >= goal:
+            break
+    against = f"ART, {setting[0]} steps, {setting[2]} epochs"
+    yield Row(
+        f"Linf {RACE_BUDGET}", seconds, against, spent, f"{note} after epoch {epochs}; ART {their_note}"
+    )

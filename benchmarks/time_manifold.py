@@ -8,7 +8,7 @@ import numpy as np
 import peer_trace as peers
 import subjects
 import torch
-from harness import Row, case, timed
+from harness import Row, beside_passes, case, timed
 from passes import resident
 
 import advgeom as ag
@@ -106,8 +106,17 @@ def trace(name, n, references, k=100, layers=None):
     mine = torch.stack([path.ratio, path.distance_original, path.distance_predicted])
     # At the logits, the weights of a projection need not be unique.
     agree = abs(mine[..., [path.layers.index(layer) for layer in names]].numpy() - theirs)[..., :-1] < 1e-3
-    size = f"{len(found):,} in {references:,}, {len(names)} layers"
-    yield Row(size, seconds, "hooks, FAISS, NNLS", spent, f"{agree.mean():.1%} agree")
+    size = f"{n:,} inputs, {references:,} references, {len(names)} layers"
+    yield Row(
+        size, seconds, "hooks, FAISS, NNLS", spent, f"{len(found):,} examples; {agree.mean():.1%} agree"
+    )
+
+
+@case("entanglement", {"tiny": [4], "fashion": [500]})
+def entanglement(name, n):
+    model, data, adv = subjects.model(name), subjects.data(name), examples(name, n)
+    reference = data.x_train[:2000], data.y_train[:2000]
+    yield beside_passes(f"{n} inputs", partial(ag.manifold.entanglement, model, adv, reference=reference))
 
 
 def shifted(data, n):

@@ -15,8 +15,8 @@ import advgeom as ag
 STEPS, STEP = 75, 1 / 30
 BATCHES = 1, 100, 1000
 DICTIONARIES = (
-    {"tiny": [1], "scenes-2560": [100]},
-    dict.fromkeys(["scenes-768", "scenes-2560:all", "mnist-768", "mnist-1568"], BATCHES),
+    {"tiny": [1], "scenes-768": BATCHES, "mnist-768": BATCHES[1:2], "scenes-2560": [100]},
+    dict.fromkeys(["scenes-2560:all", "mnist-768:all", "mnist-1568"], BATCHES),
 )
 
 
@@ -110,13 +110,16 @@ def steps(name, *batches):
 
 @case(
     "ConvLCA",
-    {"tiny": ["digits", 8, 3, 1, 1, [1]], "fashion": ["fashion-mnist", 32, 5, 1, 2, [100]]},
+    {
+        "tiny": ["digits", 8, 3, 1, 1, [1]],
+        "fashion": ["fashion-mnist", 32, 5, 1, 2, [100]],
+        "cifar10": ["cifar10", 64, 8, 2, 3, [100]],
+        "cifar10-3x3": ["cifar10", 32, 3, 1, 1, [100]],
+    },
     {
         "mnist": ["mnist", 32, 5, 1, 2, BATCHES],
         "scenes": ["vanhateren", 128, 8, 4, 2, BATCHES],
-        "cifar10": ["cifar10", 64, 8, 2, 3, BATCHES[:2]],
         "cifar10-5x5": ["cifar10", 64, 5, 1, 2, [100]],
-        "cifar10-3x3": ["cifar10", 32, 3, 1, 1, [100]],
     },
 )
 def convolution(_, source, neurons, size, stride, padding, batches):
@@ -210,9 +213,13 @@ def with_the_papers_rule(x, neurons, threshold, seconds):
 
 @case(
     "learn_dictionary",
-    {"tiny": ["digits", 32, 0.25, 1], "fashion": ["fashion-mnist", 768, 0.4, 5]},
     {
-        "scenes-768": ["vanhateren", 768, 0.72, 12],
+        "tiny": ["digits", 32, 0.25, 1],
+        "fashion": ["fashion-mnist", 768, 0.4, 5],
+        "scenes-768": ["vanhateren", 768, 0.72, 8],
+    },
+    {
+        "scenes-768:all": ["vanhateren", 768, 0.72, 12],
         "scenes-2560": ["vanhateren", 2560, 0.72, 12],
         "mnist-768": ["mnist", 768, 0.25, 12],
         "mnist-1568": ["mnist", 1568, 0.3, 12],

@@ -26,7 +26,7 @@ def attacked(subject, method):
     return seconds, adv, f"{adv.queries.float().mean():.0f} passes per input"
 
 
-@case("brackets", long={"mlp-256x2": []})
+@case("brackets", {"mlp-256x2": []})
 def brackets(name):
     rows, broken = published.brackets()
     seconds, adv, passes = attacked(published.on_test_images(name, rows), Minimal(math.inf))
@@ -34,7 +34,7 @@ def brackets(name):
     yield Row(f"{len(rows)} inputs", seconds, note=f"{above} above the bracket; {passes}")
 
 
-@case("exact-error", long=published.EXACT_ERRORS)
+@case("exact-error", published.EXACT_ERRORS)
 def exact_error(name, budget, error):
     for method in (Minimal(math.inf), Standard(budget)):
         seconds, adv, passes = attacked(published.on_test_images(name, slice(None)), method)
@@ -44,7 +44,7 @@ def exact_error(name, budget, error):
         )
 
 
-@case("best-known", long={"trades": []})
+@case("best-known", {"trades": []})
 def best_known(name):
     for norm, best in BEST_KNOWN_ON_TRADES.items():
         seconds, adv, passes = attacked(published.on_test_images(name, slice(32)), Minimal(NORMS[norm]))
@@ -52,9 +52,9 @@ def best_known(name):
         yield Row(f"32 inputs, {norm}", seconds, note=note)
 
 
-@case("hard-inputs", long={"cnn-a-adv": []})
+@case("hard-inputs", {"cnn-a-adv": []})
 def hard_inputs(name):
-    for method in (Standard(0.3), Standard(0.3, effort=10), Minimal(math.inf, effort=10)):
+    for method in (Standard(0.3), Standard(0.3, effort=10)):
         seconds, adv, passes = attacked(published.on_test_images(name, published.HARD_INPUTS), method)
         size = f"20 inputs, {type(method).__name__} at effort {method.effort:g}"
         yield Row(size, seconds, note=f"{int(adv.fooled_within(0.3).sum())} fooled; {passes}")
@@ -139,7 +139,7 @@ DEFENCES = {  # the defence, and the hand-written attack on it
 }
 
 
-@case("defence", long=DEFENCES)
+@case("defence", DEFENCES)
 def defended(_, defence, by_hand):
     """Attack the MNIST conv net behind a defence, on images that nothing was tuned to."""
     model, data = subjects.model("mnist"), subjects.data("mnist")
@@ -148,4 +148,4 @@ def defended(_, defence, by_hand):
     rows = adv.status != ag.Status.ALREADY_MET
     spent, theirs = timed(partial(by_hand, defence, model, x[rows], y[rows]))
     note = f"distance {adv.distance[rows].mean() / theirs.mean():.3f}; {passes}"
-    yield Row(f"{int(rows.sum())} inputs", seconds, "by hand", spent, note)
+    yield Row(f"{len(x)} inputs", seconds, "by hand", spent, note)
