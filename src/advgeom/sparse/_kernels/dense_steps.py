@@ -8,7 +8,7 @@ A silent neuron's potential is w.z, where z is the residual x - a W passed throu
 own low-pass filter. z moves slowly through few dimensions. We keep a small orthonormal basis, know every
 neuron's product with each basis vector, and split z = sum of g_i e_i + rest. Then
 |w.z - sum of g_i (w.e_i)| <= |w| |rest|, and whoever may be past the threshold joins. When the rest
-grows, it becomes a new basis vector: one pass over all neurons, about ten times in a run.
+grows, it becomes a new basis vector: one pass over all neurons, about eight times in a run.
 
 Vectors in input space are never formed. Each is v = c x - m W, held as the share c, the mixture m, and
 its products q = W v on the working set, so that v.v' = c (x.v') - m.q'.
@@ -39,7 +39,7 @@ from advgeom.sparse._kernels.simd import (
     zeros,
 )
 
-LONGEST_REST = 0.15  # in thresholds; longer means fewer passes but more needless members
+LONGEST_REST = 0.2  # in thresholds; longer means fewer passes but more needless members
 COPY_COST = 16  # multiplications in the time of copying one number into the table
 BASIS = 24  # the most basis vectors; each slows every step, and a full basis starts again
 # The rows of an input's table, each over the working set. Its Gram matrix follows them.
@@ -65,13 +65,11 @@ def _extend(table: ndarray, gram: ndarray, members: ndarray, old: int, new: int)
             store(table, i * stride + j, zeros(table))
     for k in range(old, new):
         store(table, (GRAM + k) * stride + padded(new) - LANES, zeros(table))
+    first = np.uint64(GRAM)  # Unsigned indices spare Numba's test for negative ones.
+    for k in range(np.uint64(old), np.uint64(new)):
         source = gram[members[k]]
-        target = table[GRAM + k]
-        for i in range(new):
-            target[i] = source[members[i]]
-    for i in range(old):
-        for k in range(np.uint64(old), np.uint64(new)):
-            table[GRAM + i, k] = table[np.uint64(GRAM) + k, i]
+        for i in range(k + np.uint64(1)):
+            table[first + k, i] = table[first + i, k] = source[members[i]]
 
 
 @inlined
