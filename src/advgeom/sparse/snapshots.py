@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.sparse._kernels.simd import identical
 from advgeom.sparse.dictionaries import Dictionary
 from advgeom.sparse.dynamics import all_true
 
@@ -56,4 +56,4 @@ def _equal(first: Tensor, second: Tensor) -> bool:
         return False
     if not first.is_cpu:
         return torch.equal(first, second)
-    return identical(first.numpy().reshape(-1).view("int32"), second.numpy().reshape(-1).view("int32"))
+    return np.array_equal(first.numpy(), second.numpy())  # NumPy compares several times as fast as torch.

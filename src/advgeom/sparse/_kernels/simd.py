@@ -20,9 +20,8 @@ from advgeom.core.private_numba import compiles_for
 
 LANES = 64  # numbers in a vector, so that a comparison of all of them fills one 64-bit word
 SHORT = 8  # numbers in a short vector, which copies part of one row of an image
-# AVX-512 has registers for seven whole vectors and more, and AVX2 for only two.
-MANY_REGISTERS = compiles_for("avx512f")
-PANEL = LANES if MANY_REGISTERS else 16  # atoms that `correlate` takes at once, for six rows in registers
+# The atoms that `correlate` takes at once, so that six rows fit into the registers. AVX-512 has more.
+PANEL = LANES if compiles_for("avx512f") else 16
 inlined: Any = register_jitable(forceinline=True, error_model="numpy")  # a subroutine that costs no call
 _WORD = ir.IntType(LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
@@ -221,17 +220,10 @@ def subtract_rows(
 @inlined
 def sum_rows(matrix: np.ndarray, column: int, offsets: np.ndarray, weights: np.ndarray, count: int) -> Any:
     """Return that sum for one vector from `column` on. It stays in registers, which suits short rows."""
-    even = odd = zeros(matrix)
-    if not MANY_REGISTERS:
-        for i in range(count):
-            even = even + load(matrix, offsets[i] + column) * weights[i]
-        return even
-    for i in range(count >> 1):
-        even = even + load(matrix, offsets[2 * i] + column) * weights[2 * i]
-        odd = odd + load(matrix, offsets[2 * i + 1] + column) * weights[2 * i + 1]
-    if count & 1:
-        even = even + load(matrix, offsets[count - 1] + column) * weights[count - 1]
-    return even + odd
+    result = zeros(matrix)
+    for i in range(count):
+        result = result + load(matrix, offsets[i] + column) * weights[i]
+    return result
 
 
 @inlined
@@ -322,12 +314,3 @@ def correlate(
             store(out, rows[3] * width + block, d)
             store(out, rows[4] * width + block, e)
             store(out, rows[5] * width + block, f)
-
-
-@kernel
-def identical(first: np.ndarray, second: np.ndarray) -> bool:
-    """Say whether two flat integer arrays of one length are equal, at the speed of memory."""
-    different = np.int32(0)
-    for i in range(len(first)):
-        different = np.int32(different | (first[i] ^ second[i]))
-    return different == 0
