@@ -1,5 +1,6 @@
 import gc
 import io
+import math
 from functools import partial
 
 import pytest
@@ -69,11 +70,13 @@ def short_square_searches(monkeypatch):
 def short_side_stages(monkeypatch):
     """Run the stages around a workflow's attacks, but briefly, for tests that are not about them."""
     # Imported here, since the process that only hands out the tests reads this file before they can start.
+    from advgeom.workflows.audit import partial as partial_page
     from advgeom.workflows.compare import stages
     from advgeom.workflows.evaluation.plan import Plan
 
     plan = Plan(checked=4, check_effort=0.1, gradient_free_steps=100, boundaries=4, rubbish=4)
     monkeypatch.setattr(Plan, "of", lambda *_: plan)
+    monkeypatch.setattr(partial_page, "LONG", math.inf)  # A busy machine must not change what is printed.
     monkeypatch.setattr(stages, "SignDescent", partial(stages.SignDescent, steps=20))
 
 

@@ -23,6 +23,7 @@ from advgeom.manifold import Trace
 from advgeom.response import fits
 from advgeom.runtime import folder
 from advgeom.runtime.runner import Job, Runner
+from advgeom.runtime.workers import from_leader
 from advgeom.workflows import Audit, Comparison, Neurons
 from advgeom.workflows.audit import partial
 from advgeom.workflows.evaluation.plan import Plan
@@ -88,6 +89,7 @@ def worker(kind, out, rank, store):
         assert leads == (rank == 0)
         if kind != "mismatch":
             return child(kind, out)
+        assert from_leader(lambda: (rank, "plan")) == (0, "plan")
         model, data = prototype_problem()
         with pytest.raises(ag.AdvgeomError, match="The workers differ"):
             ag.attack(model, data.x_test + rank / 1000, data.y_test, ag.attacks.PGD(0.1, steps=1))

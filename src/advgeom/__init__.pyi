@@ -56,6 +56,7 @@ from .workflows import Neurons as Neurons
 from .workflows import Populations as Populations
 from .workflows import Recommendation as Recommendation
 from .workflows import Robustness as Robustness
+from .workflows import TimePlan as TimePlan
 from .workflows import audit as audit
 from .workflows import compare as compare
 from .workflows import demo as demo

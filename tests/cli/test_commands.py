@@ -94,6 +94,7 @@ def test_bad_input_gives_one_line(run, arguments, message):
         "--budget 8/0",
         "--bounds 1",
         "--norm l3",
+        "--time soon",
         "--fail-under 0.5",
         "--fail-under l3=1",
         "--fail-under accuracy=80",
@@ -171,6 +172,27 @@ def test_masked_gradients_fail_any_threshold_unless_they_are_repaired(run, tmp_p
 def test_a_bad_config_file_is_a_usage_error(run, tmp_path, content):
     (tmp_path / "c.toml").write_text(content)
     assert run("audit", "m.py:net", "--data", "digits", "--config", "c.toml")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ("", "--time 1.5m --no-boundary"),
+        ("time = '90s'\nboundary = false", ""),
+        ("time = 90\nno_boundary = true", ""),
+    ],
+)
+def test_the_time_and_the_boundary_switch_reach_the_audit(run, tmp_path, monkeypatch, config, options):
+    given = {}
+
+    def audit(*arguments, **keywords):
+        given.update(keywords)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(advgeom, "audit", audit)
+    (tmp_path / "c.toml").write_text(config)
+    assert run(*f"audit m --data d --config c.toml {options}".split())[0] == 130
+    assert (given["time"], given["boundary"], given.get("effort")) == (90, False, None)
 
 
 def test_the_gate_is_judged_in_a_legacy_code_page(run, monkeypatch):

@@ -212,7 +212,7 @@ def test_a_subset_of_the_classes_is_traced_among_its_own(short_side_stages):
 
 def test_a_large_model_gets_small_side_stages_and_an_estimate(monkeypatch, capsys):
     monkeypatch.setattr(plan, "LARGE_VALUES", 6)
-    monkeypatch.setattr(plan, "WORTH_TELLING", 0)
+    monkeypatch.setattr("advgeom.workflows.evaluation.costs.WORTH_TELLING", 0)
     result = ag.audit(*prototype_problem(), attacks="l1,l2", samples=4)
     assert (result.check.settings["samples"], len(result.rubbish["uniform"].examples)) == (1, 1)
     assert [len(boundary.examples) for boundary in result.boundaries.values()] == [1]

@@ -2,8 +2,12 @@
 
 import json
 import re
+from array import array
+from contextlib import suppress
+from datetime import timedelta
 
 import pytest
+import torch
 from prototypes import exact_distance, prototype_problem
 from short_audits import short_audit  # noqa: F401
 
@@ -11,8 +15,11 @@ import advgeom as ag
 from advgeom.attacks import run
 from advgeom.report import words
 from advgeom.runtime import folder, stages
-from advgeom.workflows.audit import partial
+from advgeom.workflows.audit import fitting, partial
 from advgeom.workflows.audit.attacking import Attacker
+from advgeom.workflows.audit.fitting import Fitter
+from advgeom.workflows.audit.time_plan import as_seconds
+from advgeom.workflows.evaluation import costs
 
 BRIEF = {"attacks": "linf", "effort": 0.1, "rubbish": 0, "references": 0, "certify": 0, "boundary": False}
 
@@ -21,14 +28,14 @@ class Clock:
     """Time that passes only while a model runs."""
 
     def __init__(self):
-        self.now = 0.0
+        self.now = array("d", [0])  # A model's fingerprint cannot see into this, so its runs resume.
 
     def __call__(self):
-        return self.now
+        return self.now[0]
 
     def charging(self, model, per_row, per_call=0.0):
         def slow(x):
-            self.now += per_call + per_row * len(x)
+            self.now[0] += per_call + per_row * len(x)
             return model(x)
 
         return slow
@@ -106,3 +113,97 @@ def test_an_interrupted_audit_leaves_nothing_for_a_gate_and_resumes(clock, pages
     ag.audit(slow, data, out=tmp_path, overwrite=True, samples=12, **BRIEF)
     assert sorted(file.name for file in tmp_path.iterdir()) == sorted(folder.FILES)
     assert json.loads((tmp_path / "summary.json").read_text())["samples"] == 12
+
+
+@pytest.mark.parametrize(("per_row", "per_call"), [(0.02, 0), (0.005, 0.05)])
+def test_an_audit_fits_its_time_though_the_usual_prices_are_wrong(clock, monkeypatch, per_row, per_call):
+    monkeypatch.setattr(costs, "OPENING_STEPS", 3 * costs.OPENING_STEPS)
+    model, data = prototype_problem(per_class=1000)
+    slow = clock.charging(model, per_row, per_call)
+    result = ag.audit(slow, data, time="10m", attacks="l2", references=0, certify=0)
+    assert 450 < clock() < 750 and result.plan.expected == pytest.approx(clock(), rel=0.2)
+    assert 30 < len(result) == result.plan.samples < 3000 and result.settings["effort"] == 1
+
+
+def test_a_plan_is_followed_on_resuming_and_repeating_and_elsewhere(clock, tmp_path, monkeypatch, capsys):
+    model, data = prototype_problem(per_class=100)
+    slow, options = clock.charging(model, 0.1), BRIEF | {"rubbish": None, "time": 300, "out": tmp_path}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(folder, "write", interrupt)
+        ag.audit(slow, data, **options)
+    announced = capsys.readouterr().err
+
+    monkeypatch.setattr(Fitter, "fit", interrupt)
+    resumed = ag.audit(slow, data, **options)
+    assert resumed.plan.sizes.as_options() in announced and "Resuming" in capsys.readouterr().err
+    assert (resumed.plan.effort, resumed.plan.references) == (0.1, 0) and "To fit" not in str(resumed.notes)
+    assert sorted(file.name for file in tmp_path.iterdir()) == sorted(folder.FILES)
+    repeated = ag.audit(slow, data, overwrite=True, **options)
+    plan = json.loads((tmp_path / "summary.json").read_text())["plan"]
+    assert plan == resumed.plan.summary() == ag.load(tmp_path / folder.RESULTS).plan.summary()
+    elsewhere = ag.audit(model, data, **repeated.call.values)
+    assert elsewhere.plan is None and torch.equal(elsewhere.distance("linf"), resumed.distance("linf"))
+    with pytest.raises(KeyboardInterrupt):  # Another time needs another plan.
+        ag.audit(slow, data, overwrite=True, **options | {"time": 400})
+
+
+@pytest.fixture
+def chooser(clock, monkeypatch):
+    """Stop an audit before it is planned, and return a function from a time to the sizes for that."""
+    model, data = prototype_problem(per_class=500)
+    fitters, fit = [], Fitter.fit
+
+    def stopped(**options):
+        with pytest.raises(KeyboardInterrupt):
+            ag.audit(clock.charging(model, 0.1), data, time=1, **options)
+        return lambda seconds: fit(fitters[-1], seconds, stages.Stages())[0]
+
+    monkeypatch.setattr(fitting, "REHEARSED", ())
+    monkeypatch.setattr(Fitter, "fit", lambda fitter, *_: fitters.append(fitter) or interrupt())
+    return stopped
+
+
+def test_samples_and_references_are_cut_before_the_effort(chooser):
+    sizes_for, chosen = chooser(), []
+    for seconds in torch.logspace(2, 3.5, 30).tolist():
+        with suppress(ag.AdvgeomError):
+            chosen.append(sizes_for(seconds))
+    weak = [one for one in chosen if one.effort < 1]
+    assert weak and {(one.samples, one.references) for one in weak} == {(chosen[0].samples, 0)}
+    assert chosen[0].samples < 6 and chosen[-1].samples > 15 and chosen[-1].references == 1500
+    assert {one.effort for one in chosen[len(weak) :]} == {1}
+    assert sizes_for(1e6)[::2] == (1500, 1500) and sizes_for(1e6).effort > 1
+
+
+def test_given_options_are_kept_and_a_gate_keeps_its_effort(chooser):
+    kept = chooser(samples=7, references=300, rubbish=1)(1e4)
+    assert (kept.samples, kept.references, kept.rubbish) == (7, 300, 1) and kept.effort > 1
+    with pytest.raises(ag.AdvgeomError, match="--effort 1 "):
+        chooser(fail_under={"l2": 0.1})(10)
+
+
+def test_a_time_that_cannot_be_met_is_refused_at_once(clock):
+    model, data = prototype_problem(per_class=200)
+    with pytest.raises(ag.AdvgeomError, match=r"cannot end in 10 min.*--samples 500 .* or lower --samples\."):
+        ag.audit(clock.charging(model, 0.1), data, time="10m", samples=500)
+    assert clock() < 120
+
+
+def test_times_are_read_with_their_units():
+    assert {as_seconds(time) for time in ("1.5m", "90s", "90", "1m 30s", 90, timedelta(minutes=1.5))} == {90}
+    for time in ("", "soon", "10 days", "-1m", 0, float("nan"), [1]):
+        with pytest.raises(ag.AdvgeomError, match="time is"):
+            as_seconds(time)
+
+
+def test_the_estimate_covers_every_stage(clock, monkeypatch, capsys):
+    estimates, seconds = [], costs.Costs.seconds
+    monkeypatch.setattr(
+        costs.Costs, "seconds", lambda *given: estimates.append(seconds(*given)) or estimates[-1]
+    )
+    model, data = prototype_problem(per_class=10)
+    result = ag.audit(clock.charging(model, 0.1), data, attacks="l2", rubbish=20)
+    assert set(estimates[0]) == set(result.seconds) - {"Loading"} | {"Writing the report"}
+    assert f"roughly {words.duration(sum(estimates[0].values()))} in all" in capsys.readouterr().err
+    for stage in ("Classifying", "Attacking", "Growing rubbish", "Measuring the boundary", "Tracing"):
+        assert result.seconds[stage] / 5 < estimates[0][stage] < 5 * result.seconds[stage], stage

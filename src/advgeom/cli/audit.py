@@ -28,6 +28,14 @@ def audit(
     samples: Annotated[
         int | None, Option(help="Test inputs to audit.  [default: 1000, or 100 for a large model]")
     ] = None,
+    time: Annotated[
+        str | None,
+        Option(
+            metavar="DURATION",
+            help="Fit the run into a time such as 90s, 10m or 2h, by choosing those of --samples, --effort, "
+            "--references and --rubbish that are not given.",
+        ),
+    ] = None,
     attacks: Annotated[
         str, Option(metavar="NAMES", help="minimal (or some of l0,l1,l2,linf), paper (pixel,ead,cw,pgd).")
     ] = "minimal",
@@ -108,6 +116,7 @@ def audit(
         out=out,
         overwrite=overwrite,
         samples=samples,
+        time=None if time is None else _seconds(time),
         attacks=attacks,
         budget=None if budget is None else _numbers(budget, "--budget"),
         norm=norm.norm,
@@ -132,6 +141,15 @@ def audit(
 
 def _numbers(text: str, option: str) -> list[float]:
     return [options.number(one, option) for one in text.split(",")]
+
+
+def _seconds(text: str) -> float:
+    from advgeom.workflows.audit.time_plan import as_seconds
+
+    try:
+        return as_seconds(text)
+    except advgeom.AdvgeomError as error:
+        raise BadParameter(str(error), param_hint="--time") from error
 
 
 def _thresholds(

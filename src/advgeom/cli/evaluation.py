@@ -24,7 +24,7 @@ class EvaluationOptions(RuleOptions):
         Option(metavar="NAMES", help="The model's classes in order: with commas, or a file of lines."),
     ] = None
     label: options.Label = None
-    effort: Annotated[float, Option(help="Scales how long the attacks search.")] = 1
+    effort: Annotated[float | None, Option(help="Scales how long the attacks search.  [default: 1]")] = None
     levels: Annotated[int | None, Option(help="Values per feature; 256 keeps examples 8-bit.")] = None
     eot_samples: Annotated[
         int | None,
@@ -56,8 +56,10 @@ class EvaluationOptions(RuleOptions):
 
     def keywords(self) -> dict[str, Any]:
         """Parse the options into the keywords of `advgeom.audit` and `advgeom.compare`."""
-        rules = {field.name for field in fields(RuleOptions)}
-        return {name: value for name, value in asdict(self).items() if name not in rules} | {
+        left_out = {field.name for field in fields(RuleOptions)} | (
+            {"effort"} if self.effort is None else set()
+        )
+        return {name: value for name, value in asdict(self).items() if name not in left_out} | {
             **options.reading(self.mean, self.std, self.shape, self.label),
             **self.rule_keywords(),
             "reject": options.index_or_name(self.reject),

@@ -30,9 +30,13 @@ def _read_config(context: typer.Context, file: Path | None) -> None:
     known = {
         option.opts[0].lstrip("-").lower(): option for option in context.command.params if not option.is_eager
     }
+    negated = {off.lstrip("-"): name for name, option in known.items() for off in option.secondary_opts}
     context.default_map = {}
     for key, value in (top_level | tables.get(context.info_name or "", {})).items():
-        option = known.get(key.replace("_", "-"))
+        name = key.replace("_", "-")
+        if name in negated and isinstance(value, bool):
+            name, value = negated[name], not value
+        option = known.get(name)
         if option is None:
             raise typer.BadParameter(f"{file} sets {key!r}. This command has: {', '.join(known)}.")
         texts = _as_columns(key, value) if option.metavar == options.COLUMNS else _as_typed(value)

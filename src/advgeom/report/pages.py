@@ -22,6 +22,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "percent": words.percent,
     "decimals": words.decimals,
+    "duration": words.duration,
     "size": words.size,
     "short": words.short,
     "named": words.title,

@@ -94,10 +94,11 @@ def count(n: float, thing: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Write a time in the largest unit that still tells it to within a quarter."""
+    """Write a time to two digits or so, in seconds, minutes or hours."""
     if seconds < 120:
         return f"{math.ceil(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+    value, unit = (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
+    return f"{value:.2g} {unit}" if value < 10 else f"{value:,.0f} {unit}"
 
 
 def short(name: str, most: int = 20) -> str:

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import console
 from advgeom.runtime.runner import Runner
 from advgeom.runtime.team import join_team, world_size
+
+Value = TypeVar("Value")
 
 
 @contextmanager
@@ -52,16 +54,25 @@ def workers() -> Iterator[bool]:
 
 def by_leader(action: Callable[[], Any]) -> None:
     """Run `action` in the leading process only. The others wait for it, and raise its AdvgeomError too."""
+
+    def act() -> None:
+        action()
+
+    from_leader(act)
+
+
+def from_leader(compute: Callable[[], Value]) -> Value:
+    """Do as `by_leader`, and give every process the value, which must be one that a chunk could hold."""
     team = Runner.current().team
     if team is None:
-        action()
-        return
-    refusal = None
+        return compute()
+    value = refusal = None
     if team.rank == 0:
         try:
-            action()
+            value = compute()
         except AdvgeomError as error:
             refusal = str(error)
-    refusal = team.exchange(refusal)[0]
+    shared, refusal = team.exchange((value, refusal))[0]
     if refusal:
         raise AdvgeomError(refusal)
+    return shared

@@ -13,6 +13,7 @@ from advgeom.workflows.audit.advice import Recommendation
 from advgeom.workflows.audit.inputs import AuditedInput
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.run import audit
+from advgeom.workflows.audit.time_plan import TimePlan
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.compare.robustness import Robustness
 from advgeom.workflows.compare.run import compare
@@ -33,6 +34,7 @@ __all__ = [
     "Populations",
     "Recommendation",
     "Robustness",
+    "TimePlan",
     "audit",
     "compare",
     "demo",

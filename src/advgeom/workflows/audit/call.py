@@ -17,8 +17,9 @@ from advgeom.data import ColumnRules
 from advgeom.report.words import exactly
 from advgeom.threat.norms import NAMES
 
-# A later command must not write over the run that suggests it, and `png` needs `out`.
-FORGOTTEN = ("out", "overwrite", "name", "png")
+# A later command must not write over the run that suggests it, and `png` needs `out`. In place of `time`
+# it gets the sizes that were planned.
+FORGOTTEN = ("out", "overwrite", "name", "png", "time")
 POSITIONAL = ("model", "data")
 PATHS = ("model", "data", "weights", "twin", "surrogate", "classes", "mask")
 HOME = "~/"

@@ -54,7 +54,7 @@ class PartialPage:
     stage
         The audit's stages. The page is refreshed as each of them begins.
     expected
-        The estimated seconds of the stages that are still to come.
+        The estimated seconds of the whole audit.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class PartialPage:
         self.model = model
         self.attacker = attacker
         self.stage = stage
-        self.expected = stage.elapsed + expected
+        self.expected = expected
         rows = int(attacker.evaluator.attacked.sum())
         # NaN marks an input that is still to be attacked, and infinity one that was not fooled.
         self.distances = {name: torch.full((rows,), math.nan) for name in attacker.all_methods}

@@ -24,6 +24,7 @@ from advgeom.workflows.audit import gates, summary, table_files
 from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.inputs import AuditedInput, AuditedInputs
 from advgeom.workflows.audit.neighbours import Neighbours
+from advgeom.workflows.audit.time_plan import TimePlan
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.rules import Rules
 
@@ -49,6 +50,8 @@ class Audit(Result):
         A table's columns, with the rules applied. It writes inputs and changes in their original units.
     call
         How the audit was called, for the commands that its report suggests.
+    plan
+        The sizes that were chosen to fit a `time`, or None.
     access
         What the attacks could get from the model: "gradients", "scores" or "labels".
     rules
@@ -112,6 +115,7 @@ class Audit(Result):
     features: list[str] = field(default_factory=list)
     schema: Schema | None = None
     call: Call | None = None
+    plan: TimePlan | None = None
     access: str = "gradients"
     rules: Rules = field(default_factory=Rules)
     indices: Tensor

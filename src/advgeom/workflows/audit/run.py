@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from advgeom.attacks import Standard
@@ -18,18 +19,20 @@ from advgeom.models.devices import Device
 from advgeom.models.outputs import Selector
 from advgeom.runtime import folder
 from advgeom.runtime.stages import Stages
-from advgeom.runtime.workers import by_leader
+from advgeom.runtime.workers import by_leader, from_leader
 from advgeom.threat.model import ChannelAxis
 from advgeom.workflows.audit.call import Call
 from advgeom.workflows.audit.options import AuditModels, AuditOptions, SpatialLimits, as_spatial
 from advgeom.workflows.audit.partial import remove_partial_page
+from advgeom.workflows.audit.planning import settle_plan
 from advgeom.workflows.audit.png import LEVELS, write_pngs
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.audit.stages import run_stages
 from advgeom.workflows.audit.table_files import remove_earlier_files, require_free_names
+from advgeom.workflows.audit.time_plan import Given, Time, TimePlan, as_seconds
 from advgeom.workflows.evaluation.methods import Choice, split_spatial
 from advgeom.workflows.evaluation.options import DataOptions, ModelOptions, RunOptions
-from advgeom.workflows.evaluation.setup import open_setup
+from advgeom.workflows.evaluation.setup import Subjects
 
 USUAL_SAMPLES = 1000  # give a share to about three points
 
@@ -50,7 +53,8 @@ def audit(
     label: str | None = None,
     samples: int | None = None,
     attacks: Choice = "minimal",
-    effort: float = 1,
+    effort: float | None = None,
+    time: Time | None = None,
     budget: float | Sequence[float] | None = None,
     norm: float = math.inf,
     target: int | str | None = None,
@@ -114,7 +118,11 @@ def audit(
         Methods or names: "minimal" (l0, l1, l2, linf) or "paper" (pixel, ead, cw, pgd). A norm that has no
         minimal attack among them gets one as well, under `Audit.evidence`.
     effort
-        Scales the steps or queries of the minimal attacks.
+        Scales the steps or queries of the minimal attacks. The default is 1.
+    time
+        How long the audit should take: text such as "90s", "10m" or "1h30m", seconds, or a `timedelta`. Those
+        of `samples`, `effort`, `references` and `rubbish` that are None are chosen to fit, and `Audit.plan`
+        records them. The same call into the same `out` follows the same plan.
     budget, norm
         Also measure robust accuracy within this budget with `attacks.Standard`, which is untargeted. With
         several budgets, the headline and the gate use the largest. On a table it needs `units`.
@@ -180,8 +188,8 @@ def audit(
     ------
     AdvgeomError
         If an option is invalid, the model does not fit the data, its answer for an input depends on the rest
-        of the batch, it gets no audited input right, a budget or threshold on a table lacks `units`, or
-        `out` holds a finished run.
+        of the batch, it gets no audited input right, a budget or threshold on a table lacks `units`, `time`
+        is too short, or `out` holds a finished run.
 
     Examples
     --------
@@ -198,8 +206,9 @@ def audit(
         mean, std, output, eot_samples, dropout, device, batch_size, reject, multi_label, threshold
     )
     data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis, units, constraints, mask)
-    run_options = RunOptions(samples, effort, references, k, seed)
-    standard = None if budget is None else Standard(budget, norm=norm, effort=effort)
+    seconds, given = None if time is None else as_seconds(time), Given(samples, effort, references, rubbish)
+    run_options = RunOptions(samples, 1 if effort is None else effort, references, k, seed)
+    standard = None if budget is None else Standard(budget, norm=norm, effort=run_options.effort)
     attacks, listed_spatial = split_spatial(attacks)
     options = AuditOptions(
         attacks=attacks,
@@ -218,22 +227,39 @@ def audit(
         fail_under=fail_under or {},
     )
 
-    stage = Stages()
+    stage, plan = Stages(), None
+    with stage("Loading"):
+        models = AuditModels.load(model, weights, surrogate, twin, model_options)
+        subjects = Subjects.load([models.audited.model], data, model_options, data_options, seed)
+    if seconds is not None:
+        with stage("Planning"):
+            plan = from_leader(
+                partial(settle_plan, seconds, models, subjects, run_options, options, given, stage, out)
+            )
+        run_options, options = plan.sizes.applied_to(run_options), replace(options, rubbish=plan.rubbish)
     with ExitStack() as stack:
         with stage("Loading"):
-            models = AuditModels.load(model, weights, surrogate, twin, model_options)
-            opening = open_setup(
-                [models.audited.model], data, model_options, data_options, run_options, USUAL_SAMPLES
-            )
-            setup = stack.enter_context(opening)
+            setup = subjects.setup(stack.enter_context(subjects.opened()), run_options, USUAL_SAMPLES)
             if out is not None and setup.schema is not None:
                 require_free_names(out)
-        result = run_stages(name or models.audited.name, models, setup, options, stage, out)
+        expected = None if plan is None else plan.expected
+        result = run_stages(name or models.audited.name, models, setup, options, stage, out, expected)
     result = replace(result, call=call.changed(levels=LEVELS) if png else call)
+    if plan is not None:
+        result = _with_plan(result, plan, given)
     if out is not None:
-        examples = result.examples if png else {}
-        by_leader(lambda: write_pngs(out, examples, result))
-        by_leader(lambda: remove_earlier_files(out))
-        folder.write(out, result)
-        by_leader(lambda: remove_partial_page(out))
+        _write(out, result, png)
     return result
+
+
+def _with_plan(result: Audit, plan: TimePlan, given: Given) -> Audit:
+    """Record a plan. The report's commands get its sizes, so that they run the same on any machine."""
+    call = result.call and result.call.changed(**plan.sizes._asdict())
+    return replace(result, plan=plan, call=call, notes=[*plan.notes(given), *result.notes])
+
+
+def _write(out: PathLike, result: Audit, png: bool) -> None:
+    by_leader(lambda: write_pngs(out, result.examples if png else {}, result))
+    by_leader(lambda: remove_earlier_files(out))
+    folder.write(out, result)
+    by_leader(lambda: remove_partial_page(out))

@@ -13,22 +13,19 @@ from advgeom.workflows.audit.geometry import NOISE_KINDS, Geometry
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
 from advgeom.workflows.audit.partial import PartialPage
 from advgeom.workflows.audit.result import Audit
-from advgeom.workflows.evaluation import plan
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.costs import Workload, announce_duration
 from advgeom.workflows.evaluation.evaluator import Evaluator, calibrate_on_held_out, measure_accuracy
 from advgeom.workflows.evaluation.proofs import proven_safe
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
 
 
-def run_stages(
-    name: str, models: AuditModels, setup: Setup, options: AuditOptions, stage: Stages, out: PathLike | None
-) -> Audit:
-    """Audit the one classifier of a setup. If that takes long, `out` gets a page of the results so far."""
+def prepare(setup: Setup, options: AuditOptions, stage: Stages) -> tuple[Attacker, Geometry, list[str]]:
+    """Run the stages before the attacks. Their notes come back too."""
     (classifier,) = setup.classifiers
     with stage("Loading"):
         setup = preparation.on_png_levels(setup) if options.png else setup
-        twin = preparation.placed_twin(models.twin, setup)
         methods = preparation.checked_methods(setup, options)
         planned = None if setup.options.references == 0 else Tracing.of(classifier, setup, options.layers)
         tracing = planned if planned and planned.possible else None
@@ -39,8 +36,32 @@ def run_stages(
     with stage("Calibrating"):
         calibration = calibrate_on_held_out(classifier, setup, logits)
     evaluator = Evaluator(classifier, setup, accuracy, calibration, attacked)
-    attacker, geometry = Attacker(evaluator, options, methods, tracing), Geometry(evaluator, options, tracing)
-    early = PartialPage(out, name, attacker, stage, expected=_announce_duration(attacker, geometry))
+    notes = [*chance_notes, *(planned.notes if planned else [])]
+    return Attacker(evaluator, options, methods, tracing), Geometry(evaluator, options, tracing), notes
+
+
+def run_stages(
+    name: str,
+    models: AuditModels,
+    setup: Setup,
+    options: AuditOptions,
+    stage: Stages,
+    out: PathLike | None,
+    expected: float | None,
+) -> Audit:
+    """Audit the one classifier of a setup. If that takes long, `out` gets a page of the results so far.
+
+    `expected` is the audit's duration in seconds. With None it is estimated, and printed if it is long.
+    """
+    with stage("Loading"):
+        twin = preparation.placed_twin(models.twin, setup)
+    attacker, geometry, first_notes = prepare(setup, options, stage)
+    evaluator, methods, tracing = attacker.evaluator, attacker.methods, attacker.tracing
+    classifier, accuracy, attacked = evaluator.classifier, evaluator.accuracy, evaluator.attacked
+    setup = evaluator.setup  # With `png`, it has got levels.
+    if expected is None:
+        expected = announce_duration([(classifier, count_work(attacker, geometry))])
+    early = PartialPage(out, name, attacker, stage, expected)
     # These two come first, since they refuse inputs that are no images.
     with stage("Rotating and shifting"):
         spatial = attacker.rotate_and_shift()
@@ -68,11 +89,10 @@ def run_stages(
         proofs = attacker.certify(found)
 
     notes = [
-        *chance_notes,
+        *first_notes,
         *models.notes,
         *setup.notes,
         *evaluator.notes([*found.on_attacked_inputs, *grown.values()]),
-        *(planned.notes if planned else []),
         *traced.notes,
         *Runner.current().notes,
     ]
@@ -114,16 +134,21 @@ def run_stages(
     return replace(audit, neighbours=geometry.neighbours(audit))
 
 
-def _announce_duration(attacker: Attacker, geometry: Geometry) -> float:
-    """Estimate the seconds of the remaining stages, and print that if it is long."""
-    evaluator, options, tracing = attacker.evaluator, attacker.options, attacker.tracing
-    attacked = int(evaluator.attacked.sum())
-    passes = evaluator.attack_passes(len(attacker.all_methods) + (tracing is not None))
-    passes += plan.BOUNDARY_PASSES * min(evaluator.plan.boundaries, attacked)
-    passes += plan.RUBBISH_PASSES * len(NOISE_KINDS) * geometry.rubbish_count
-    passes += plan.STANDARD_PASSES * attacked * (options.standard is not None)
-    passes += plan.SPATIAL_PASSES * attacked * (options.spatial is not None)
-    return plan.announce_duration(evaluator.classifier, passes, len(tracing.x) if tracing else 0)
+def count_work(attacker: Attacker, geometry: Geometry) -> Workload:
+    """Count what decides the duration of all the stages."""
+    evaluator, options, reported = attacker.evaluator, attacker.options, len(attacker.methods)
+    budgets = int(options.standard is not None)
+    shared = Workload.of(
+        evaluator, attacker.tracing, len(attacker.all_methods), budgets, options.proof_effort
+    )
+    return replace(
+        shared,
+        rubbish=len(NOISE_KINDS) * geometry.rubbish_count,
+        boundaries=geometry.measures_boundary * (1 if evaluator.setup.large else reported),
+        spatial=options.spatial is not None,
+        corruptions=options.corruptions,
+        traced=reported + 1,
+    )
 
 
 def _class_names(setup: Setup, answers: list[Accuracy | Adversarial]) -> list[str]:

@@ -47,6 +47,7 @@ def summary(audit: "Audit") -> dict[str, Any]:
         "entanglement": audit.entanglement and audit.entanglement.summary(),
         "calibration": audit.calibration and audit.calibration.summary(),
         "notes": audit.notes,
+        "plan": None if audit.plan is None else audit.plan.summary(),
         "settings": audit.settings,
         "seconds": audit.seconds,
         "versions": audit.versions,

@@ -20,6 +20,7 @@ from advgeom.workflows.compare.pairing import merge_notes, paired_inputs, split_
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.compare.robustness import Evidence, Robustness, described
 from advgeom.workflows.evaluation.accuracy import Accuracy
+from advgeom.workflows.evaluation.costs import Workload, announce_duration
 from advgeom.workflows.evaluation.evaluator import (
     Evaluator,
     calibrate_on_held_out,
@@ -27,7 +28,6 @@ from advgeom.workflows.evaluation.evaluator import (
     run_attacks,
     with_inputs,
 )
-from advgeom.workflows.evaluation.plan import STANDARD_PASSES, announce_duration
 from advgeom.workflows.evaluation.proofs import Proofs, extend_check, prove, proven_safe
 from advgeom.workflows.evaluation.setup import Setup, describe_model
 from advgeom.workflows.evaluation.tracing import Tracing
@@ -226,14 +226,14 @@ def _result(field: Contestants, setup: Setup, options: CompareOptions, **others:
 
 
 def _announce_duration(field: Contestants, options: CompareOptions, tracings: Mapping[str, Tracing]) -> None:
-    """Print an estimate if the run will be long, going by the model with the most activations."""
-    largest = max((one.evaluator.classifier for one in field.values()), key=lambda one: one.row_bytes)
-    attacks = len(_common_norms(field)) + 1
-    passes = sum(
-        one.evaluator.attack_passes(attacks) + STANDARD_PASSES * len(options.budgets) * int(one.correct.sum())
-        for one in field.values()
-    )
-    announce_duration(largest, passes, sum(len(tracing.x) for tracing in tracings.values()))
+    """Print an estimate if the run will be long."""
+    attacks, budgets = len(_common_norms(field)), len(options.budgets)
+    certify = options.certify if budgets else 0
+    runs = [
+        (one.evaluator.classifier, Workload.of(one.evaluator, tracings.get(name), attacks, budgets, certify))
+        for name, one in field.items()
+    ]
+    announce_duration(runs)
 
 
 def _common_norms(field: Contestants) -> list[str]:

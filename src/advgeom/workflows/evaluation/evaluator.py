@@ -21,7 +21,7 @@ from advgeom.models.classifier import OpenClassifier
 from advgeom.runtime.runner import unwatched
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.methods import NEAREST
-from advgeom.workflows.evaluation.plan import DECISION_PASSES, Plan
+from advgeom.workflows.evaluation.plan import Plan
 from advgeom.workflows.evaluation.setup import Setup
 
 Key = TypeVar("Key")
@@ -109,13 +109,6 @@ class Evaluator:
         """Return the strongest attack within some budgets. On a table, their units must have been named."""
         self.setup.rules.require_named_units("The budget")
         return self.setup.catalogue(self.classifier).within_budget(budgets, norm)
-
-    def attack_passes(self, attacks: int) -> float:
-        """Estimate the passes with a gradient that some minimal attacks and their check take."""
-        attacked, effort = int(self.attacked.sum()), self.setup.options.effort
-        if self.has_gradients:
-            return self.plan.passes(attacked, attacks, effort)
-        return attacks * DECISION_PASSES * effort * attacked
 
     def prepare_attack(
         self,

@@ -176,51 +176,75 @@ class Setup:
         }
 
 
-@contextmanager
-def open_setup(
-    models: Sequence[Model],
-    source: Source,
-    model_options: ModelOptions,
-    data_options: DataOptions,
-    options: RunOptions,
-    usual_samples: int,
-) -> Iterator[Setup]:
-    """Read the data, and keep the models open on their device until the block ends.
+@dataclass(frozen=True)
+class Subjects:
+    """The models on their device, and the data as they take it. No input has been chosen yet."""
 
-    `usual_samples` is the default number of inputs to attack, unless a model is large.
-    """
-    names = read_names(data_options.classes)
-    matched = match_data(
-        [_with_reject_index(as_classifier(model), names) for model in models],
-        source,
-        shape=data_options.shape,
-        label=data_options.label,
-        classes=names,
-        constraints=data_options.constraints,
-        batch_size=model_options.batch_size,
-        seed=options.seed,
-    )
-    data = matched.data
-    # Every copy is made before any model is borrowed, since models may share their modules.
-    on_device = [placed(model, model_options.device, data.x_test[:2]) for model in matched.models]
-    with ExitStack() as stack:
-        classifiers = []
-        for model in on_device:
-            opened = open_classifier(
-                model, data.x_test[:4], batch_size=model_options.batch_size, seed=options.seed
-            )
-            classifiers.append(stack.enter_context(opened))
-            if isinstance(read := classifiers[-1].read, LabelReader):  # It has at least the data's classes.
-                read.include(torch.arange(len(data.classes)))
-            classifiers[-1].require_independent_rows()
-        large = any(map(is_large, classifiers))
+    models: list[Model]
+    data: Data
+    model_options: ModelOptions
+    data_options: DataOptions
+    seed: int
+
+    @staticmethod
+    def load(
+        models: Sequence[Model],
+        source: Source,
+        model_options: ModelOptions,
+        data_options: DataOptions,
+        seed: int,
+    ) -> "Subjects":
+        """Read the data, and match it to the models."""
+        names = read_names(data_options.classes)
+        matched = match_data(
+            [_with_reject_index(as_classifier(model), names) for model in models],
+            source,
+            shape=data_options.shape,
+            label=data_options.label,
+            classes=names,
+            constraints=data_options.constraints,
+            batch_size=model_options.batch_size,
+            seed=seed,
+        )
+        # Every copy is made before any model is borrowed, since models may share their modules.
+        on_device = [placed(model, model_options.device, matched.data.x_test[:2]) for model in matched.models]
+        return Subjects(on_device, matched.data, model_options, data_options, seed)
+
+    @contextmanager
+    def opened(self) -> Iterator[list[OpenClassifier]]:
+        """Keep the models open until the block ends."""
+        with ExitStack() as stack:
+            classifiers = []
+            for model in self.models:
+                opened = open_classifier(
+                    model, self.data.x_test[:4], batch_size=self.model_options.batch_size, seed=self.seed
+                )
+                classifiers.append(stack.enter_context(opened))
+                read = classifiers[-1].read
+                if isinstance(read, LabelReader):  # It has at least the data's classes.
+                    read.include(torch.arange(len(self.data.classes)))
+                classifiers[-1].require_independent_rows()
+            yield classifiers
+
+    def setup(
+        self,
+        classifiers: list[OpenClassifier],
+        options: RunOptions,
+        usual_samples: int,
+        held_out: int | None = None,
+    ) -> Setup:
+        """Draw the inputs for the opened models, and settle which examples are valid for those.
+
+        `usual_samples` is the default number of inputs to attack, unless a model is large. `held_out`
+        replaces the usual limit on the inputs for calibration.
+        """
+        data, large = self.data, any(map(is_large, classifiers))
         samples = options.samples or (LARGE_SAMPLES if large else usual_samples)
-        most_held_out = MOST_HELD_OUT_IF_LARGE if large else MOST_HELD_OUT
-        sample = Sample.draw(len(data.y_test), samples, most_held_out, options.seed)
+        sample = Sample.draw(len(data.y_test), samples, held_out or most_held_out(large), options.seed)
         inputs = data.x_test[sample.indices].cpu()
-        valid = settle_threat(data, sample.indices, inputs, data_options)
+        valid = settle_threat(data, sample.indices, inputs, self.data_options)
         references = References(data.x_train, data.y_train.cpu())
-        yield Setup(
+        return Setup(
             classifiers=classifiers,
             data=data,
             sample=sample,
@@ -230,10 +254,30 @@ def open_setup(
             rules=valid.rules,
             schema=valid.schema,
             large=large,
-            model_options=model_options,
+            model_options=self.model_options,
             options=options,
             notes=[*data.notes, *valid.notes, *sample.notes],
         )
+
+
+@contextmanager
+def open_setup(
+    models: Sequence[Model],
+    source: Source,
+    model_options: ModelOptions,
+    data_options: DataOptions,
+    options: RunOptions,
+    usual_samples: int,
+) -> Iterator[Setup]:
+    """Take all the steps of `Subjects` at once, and keep the models open until the block ends."""
+    subjects = Subjects.load(models, source, model_options, data_options, options.seed)
+    with subjects.opened() as classifiers:
+        yield subjects.setup(classifiers, options, usual_samples)
+
+
+def most_held_out(large: bool) -> int:
+    """Return how many further test inputs are classified, for the calibration and the accuracy."""
+    return MOST_HELD_OUT_IF_LARGE if large else MOST_HELD_OUT
 
 
 def _with_reject_index(classifier: Classifier, names: Sequence[str] | None) -> Classifier:

@@ -72,7 +72,7 @@ class Tracing:
             classifier, setup.data, 0 if is_opaque else options.references, options.seed
         )
         sizes = y.bincount(minlength=classifier.classes)
-        k = options.k or (1 if is_opaque else _default_neighbours(sizes))
+        k = options.k or (1 if is_opaque else default_neighbours(sizes))
         second_largest = int(sizes.topk(2).values[1])
         notes = []
         if is_opaque:
@@ -186,7 +186,7 @@ def _draw_references(
     return subset(data.x_train, rows), labels[rows], rows
 
 
-def _default_neighbours(class_sizes: Tensor) -> int:
+def default_neighbours(class_sizes: Tensor) -> int:
     """Take half of a smallish class, so that the share of neighbours in a class can reach both 0 and 1."""
     lower_quartile = int(class_sizes[class_sizes > 0].double().quantile(0.25))
     return max(1, min(NEIGHBOURS, lower_quartile // 2))
