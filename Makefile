@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint api
+.PHONY: demo test lint api tutorials site
 
 demo: .venv/ready
 	$(BIN)/advgeom demo
@@ -19,6 +19,15 @@ lint: .venv/ready
 
 api: .venv/ready
 	$(BIN)/python docs/api.py
+
+tutorials: .venv/ready
+	$(BIN)/python docs/transcripts.py
+
+# Every warning is an error, so a broken link or a page that the README does not list fails the build.
+site: .venv/ready
+	rm -rf site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
+	cp site/README.html site/index.html
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
