@@ -18,17 +18,17 @@ from advgeom.cli import app
 from advgeom.data.published import Published
 from advgeom.papers.inputs import smoke_data
 from advgeom.sparse import learning
-from advgeom.workflows.evaluation.methods import Catalogue
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
+TUTORIALS = runpy.run_path(str(ROOT / "docs" / "transcripts.py"))["PAGES"]  # test_tutorials.py runs these
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^(?: {4})?advgeom (?!measures|--)(.*)", re.M)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 
 
-def pages(pattern):
-    chosen = sorted(page for page in PAGES if pattern.search(page.read_text("utf-8")))
+def pages(pattern, without=()):
+    chosen = sorted(page for page in {*PAGES} - {*without} if pattern.search(page.read_text("utf-8")))
     return pytest.mark.parametrize("page", chosen, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -88,17 +88,14 @@ def thinned(data):
 
 
 @pytest.fixture
-def briefly(monkeypatch, short_square_searches, short_side_stages, blank_panels):
-    """The examples must run, but how near their workflows come is for other tests to say."""
-    catalogue, load = Catalogue.of, ag.data.load
+def less_data(monkeypatch):
+    load = ag.data.load
     monkeypatch.setattr(ag.data, "load", lambda *given, **named: thinned(load(*given, **named)))
-    monkeypatch.setattr(Catalogue, "of", lambda model, effort, span: catalogue(model, 0.1, span))
-    monkeypatch.setattr(masking, "UNBOUNDED_STEPS", 20)
     monkeypatch.setitem(learning.BATCHES, "fast", 2)
 
 
-@pages(BLOCK)
-def test_the_python_examples_run(page, readers_things, monkeypatch, briefly):
+@pages(BLOCK, without=TUTORIALS)
+def test_the_python_examples_run(page, readers_things, monkeypatch, briefly, less_data):
     folder, names = readers_things[0], dict(readers_things[1])
     monkeypatch.chdir(folder)
     monkeypatch.setenv("ADVGEOM_DATA", str(folder))
