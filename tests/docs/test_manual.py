@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 TUTORIALS = runpy.run_path(str(ROOT / "docs" / "transcripts.py"))["PAGES"]  # test_tutorials.py runs these
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-COMMAND = re.compile(r"^(?: {4})?advgeom (?!measures|--)(.*)", re.M)
+SHELL = re.compile(r"^```sh\n(.*?)^```", re.M | re.S)
+COMMAND = re.compile(r"^advgeom (?!--)(.*)", re.M)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 
 
@@ -104,12 +105,13 @@ def test_the_python_examples_run(page, readers_things, monkeypatch, briefly, les
         exec(compile(block, page.name, "exec"), names)
 
 
-@pages(COMMAND)
+@pages(SHELL)
 def test_the_commands_parse(page):
     commands = typer.main.get_command(app).commands
-    for line in COMMAND.findall(page.read_text("utf-8").replace("\\\n", " ")):
+    script = "".join(SHELL.findall(page.read_text("utf-8"))).replace("\\\n", " ")
+    for line in COMMAND.findall(script):
         name, *arguments = shlex.split(re.split(r" [|>] ", line)[0], comments=True)
-        known = {option for parameter in commands[name].params for option in parameter.opts}
+        known = {option for one in commands[name].params for option in one.opts + one.secondary_opts}
         assert {word.split("=")[0] for word in arguments if word.startswith("--")} <= known | {"--help"}
 
 

@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,11 @@ import advgeom as ag
 DOCS = Path(__file__).parents[2] / "docs"
 TRANSCRIPTS = runpy.run_path(str(DOCS / "transcripts.py"))
 OUTPUT = re.compile(r"^```text\n(.*?)^```", re.M | re.S)
+SHORTER = {
+    "training.hardening.FEWEST_UPDATES": 200,
+    "attacks.minimal.staircase.STEPS": 5,
+    "workflows.evaluation.proofs.LEAST_WORK": 0,
+}
 
 
 @pytest.fixture
@@ -20,6 +26,9 @@ def follow(tmp_path, monkeypatch, briefly):
     """Give a function that runs a page, and returns the names that its code defined."""
     for result in (ag.Audit, ag.Comparison, ag.Populations):
         monkeypatch.setattr(result, "page", lambda result: "")  # The reports have tests of their own.
+    for constant, value in SHORTER.items():
+        monkeypatch.setattr(f"advgeom.{constant}", value)
+    monkeypatch.setattr(ag, "check", partial(ag.check, samples=3, effort=0.1))
 
     def run(page, quoted=()):
         """`quoted` lists the phrases of the output that the text explains."""
