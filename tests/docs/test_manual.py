@@ -24,7 +24,7 @@ PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 TUTORIALS = runpy.run_path(str(ROOT / "docs" / "transcripts.py"))["PAGES"]  # test_tutorials.py runs these
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.M | re.S)
-COMMAND = re.compile(r"^advgeom (?!--)(.*)", re.M)
+COMMAND = re.compile(r"^ *advgeom (?!--)(.*)", re.M)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 
 
