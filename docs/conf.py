@@ -22,7 +22,7 @@ PAGE = re.compile(r"\]\((\S+?)\.md\)")
 
 
 def add_navigation(app, name, source):
-    """Make the sidebar from the README's section "Manual". A page that is not listed there fails the build."""
+    """Make the sidebar from the README's section "Manual", in which every page must be listed."""
     if name != root_doc:
         return
     manual = source[0].split("\n## Manual\n")[1].split("\n## ")[0]

@@ -17,7 +17,6 @@ OUTPUT = re.compile(r"^```text\n(.*?)^```", re.M | re.S)
 SHORTER = {
     "training.hardening.FEWEST_UPDATES": 200,
     "attacks.minimal.staircase.STEPS": 5,
-    "workflows.evaluation.proofs.LEAST_WORK": 0,
 }
 
 
@@ -28,7 +27,6 @@ def follow(tmp_path, monkeypatch, briefly):
         monkeypatch.setattr(result, "page", lambda result: "")  # The reports have tests of their own.
     for constant, value in SHORTER.items():
         monkeypatch.setattr(f"advgeom.{constant}", value)
-    monkeypatch.setattr(ag, "check", partial(ag.check, samples=3, effort=0.1))
 
     def run(page, quoted=()):
         """`quoted` lists the phrases of the output that the text explains."""
@@ -68,7 +66,9 @@ def test_audit_and_harden(follow):
     assert len(names["model"](inputs).argmax(1).unique()) == 10
 
 
-def test_evaluate_a_defence(follow, tmp_path):
+def test_evaluate_a_defence(follow, tmp_path, monkeypatch):
+    monkeypatch.setattr(ag, "check", partial(ag.check, samples=3, effort=0.1))
+    monkeypatch.setattr(ag, "compare", partial(ag.compare, certify=0))
     quoted = ["gradient is zero", "adaptive ['BPDA", "three bits: mixed", "PGD training: more robust"]
     names = follow("tutorials/evaluate-a-defence.md", quoted)
     pgd, defended, x, y = (names[name] for name in ("accuracy_under_pgd", "defended", "x", "y"))
