@@ -11,6 +11,7 @@ include_patterns = ["*.md", "docs/**.md"]
 exclude_patterns = [".*", "site", "src", "tests"]  # which Sphinx then need not look through
 extensions = ["myst_parser"]
 myst_heading_anchors = 4  # Headings down to this level get the anchors that GitHub gives them.
+smartquotes = False  # They would turn an option's two hyphens into a dash.
 
 html_theme = "furo"
 html_title = project
@@ -32,5 +33,12 @@ def add_navigation(app, name, source):
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
 
 
+def shorten_contents(app, name, source):
+    """List the API's classes and functions beside its page, and not each of their methods."""
+    if name == "docs/api":
+        source[0] = f"---\ntocdepth: 3\n---\n{source[0]}"
+
+
 def setup(app):
+    app.connect("source-read", shorten_contents)
     app.connect("source-read", add_navigation)
