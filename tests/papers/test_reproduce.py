@@ -2,6 +2,7 @@ import inspect
 import json
 import math
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,10 +10,14 @@ import torch
 
 import advgeom as ag
 from advgeom.cli import main
-from advgeom.papers import workspace
+from advgeom.papers import Reproduction, workspace
+from advgeom.papers.paiton2020 import claims as selectivity_claims
+from advgeom.papers.paiton2020 import experiments as selectivity
+from advgeom.papers.paiton2020 import figures
 from advgeom.papers.pocos2022 import claims as proximity_claims
 from advgeom.papers.pocos2022 import experiments
 from advgeom.papers.result import exceeds
+from advgeom.report import canvas
 from advgeom.runtime.chunks import ChunkStore
 from advgeom.workflows.compare import stages
 from advgeom.workflows.evaluation.plan import Plan
@@ -83,6 +88,57 @@ def test_an_interrupted_run_trains_and_computes_nothing_twice(run, tmp_path, mon
     assert len(saved) == len(set(saved)) >= 4
 
 
+@pytest.mark.parametrize("run", ["selectivity"], indirect=True)
+def test_further_seeds_of_one_part_are_added_to_a_finished_folder(run, tmp_path, monkeypatch):
+    out, before = shutil.copytree(run[0], tmp_path / "copy"), run[1]
+    measured = []
+
+    def measure(part, workspace, sources, size, seed):
+        measured.append((part, seed))
+        return before.measurements[part][0]
+
+    monkeypatch.setattr(selectivity, "measure", measure)
+    monkeypatch.setattr(type(before), "page", lambda result: "a page")
+    after = ag.reproduce("selectivity", size="smoke", only="labels, corruptions", seeds=3, out=out)
+    assert measured == [("labels", 1), ("labels", 2), ("corruptions", 1), ("corruptions", 2)]
+    assert after.claims == before.claims
+    assert [name for name in after.claims if after.settled(name)] == ["labels", "corruptions"]
+    assert [case["seed"] for case in after.cases["labels"]] == [0, 1, 2]
+
+    replace(after, settings=after.settings | {"version": "0.0.1"}).save(out / "results.safetensors")
+    with pytest.raises(ag.AdvgeomError, match="cannot mix versions"):
+        ag.reproduce("selectivity", size="smoke", only=["meaningful"], seeds=2, out=out)
+
+
+@pytest.mark.parametrize("run", ["selectivity"], indirect=True)
+@pytest.mark.parametrize("part", selectivity.DATA)
+def test_any_one_part_lays_out_only_its_own_claims_and_tables(run, part, monkeypatch):
+    (found,) = run[1].measurements[part]
+    monkeypatch.setattr(canvas, "panel", lambda title, *_, size: title)
+    blocks = [block for section in figures.sections({part: [found]}).values() for block in section]
+    assert {block.claim for block in blocks} - {None} == selectivity_claims.cases(part, found).keys()
+    assert {block.table for block in blocks} - {None} == selectivity_claims.tables(part, found).keys()
+    assert figures.headline({part: [found]})
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "conclusion"),
+    [
+        ({"fc": [True] * 3, "conv": [True] * 3}, "holds (settled)"),
+        ({"fc": [True] * 3, "conv": [False] * 3}, "holds in part (settled)"),
+        ({"fc": [True] * 3, "vgg": [True]}, "holds (not settled: too few training seeds)"),
+        ({"fc": [False] * 2}, "does not hold (not settled: too few training seeds)"),
+        ({"fc": [True, False, True]}, "holds in part (not settled: it depends on the training seed)"),
+    ],
+)
+def test_a_claim_is_settled_only_if_three_seeds_agree_on_every_case(outcomes, conclusion):
+    cases = [{"name": name, "holds": holds} for name, held in outcomes.items() for holds in held]
+    rest = {"tables": {}, "measurements": {}, "seconds": {}, "settings": {}}
+    result = Reproduction(paper="proximity", size="paper", claims={"a": "A"}, cases={"a": cases}, **rest)
+    assert result.conclusion("a") == conclusion
+    assert result.summary()["claims"]["a"]["settled"] == conclusion.endswith("(settled)")
+
+
 def test_another_seed_cannot_use_the_folder(run):
     with pytest.raises(ag.AdvgeomError, match="another paper, size, seed"):
         ag.reproduce(run[1].paper, size="smoke", out=run[0], seed=1)
@@ -95,10 +151,10 @@ def test_a_folder_with_another_report_is_left_alone(tmp_path):
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("paper", "size"), [("other", "smoke"), ("proximity", "huge")])
-def test_unknown_names_list_the_known(paper, size, tmp_path):
+@pytest.mark.parametrize("wrong", [{"paper": "other"}, {"size": "huge"}, {"only": "fc,labels"}, {"only": []}])
+def test_unknown_names_list_the_known(wrong, tmp_path):
     with pytest.raises(ag.AdvgeomError, match="Choose from"):
-        ag.reproduce(paper, size=size, out=tmp_path)
+        ag.reproduce(**{"paper": "proximity", "size": "smoke"} | wrong, out=tmp_path)
 
 
 def test_exceeds_agrees_with_welchs_test():

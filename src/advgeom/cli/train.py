@@ -11,7 +11,8 @@ from advgeom.cli import options, pipeline
 
 NETWORKS = (
     "fc (128-128), conv (16-16), vgg (three blocks); lca2 or lca3 (two or three layers, the first an LCA), "
-    "mlp2 or mlp3 (controls without LCA); or, also with --data vanhateren, dictionary (an LCA alone), "
+    "mlp2 or mlp3 (controls without LCA); lca-conv (a convolutional LCA, trained end to end) or its control "
+    "relu-conv; or, also with --data vanhateren, dictionary (an LCA alone), "
     "linear-ae, relu-ae, sigmoid-ae, divisive-ae, learned-divisive-ae or energy-ae."
 )
 

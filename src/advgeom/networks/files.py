@@ -9,7 +9,7 @@ from torch import nn
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.storage import PathLike, read_tensors, write_tensors
-from advgeom.networks import autoencoders, populations, proximity, selectivity
+from advgeom.networks import autoencoders, convolutional_lca, populations, proximity, selectivity
 
 # Files store these names and each function's keyword arguments, so neither may change once released.
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
@@ -20,6 +20,8 @@ ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "lca3": partial(selectivity.classifier, depth=3),
     "mlp2": partial(selectivity.classifier, depth=2),
     "mlp3": partial(selectivity.classifier, depth=3),
+    "lca-conv": partial(convolutional_lca.classifier, sparse=True),
+    "relu-conv": partial(convolutional_lca.classifier, sparse=False),
     "dictionary": selectivity.dictionary,
     "linear-ae": autoencoders.LinearAutoencoder,
     "relu-ae": autoencoders.ReluAutoencoder,

@@ -29,7 +29,7 @@ def fully_connected(shape: Sequence[int], classes: int) -> nn.Module:
 
 def convolutional(shape: Sequence[int], classes: int) -> nn.Module:
     """Build a classifier with two blocks of 16 filters of 5x5, max-pooling and ReLU."""
-    channels, height, width = _image_shape(shape, least_side=16)
+    channels, height, width = image_shape(shape, least_side=16)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for i in (1, 2):
         layers[f"conv{i}"] = nn.Conv2d(channels, 16, 5)
@@ -44,7 +44,7 @@ def convolutional(shape: Sequence[int], classes: int) -> nn.Module:
 
 def vgg(shape: Sequence[int], classes: int) -> nn.Module:
     """Build a classifier with three VGG blocks, with batch norm and dropout, and then 256 ReLUs."""
-    channels, height, width = _image_shape(shape, least_side=8)
+    channels, height, width = image_shape(shape, least_side=8)
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for block, (filters, dropout) in enumerate([(32, 0.2), (64, 0.3), (128, 0.4)], 1):
         for i in (2 * block - 1, 2 * block):
@@ -63,7 +63,7 @@ def vgg(shape: Sequence[int], classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
-def _image_shape(shape: Sequence[int], least_side: int) -> Sequence[int]:
+def image_shape(shape: Sequence[int], least_side: int) -> Sequence[int]:
     """Return `shape` if it is that of an image which is large enough to survive the pooling."""
     if len(shape) != 3 or min(shape[1:]) < least_side:
         raise AdvgeomError(

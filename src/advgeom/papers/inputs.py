@@ -40,16 +40,26 @@ def smoke_data() -> dict[str, Data]:
     }
 
 
+def outputs(model: nn.Module, x: Tensor) -> Tensor:
+    """Run a model on its own device, a batch at a time, and return its outputs on the CPU."""
+    device, dtype = placement(model, x[:2])
+    with torch.no_grad():
+        return torch.cat([model(part.to(device, dtype)).cpu() for part in x.split(BATCH)])
+
+
+def is_correct(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """Mark the inputs that a model classifies correctly."""
+    return outputs(model, x).argmax(1) == y
+
+
 def correct(data: Data, models: list[nn.Module], rows: Tensor, most: int | None = None) -> Tensor:
     """Return the first `most` of these test rows that every model classifies correctly."""
     found: list[Tensor] = []
-    with torch.no_grad():
-        for part in rows.split(BATCH):
-            x, y = data.x_test[part], data.y_test[part]
-            right = [model(x.to(*placement(model, x))).argmax(1).cpu() == y for model in models]
-            found.append(part[torch.stack(right).all(0)])
-            if most is not None and sum(map(len, found)) >= most:
-                break
+    for part in rows.split(BATCH):
+        right = [is_correct(model, data.x_test[part], data.y_test[part]) for model in models]
+        found.append(part[torch.stack(right).all(0)])
+        if most is not None and sum(map(len, found)) >= most:
+            break
     return torch.cat(found)[:most]
 
 

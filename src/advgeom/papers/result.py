@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Table = list[dict[str, Any]]
 # A difference counts from this many standard errors, the two-sided 95% level of a large sample.
 STANDARD_ERRORS = 1.96
+# The training seeds that must agree on a case before it counts as settled.
+SETTLING_SEEDS = 3
 
 
 class Case(NamedTuple):
@@ -36,11 +38,13 @@ class Reproduction(Result):
     claims
         Each claim's sentence, by a short name.
     cases
-        Each claim's tests, as records with a "name", whether it "holds", and the "evidence".
+        Each claim's tests, as records with the case's "name", the training "seed", whether it "holds", and
+        the "evidence". Files from version 0.1.0 have no "seed".
     tables
         The report's tables, as lists of records.
     measurements
-        The attacks, traces and other results, as the paper's `experiments.measure` returns them.
+        The attacks, traces and other results of each part, in a list with one entry for each training seed.
+        Files from version 0.1.0 have them by experiment instead.
     seconds
         The processor time of each stage, without training. A resumed run counts only its own time.
     """
@@ -64,12 +68,32 @@ class Reproduction(Result):
         Returns
         -------
         str
-            "holds" if every case holds, "holds in part" if some do, and otherwise "does not hold".
+            "holds" if every case holds with every seed, "holds in part" if some test does, and otherwise
+            "does not hold". Whether other training seeds would agree is for `settled` to say.
         """
         held = [case["holds"] for case in self.cases[claim]]
         if all(held):
             return "holds"
         return "holds in part" if any(held) else "does not hold"
+
+    def outcomes(self, claim: str) -> dict[str, list[bool]]:
+        """Return, for each case of a claim, whether it held with each training seed."""
+        found: dict[str, list[bool]] = {}
+        for case in self.cases[claim]:
+            found.setdefault(case["name"], []).append(case["holds"])
+        return found
+
+    def settled(self, claim: str) -> bool:
+        """Tell whether each case of a claim came out the same way with three or more training seeds."""
+        return all(map(is_settled, self.outcomes(claim).values()))
+
+    def conclusion(self, claim: str) -> str:
+        """Return the `verdict` on a claim as the report states it, with the reason if it is not settled."""
+        if self.settled(claim):
+            return f"{self.verdict(claim)} (settled)"
+        varies = any(len(set(held)) > 1 for held in self.outcomes(claim).values())
+        reason = "it depends on the training seed" if varies else "too few training seeds"
+        return f"{self.verdict(claim)} (not settled: {reason})"
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the main figure of this result."""
@@ -84,7 +108,7 @@ class Reproduction(Result):
         return page(self)
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
-        """Return one record per claim and case."""
+        """Return one record per claim, case and training seed."""
         rows = [{"claim": claim, **case} for claim, cases in self.cases.items() for case in cases]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
@@ -95,7 +119,12 @@ class Reproduction(Result):
             "paper": self.paper,
             "size": self.size,
             "claims": {
-                name: {"claim": claim, "verdict": self.verdict(name), "cases": self.cases[name]}
+                name: {
+                    "claim": claim,
+                    "verdict": self.verdict(name),
+                    "settled": self.settled(name),
+                    "cases": self.cases[name],
+                }
                 for name, claim in self.claims.items()
             },
             "tables": self.tables,
@@ -105,7 +134,7 @@ class Reproduction(Result):
         }
 
     def __repr__(self) -> str:
-        verdicts = {name: self.verdict(name) for name in self.claims}
+        verdicts = {name: self.conclusion(name) for name in self.claims}
         return f"Reproduction({self.paper!r}, {self.size!r}, verdicts={verdicts})"
 
     def _repr_html_(self) -> str:
@@ -113,6 +142,11 @@ class Reproduction(Result):
         from advgeom.report import findings
 
         return findings.as_html(self, verdicts(self))
+
+
+def is_settled(held: list[bool]) -> bool:
+    """Tell whether one case has been tested with enough training seeds, and all of them agree."""
+    return len(held) >= SETTLING_SEEDS and len(set(held)) == 1
 
 
 def mean(values: Tensor) -> float:

@@ -34,10 +34,12 @@ class TrainingOptions(TypedDict, total=False):
     weight_decay: float
     flip: bool | None
     budget: float | None
+    steps: int
     neurons: int
     threshold: float
     lca_steps: int
     batches: int | None
+    group_size: int
     dictionary: PathLike
     views: int
     seed: int
@@ -51,14 +53,14 @@ class Workspace:
     out
         The folder.
     recipe
-        The paper, size, seed and data, as JSON values. The first run writes them to `recipe.json`.
+        The paper, size, seed and any scenes, as JSON values. They are kept in `recipe.json`.
     device
         Where the networks are trained and run.
 
     Attributes
     ----------
     seconds
-        The processor time that each stage has taken in this run.
+        The processor time that each stage has taken in this run, by the stage's name and seed.
 
     Raises
     ------
@@ -71,16 +73,17 @@ class Workspace:
         self.device = device
         self.seconds: dict[str, float] = {}
         file = self.out / RECIPE
-        if not file.exists():
-            write_atomically(file, json.dumps(recipe, indent=2) + "\n")
-        elif not _holds(file, recipe):
+        stored = _read(file) if file.exists() else recipe
+        if stored is None or any(stored.get(key, value) != value for key, value in recipe.items()):
             raise AdvgeomError(
                 f"{out} holds a run with another paper, size, seed or data. Choose another --out."
             )
+        write_atomically(file, json.dumps(stored | recipe, indent=2) + "\n")
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str, seed: int) -> Iterator[None]:
         """Show and time one measurement."""
+        name = f"{name}-seed{seed}"
         began = time.process_time()
         with progress(name, None):
             yield
@@ -105,9 +108,10 @@ class Workspace:
         return network.to(self.device)
 
 
-def _holds(file: Path, recipe: dict[str, Any]) -> bool:
+def _read(file: Path) -> dict[str, Any] | None:
+    """Return the recipe in a file, or None if it holds something else."""
     try:
         stored = json.loads(file.read_text("utf-8"))
     except ValueError:
-        return False
-    return isinstance(stored, dict) and stored | {"version": None} == recipe | {"version": None}
+        return None
+    return stored if isinstance(stored, dict) and "paper" in stored else None

@@ -36,6 +36,7 @@ class Recipe(NamedTuple):
 
 _HIDDEN = Schedule(epochs=20, step_size=3e-3, optimiser="adam", weight_decay=0.02, mixed_precision=True)
 _MLP = Recipe(_HIDDEN, FITTING | {"neurons"})
+_SMALL_CONVOLUTIONAL = Recipe(replace(_HIDDEN, epochs=10, step_size=5e-3))
 _LCA_OPTIONS = (FITTING - {"flip"}) | LEARNING | {"dictionary", "views"}
 _AUTOENCODER_OPTIONS = (FITTING - {"budget", "flip"}) | {"neurons", "patch_size"}
 RECIPES = {
@@ -50,6 +51,8 @@ RECIPES = {
     "lca3": Recipe(replace(_HIDDEN, epochs=12, step_size=5e-3, weight_decay=0.05), _LCA_OPTIONS),
     "mlp2": _MLP,
     "mlp3": _MLP,
+    "lca-conv": _SMALL_CONVOLUTIONAL,
+    "relu-conv": _SMALL_CONVOLUTIONAL,
     "dictionary": Recipe(None, LEARNING | {"patch_size"}),
     **{name: Recipe(schedule, _AUTOENCODER_OPTIONS) for name, schedule in autoencoders.SCHEDULES.items()},
 }
@@ -101,9 +104,10 @@ def train(
     Parameters
     ----------
     network
-        A classifier: "fc", "conv", "vgg", "lca2", "lca3", "mlp2" or "mlp3". The two with an LCA first learn
-        its dictionary, and leave that frozen. Or a network that needs no labels: "dictionary" (an LCA
-        alone), "linear-ae", "relu-ae", "sigmoid-ae", "divisive-ae", "learned-divisive-ae" or "energy-ae".
+        A classifier: "fc", "conv", "vgg", "lca2", "lca3", "mlp2", "mlp3", "lca-conv" or "relu-conv". "lca2"
+        and "lca3" first learn their dictionary and leave it frozen, while "lca-conv" trains end to end. Or a
+        network that needs no labels: "dictionary" (an LCA alone), "linear-ae", "relu-ae", "sigmoid-ae",
+        "divisive-ae", "learned-divisive-ae" or "energy-ae".
     data
         Anything that `data.load` takes. A network that needs no labels also learns from natural scenes:
         "vanhateren", or with `patch_size` any folder of photographs.
@@ -129,7 +133,7 @@ def train(
     bounds
         The range that PGD keeps the inputs in.
     neurons
-        The width of the first layer, for all but "fc", "conv" and "vgg".
+        The width of the first layer, for all but "fc" and the convolutional networks.
     threshold
         The LCA's threshold, lambda.
     lca_steps

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks.result import median
-from advgeom.papers.paiton2020.experiments import CONTROL, LCA
+from advgeom.papers.paiton2020 import prediction_claims
+from advgeom.papers.paiton2020.lab import CONTROL, LCA
 from advgeom.papers.result import Case, Table, exceeds, mean
 from advgeom.report.words import NORMS as TITLES
 from advgeom.response import Curvature, Selectivity
@@ -69,22 +70,58 @@ PAPER: dict[tuple[str, int, int], dict[str, Reported]] = {
         CONTROL: Reported(70.0, None, None, 0.0010),
     },
 }
+# The name of the case in which `compare` judges the two-layer MNIST networks.
+COMPARED = "mnist, 2 layers, 768"
 CLAIMS = {
     "bend": "LCA contours bend outward, and pointwise neurons' are straight",
     "overcomplete": "They bend more as the layer grows more overcomplete",
     "gratings": "LCA neurons are more selective for orientation",
     "natural": "LCA neurons are more selective among natural patches",
     "larger": "An LCA layer makes the paper's attack need larger perturbations",
-    "minimal": "New: that advantage survives minimal attacks in all four norms",
+    "minimal": "New: LCA's advantage survives minimal attacks in all four norms",
     "adds": "New: LCA adds to adversarial training",
     "longer": "New: LCA keeps adversarial examples near their true class for longer",
+    **prediction_claims.CLAIMS,
 }
 
 
-def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
-    """Test each claim on the measurements of `experiments.measure`."""
-    models = found["models"]
-    sizes = found["overcomplete"]
+def cases(part: str, found: Any) -> dict[str, list[Case]]:
+    """Test the claims on what `experiments.measure` found in one part with one seed."""
+    match part:
+        case "neurons":
+            return _neuron_cases(found["models"], found["overcomplete"])
+        case "mnist" | "cifar10":
+            return {"larger": [_larger(_name(key), pair) for key, pair in found["pairs"].items()]}
+        case "minimal":
+            return {"minimal": [_wins(found)], "longer": [_longer(found)]}
+        case "adversarial":
+            return {"adds": [_wins(found)]}
+    return {part: prediction_claims.cases(part, found)}
+
+
+def tables(part: str, found: Any) -> dict[str, Table]:
+    """Make the rows that one part and seed add to the report's tables."""
+    match part:
+        case "neurons":
+            sizes = found["overcomplete"]
+            return {
+                "curvature": [
+                    _curvature(n, kind, sizes[n].curvature)
+                    for kind in ("comparison", "random")
+                    for n in sizes
+                ],
+                "natural": [_natural(n, study.selectivity) for n, study in sizes.items()],
+            }
+        case "mnist" | "cifar10":
+            return _classifier_tables(found["pairs"])
+        case "minimal":
+            return {"minimal": _minimal(found)}
+        case "adversarial":
+            return {"adds": _minimal(found)}
+    return {f"{part} prediction": prediction_claims.table(part, found)}
+
+
+def _neuron_cases(models: dict[str, Any], sizes: dict[int, Any]) -> dict[str, list[Case]]:
     variances = {
         name: models[name].selectivity.circular_variance for name in ("lca", "linear-ae", "sigmoid-ae")
     }
@@ -100,26 +137,16 @@ def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
         ],
         "gratings": [_sharper(name, variances["lca"], variances[name]) for name in list(variances)[1:]],
         "natural": [_selective(f"{n}x", study.selectivity) for n, study in sizes.items()],
-        "larger": [_larger(_name(key), pair) for key, pair in found["pairs"].items()],
-        "minimal": [_wins(result) for result in found["plain"]],
-        "adds": [_wins(result) for result in found["robust"]],
-        "longer": [_longer(result) for result in found["plain"]],
     }
 
 
-def tables(found: dict[str, Any]) -> dict[str, Table]:
-    """Make the report's tables from the measurements of `experiments.measure`."""
-    sizes = found["overcomplete"]
+def _classifier_tables(pairs: dict[tuple[str, int, int], Any]) -> dict[str, Table]:
     models = [
         ({"network": _name(key), "first layer": name}, model, PAPER[key][name])
-        for key, pair in found["pairs"].items()
+        for key, pair in pairs.items()
         for name, model in pair.items()
     ]
     return {
-        "curvature": [
-            _curvature(n, kind, sizes[n].curvature) for kind in ("comparison", "random") for n in sizes
-        ],
-        "natural": [_natural(n, study.selectivity) for n, study in sizes.items()],
         "classifiers": [
             {
                 **label,
@@ -143,8 +170,6 @@ def tables(found: dict[str, Any]) -> dict[str, Table]:
             }
             for label, model, paper in models
         ],
-        "minimal": _minimal(found["plain"]),
-        "adds": _minimal(found["robust"]),
     }
 
 
@@ -215,21 +240,18 @@ def _wins(result: Comparison) -> Case:
     failed = [name for name, check in result.checks.items() if not check.reliable]
     checks = f"The check fails {' and '.join(failed)}." if failed else "Both checks pass."
     holds = len(result.norms(LCA)[0]) == len(NORMS) and not failed
-    return Case(
-        f"seed {result.settings['seed']}", holds, f"Distance over the control network's: {ratios}. {checks}"
-    )
+    return Case(COMPARED, holds, f"Distance over the control network's: {ratios}. {checks}")
 
 
 def _longer(result: Comparison) -> Case:
     """Test whether examples keep more true neighbours in the hidden layer with LCA than without."""
-    name = f"seed {result.settings['seed']}"
     if len(result.traces) < 2:
-        return Case(name, False, "There were no confident examples to trace.")
+        return Case(COMPARED, False, "There were no confident examples to trace.")
     ours, theirs = (result.traces[model].ratio[:, [0, -2, -1]] for model in (LCA, CONTROL))
     with_lca, without = (", ".join(f"{mean(column):.0%}" for column in ratio.T) for ratio in (ours, theirs))
     evidence = f"True neighbours at the input, the hidden layer and the logits: {with_lca} with LCA; "
     evidence += f"{without} without."
-    return Case(name, exceeds(ours[:, 1] - theirs[:, 1], 0), evidence)
+    return Case(COMPARED, exceeds(ours[:, 1] - theirs[:, 1], 0), evidence)
 
 
 def _curvature(times: int, kind: str, curvature: Curvature) -> dict[str, Any]:
@@ -259,14 +281,12 @@ def _natural(times: int, found: Selectivity) -> dict[str, Any]:
     }
 
 
-def _minimal(results: list[Comparison]) -> Table:
+def _minimal(result: Comparison) -> Table:
     return [
         {
-            "seed": result.settings["seed"],
             "first layer": name,
             **{TITLES[norm]: median(result.attacks[name][norm].distance) for norm in NORMS},
             "check": "passes" if result.checks[name].reliable else "fails",
         }
-        for result in results
         for name in result.models
     ]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from advgeom.manifold import figures as trace_figures
 from advgeom.papers.blocks import Block, Row, figure
-from advgeom.papers.paiton2020.experiments import CONTROL, LCA
+from advgeom.papers.paiton2020 import prediction_figures
+from advgeom.papers.paiton2020.lab import CONTROL, LCA
 from advgeom.report import canvas, images
 from advgeom.report.canvas import Drawing
 from advgeom.response import figures as response_figures
@@ -24,19 +25,38 @@ SHADES = {2: "#8db8dc", 4: "#3d83c0", 10: "#123c6b"}
 FILTERS = 10
 
 
-def headline(found: dict[str, Any]) -> list[Drawing]:
-    """Choose the few drawings that `Reproduction.plot` shows."""
-    return [_curvatures(found)[2], _variances(found), *_boxes(found)]
+def by_part(released: dict[str, Any]) -> dict[str, list[Any]]:
+    """Arrange the measurements of a file from version 0.1.0 by part and seed. "mnist" gets all its pairs."""
+    first = [released]
+    return {"neurons": first, "mnist": first, "minimal": released["plain"], "adversarial": released["robust"]}
 
 
-def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
+def headline(found: dict[str, list[Any]]) -> list[Drawing]:
+    """Choose the few drawings that `Reproduction.plot` shows. The paper's own go first, if they were made."""
+    first = _first_seed(found)
+    drawings = [_curvatures(first)[2], _variances(first)] if "neurons" in found else []
+    compared = [*found.get("minimal", []), *found.get("adversarial", [])]
+    return [*drawings, *_boxes(first)] or prediction_figures.headline(found) or _ratios(compared)
+
+
+def sections(found: dict[str, list[Any]]) -> dict[str, list[Block]]:
     """Lay out the page: its sections by heading, each as a list of blocks."""
-    return {
-        "Curvature": _curvature_section(found),
-        "Selectivity": _selectivity_section(found),
-        "Robustness": _robustness_section(found),
+    first = _first_seed(found)
+    laid_out = {
+        "Curvature": _curvature_section(first) if "neurons" in found else [],
+        "Selectivity": _selectivity_section(first) if "neurons" in found else [],
+        "Robustness": _robustness_section(first) if first["pairs"] else [],
         "Beyond the paper": _new_section(found),
+        "The paper's open predictions": prediction_figures.blocks(found),
     }
+    return {heading: blocks for heading, blocks in laid_out.items() if blocks}
+
+
+def _first_seed(found: dict[str, list[Any]]) -> dict[str, Any]:
+    """Join the first seed's measurements of the paper's own parts, which its figures show."""
+    runs = [found[part][0] for part in ("neurons", "mnist", "cifar10") if part in found]
+    joined = {key: value for run in runs for key, value in run.items()}
+    return joined | {"pairs": {key: pair for run in runs for key, pair in run.get("pairs", {}).items()}}
 
 
 def _curvature_section(found: dict[str, Any]) -> list[Block]:
@@ -89,17 +109,23 @@ def _selectivity_section(found: dict[str, Any]) -> list[Block]:
     ]
 
 
-def _robustness_section(found: dict[str, Any]) -> list[Block]:
-    models = found["models"]
-    crossing = found["classifier"].classifier_paths
-    paths = [
-        (f"A neuron of {name}", response_figures.path, models[name].paths, 0) for name in ("relu-ae", "lca")
+def _attack_paths(found: dict[str, Any]) -> list[Drawing]:
+    paths: list[Drawing] = [
+        (f"A neuron of {name}", response_figures.path, study.paths, 0)
+        for name, study in found.get("models", {}).items()
+        if name in ("relu-ae", "lca")
     ]
-    if crossing is not None:
-        title = "The MNIST classifier: {} → {}".format(*found["classifier"].classifier_moves[0])
-        paths.append((title, response_figures.path, crossing, 0))
+    classifier = found.get("classifier")
+    if classifier is not None and classifier.classifier_paths is not None:
+        title = "The MNIST classifier: {} → {}".format(*classifier.classifier_moves[0])
+        paths.append((title, response_figures.path, classifier.classifier_paths, 0))
+    return paths
+
+
+def _robustness_section(found: dict[str, Any]) -> list[Block]:
+    paths = _attack_paths(found)
     return [
-        figure("Figure 6: attack paths", paths),
+        *([figure("Figure 6: attack paths", paths)] if paths else []),
         Block(
             "Tables 3 to 5: the classifiers",
             "Temperatures are fitted on one half of the test set, and errors measured on the other, "
@@ -126,23 +152,34 @@ def _robustness_section(found: dict[str, Any]) -> list[Block]:
     ]
 
 
-def _new_section(found: dict[str, Any]) -> list[Block]:
-    traces = [
-        (f"{name}, seed {result.settings['seed']}", trace_figures.ratio, {name: result.traces[name]}, COLOURS)
-        for name in COLOURS
-        for result in found["plain"]
-        if name in result.traces
-    ]
-    return [
-        figure("Minimal attacks on MNIST, two layers", _ratios(found["plain"])),
-        Block("", "Median distances.", table="minimal"),
-        Block("", claim="minimal"),
-        figure("The same after adversarial training of both", _ratios(found["robust"])),
-        Block("", "Median distances.", table="adds"),
-        Block("", claim="adds"),
-        figure("Where the confident examples leave their class", traces),
-        Block("", claim="longer"),
-    ]
+def _new_section(found: dict[str, list[Any]]) -> list[Block]:
+    blocks = []
+    if "minimal" in found:
+        traces = [
+            (
+                f"{name}, seed {result.settings['seed']}",
+                trace_figures.ratio,
+                {name: result.traces[name]},
+                COLOURS,
+            )
+            for name in COLOURS
+            for result in found["minimal"]
+            if name in result.traces
+        ]
+        blocks += [
+            figure("Minimal attacks on MNIST, two layers", _ratios(found["minimal"])),
+            Block("", "Median distances.", table="minimal"),
+            Block("", claim="minimal"),
+            figure("Where the confident examples leave their class", traces),
+            Block("", claim="longer"),
+        ]
+    if "adversarial" in found:
+        blocks += [
+            figure("Minimal attacks after adversarial training of both", _ratios(found["adversarial"])),
+            Block("", "Median distances.", table="adds"),
+            Block("", claim="adds"),
+        ]
+    return blocks
 
 
 def _curvatures(found: dict[str, Any]) -> list[Drawing]:

@@ -24,40 +24,32 @@ LAST_HIDDEN = -2
 CLAIMS = {
     "early": "Early layers keep adversarial examples in their true class",
     "nearest": "L1 and L2 examples stay nearest to the true class",
-    "flips": "L∞ examples flip the most",
+    "flips": "L∞ examples have the most neighbours in the wrong class",
     "falls": "The distance to the predicted class falls with depth",
     "collapse": "Untargeted rubbish collapses onto one class",
     "entangled": "Adversarial examples are more entangled with test inputs than rubbish is",
-    "equal": "New: L∞ still flips the most when all attacks reach the same confidence",
+    "equal": "New: L∞ examples have the most neighbours in the wrong class at equal confidence too",
 }
 
 
-def cases(found: dict[str, Any]) -> dict[str, list[Case]]:
-    """Test each claim on the measurements of `experiments.measure`."""
-    studies = found["networks"]
-    traces = {name: {key: study["traces"][key] for key in NORMS} for name, study in studies.items()}
-    return {
-        "early": [_early(name, paths, studies[name]["clean"]) for name, paths in traces.items()],
-        "nearest": [_ahead(name, paths, ["l1", "l2"], ["l0", "linf"]) for name, paths in traces.items()],
-        "flips": [_ahead(name, paths, ["l0", "l1", "l2"], ["linf"]) for name, paths in traces.items()],
-        "falls": [
-            _falls(f"{name}, {TITLES[key]}", path) for name in traces for key, path in traces[name].items()
-        ],
-        "collapse": [
-            _collapse(name, start, studies[name]) for name in studies for start in ("uniform", "pixels")
-        ],
-        "entangled": [_entangled(name, study["entanglement"]) for name, study in studies.items()],
-        "equal": [
-            _ahead(f"{name}, seed {paths['l2'].settings['seed']}", paths, ["l0", "l1", "l2"], ["linf"])
-            for name, runs in found["equal"].items()
-            for paths in runs
-        ],
+def cases(name: str, study: dict[str, Any]) -> dict[str, list[Case]]:
+    """Test each claim on what `experiments.measure` found for one network and seed."""
+    paths = {key: study["traces"][key] for key in NORMS}
+    found = {
+        "early": [_early(name, paths, study["clean"])],
+        "nearest": [_ahead(name, paths, ["l1", "l2"], ["l0", "linf"])],
+        "flips": [_ahead(name, paths, ["l0", "l1", "l2"], ["linf"])],
+        "falls": [_falls(f"{name}, {TITLES[key]}", path) for key, path in paths.items()],
+        "collapse": [_collapse(name, start, study) for start in ("uniform", "pixels")],
+        "entangled": [_entangled(name, study["entanglement"])],
     }
+    if "equal" in study:
+        found["equal"] = [_ahead(name, study["equal"], ["l0", "l1", "l2"], ["linf"])]
+    return found
 
 
-def tables(found: dict[str, Any]) -> dict[str, Table]:
-    """Make the report's tables from the measurements of `experiments.measure`."""
-    studies = found["networks"]
+def tables(name: str, study: dict[str, Any]) -> dict[str, Table]:
+    """Make the rows that one network and seed add to the report's tables."""
     return {
         "accuracy": [
             {
@@ -67,12 +59,9 @@ def tables(found: dict[str, Any]) -> dict[str, Table]:
                 "paper %": ACCURACY[name],
                 "examples": sum(int(adv.success.sum()) for adv in _sets(study)),
             }
-            for name, study in studies.items()
         ],
         "distances": [
-            {"network": name, "attack": TITLES[key], **_sizes(adv)}
-            for name, study in studies.items()
-            for key, adv in study["attacks"].items()
+            {"network": name, "attack": TITLES[key], **_sizes(adv)} for key, adv in study["attacks"].items()
         ],
         "budgets": [
             {
@@ -82,12 +71,10 @@ def tables(found: dict[str, Any]) -> dict[str, Table]:
                 "confidence %": 100 * mean(adv.confidence[adv.success]),
                 "true class %": 100 * mean(study["traces"][budget].ratio[:, LAST_HIDDEN]),
             }
-            for name, study in studies.items()
             for budget, adv in study["budgets"].items()
         ],
         "rubbish": [
             {"network": name, "start": start, **_sizes(adv)}
-            for name, study in studies.items()
             for (start, targeted), adv in study["rubbish"].items()
             if targeted
         ],

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +30,8 @@ from advgeom.papers.inputs import correct, shuffled
 from advgeom.papers.workspace import Workspace
 from advgeom.threat.norms import NORMS
 
-# Each network's data set, and the layers at which it is traced.
-DATA = {"fc": "mnist", "conv": "mnist", "vgg": "cifar10"}
+# Each network is one part of the reproduction. These are its data set, and the layers at which it is traced.
+DATA = {"fc": ("mnist",), "conv": ("mnist",), "vgg": ("cifar10",)}
 LAYERS = {
     "fc": ["input", "fc1", "relu1", "fc2", "relu2", "logits"],
     "conv": ["input", "conv1", "relu1", "conv2", "relu2", "logits"],
@@ -67,9 +68,9 @@ class Size:
     k
         The number of nearest neighbours.
     seeds
-        How many training seeds the comparison at equal confidence covers.
+        For each network, how many training seeds it gets by default.
     equal_images
-        The images that each attack gets in that comparison.
+        The images that each attack gets in the comparison at equal confidence, on MNIST.
     epochs
         The epochs of training. None takes each network's default.
     effort
@@ -82,7 +83,7 @@ class Size:
     pairs: int = 2
     per_pair: int = 100
     k: int = 100
-    seeds: int = 3
+    seeds: dict[str, int]
     equal_images: int
     epochs: int | None = None
     effort: float = 1
@@ -95,33 +96,31 @@ SIZES = {
         pairs=1,
         per_pair=3,
         k=5,
-        seeds=1,
+        seeds=dict.fromkeys(DATA, 1),
         equal_images=8,
         epochs=4,
         effort=0.1,
         maps=False,
     ),
-    "standard": Size(images={"mnist": 2048, "cifar10": 320}, equal_images=250),
-    "paper": Size(images={"mnist": 2048, "cifar10": 2048}, pairs=3, equal_images=2048),
+    "standard": Size(
+        images={"mnist": 1024, "cifar10": 320}, seeds={"fc": 3, "conv": 3, "vgg": 1}, equal_images=128
+    ),
+    "paper": Size(
+        images={"mnist": 2048, "cifar10": 2048}, pairs=3, seeds=dict.fromkeys(DATA, 3), equal_images=2048
+    ),
 }
 
 
-def measure(workspace: Workspace, sources: Mapping[str, Data], size: Size, seed: int) -> dict[str, Any]:
-    """Train the three networks and run every experiment.
-
-    Returns "networks", with each network's examples and traces, and "equal", with the traces at equal
-    confidence of each MNIST network and seed.
-    """
-
-    def study(name: str, seed: int) -> _Study:
-        data = sources[DATA[name]]
-        flip = True if name == "vgg" else None
-        model = workspace.network(f"{name}-seed{seed}", name, data, epochs=size.epochs, flip=flip, seed=seed)
-        return _Study(workspace, name, model, data, size, seed)
-
-    seeds = range(seed, seed + size.seeds)
-    equal = {name: [study(name, each).at_equal_confidence() for each in seeds] for name in ("fc", "conv")}
-    return {"networks": {name: study(name, seed).as_in_paper() for name in DATA}, "equal": equal}
+def measure(
+    part: str, workspace: Workspace, sources: Mapping[str, Data], size: Size, seed: int
+) -> dict[str, Any]:
+    """Train one network, and return its examples and traces. On MNIST, those at "equal" confidence too."""
+    (source,) = DATA[part]
+    flip = True if part == "vgg" else None
+    data = sources[source]
+    model = workspace.network(f"{part}-seed{seed}", part, data, epochs=size.epochs, flip=flip, seed=seed)
+    study = _Study(workspace, part, source, model, data, size, seed)
+    return study.as_in_paper() | ({"equal": study.at_equal_confidence()} if source == "mnist" else {})
 
 
 @dataclass(frozen=True)
@@ -130,6 +129,7 @@ class _Study:
 
     workspace: Workspace
     name: str
+    source: str
     model: nn.Module
     data: Data
     size: Size
@@ -137,7 +137,7 @@ class _Study:
 
     def as_in_paper(self) -> dict[str, Any]:
         """Make the paper's examples and rubbish, and trace the examples through the layers."""
-        count = self.size.images[DATA[self.name]]
+        count = self.size.images[self.source]
         rows = correct(self.data, [self.model], shuffled(self.data, self.seed))
         attacks = {key: self._attack(key, method, rows[:count]) for key, method in self._methods().items()}
         budgets = self._budget_sweep(rows[: count // SWEEP_SHRINK])
@@ -148,7 +148,7 @@ class _Study:
         for original, predicted in pairs:
             for key, adv in attacks.items():
                 sets[original, predicted, key] = self._pair_examples(key, adv, rows, original, predicted)
-        with self.workspace.stage(f"{self.name}-trace"):
+        with self._stage("trace"):
             traces = self._trace(sets, images=PROJECTED_IMAGES)
         return {
             "data": self.data.name,
@@ -167,7 +167,7 @@ class _Study:
         """Trace the smallest examples in each norm that reach one calibrated confidence."""
         x, y = self.data.x_test, self.data.y_test
         tested, held_out = shuffled(self.data, self.seed).chunk(2)
-        with self.workspace.stage(f"{self.name}-seed{self.seed}-equal"):
+        with self._stage("equal"):
             temperature = calibrate(self.model, x[held_out], y[held_out]).temperature
             rows = correct(self.data, [self.model], tested, self.size.equal_images)
             sets = {
@@ -184,12 +184,15 @@ class _Study:
             }
             return self._trace(sets, images=0)
 
+    def _stage(self, name: str) -> AbstractContextManager[None]:
+        return self.workspace.stage(f"{self.name}-{name}", self.seed)
+
     def _methods(self) -> dict[str, Method]:
-        linf = _pgd(LINF_BUDGET[DATA[self.name]])
+        linf = _pgd(LINF_BUDGET[self.source])
         return {"l0": GreedyPixel(), "l1": ElasticNet(), "l2": CarliniWagner(), "linf": linf}
 
     def _attack(self, stage: str, method: Method, rows: Tensor) -> Adversarial:
-        with self.workspace.stage(f"{self.name}-{stage}"):
+        with self._stage(stage):
             return attack(
                 self.model,
                 self.data.x_test[rows],
@@ -200,7 +203,7 @@ class _Study:
             )
 
     def _budget_sweep(self, rows: Tensor) -> dict[float, Adversarial]:
-        hundredths = range(1, LARGEST_BUDGET[DATA[self.name]] + 1)
+        hundredths = range(1, LARGEST_BUDGET[self.source] + 1)
         return {each / 100: self._attack(f"pgd{each}", _pgd(each), rows) for each in hundredths}
 
     def _rubbish(self, count: int) -> dict[tuple[str, bool], Adversarial]:
@@ -208,9 +211,7 @@ class _Study:
         sets: dict[tuple[str, bool], Adversarial] = {}
         for start in ("uniform", "pixels"):
             for targeted in (True, False):
-                with self.workspace.stage(
-                    f"{self.name}-rubbish-{start}-{'targeted' if targeted else 'free'}"
-                ):
+                with self._stage(f"rubbish-{start}-{'targeted' if targeted else 'free'}"):
                     sets[start, targeted] = rubbish(
                         self.model, self.data.x_train, n=count, start=start, targeted=targeted, seed=self.seed
                     )
@@ -245,7 +246,7 @@ class _Study:
         others = torch.ones(len(self.data.y_test), dtype=torch.bool).index_fill(0, attacked, False)
         rows = others.nonzero()[:, 0]
         targeted_rubbish = {start: adv for (start, targeted), adv in rubbish_sets.items() if targeted}
-        with self.workspace.stage(f"{self.name}-entanglement"):
+        with self._stage("entanglement"):
             return entanglement(
                 self.model,
                 attacks | targeted_rubbish,
@@ -258,7 +259,7 @@ class _Study:
     def _clean_control(self, adv: Adversarial) -> Trace:
         """Trace the clean inputs behind some examples, at the first hidden layer."""
         reference = self.data.x_train, self.data.y_train
-        with self.workspace.stage(f"{self.name}-controls"):
+        with self._stage("controls"):
             path = trace(
                 self.model,
                 adv,

@@ -21,14 +21,22 @@ PICTURED = 10
 MAPPED = (0, 2, -2)
 
 
-def headline(found: dict[str, Any]) -> list[Drawing]:
+def by_part(released: dict[str, Any]) -> dict[str, list[Any]]:
+    """Arrange the measurements of a file from version 0.1.0 by network and seed."""
+    found = {name: [study] for name, study in released["networks"].items()}
+    for name, (first, *others) in released["equal"].items():
+        found[name] = [found[name][0] | {"equal": first}, *({"equal": paths} for paths in others)]
+    return found
+
+
+def headline(found: dict[str, list[Any]]) -> list[Drawing]:
     """Choose the few drawings that `Reproduction.plot` shows."""
-    return [_neighbours(name, study["traces"]) for name, study in found["networks"].items()]
+    return _neighbours_by_seed(found, "traces")
 
 
-def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
+def sections(found: dict[str, list[Any]]) -> dict[str, list[Block]]:
     """Lay out the page: its sections by heading, each as a list of blocks."""
-    studies = found["networks"]
+    studies = {name: runs[0] for name, runs in found.items()}
     pairs = [
         (
             f"{name}: {study['classes'][a]} → {study['classes'][b]}",
@@ -37,12 +45,8 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
         for name, study in studies.items()
         for a, b in study["pairs"]
     ]
-    equal = [
-        _neighbours(f"{name}, seed {paths['l2'].settings['seed']}", paths)
-        for name, runs in found["equal"].items()
-        for paths in runs
-    ]
-    return {
+    equal = _neighbours_by_seed(found, "equal")
+    laid_out = {
         "Networks and examples": _networks_and_examples(studies),
         "Neighbours": [
             figure("All examples", headline(found), text="Bands are 95% intervals of the mean."),
@@ -73,16 +77,16 @@ def sections(found: dict[str, Any]) -> dict[str, list[Block]]:
             Block("", "Untargeted, each input goes to the class that already leads.", claim="collapse"),
             *_entanglement(studies),
         ],
-        "Beyond the paper": [
-            figure("The smallest examples of 95% calibrated confidence", equal),
-            Block("", claim="equal"),
-        ],
     }
+    if equal:
+        title = "The smallest examples of 95% calibrated confidence"
+        laid_out["Beyond the paper"] = [figure(title, equal), Block("", claim="equal")]
+    return laid_out
 
 
 def _networks_and_examples(studies: dict[str, Any]) -> list[Block]:
     return [
-        Block("Test accuracy", table="accuracy"),
+        Block("Test accuracy", "Figures that name no seed show the first one.", table="accuracy"),
         Block(
             "Figure 1: examples",
             "The first successes, with the class that each is given.",
@@ -111,6 +115,15 @@ def _entanglement(studies: dict[str, Any]) -> list[Block]:
         figure("Entanglement", losses, text="At the line a set cannot be told from test inputs."),
         figure("UMAP maps", maps, text="Pale dots are test inputs, coloured by class." if maps else no_maps),
         Block("", claim="entangled"),
+    ]
+
+
+def _neighbours_by_seed(found: dict[str, list[Any]], key: str) -> list[Drawing]:
+    return [
+        _neighbours(f"{name}, seed {study[key]['l2'].settings['seed']}", study[key])
+        for name, runs in found.items()
+        for study in runs
+        if key in study
     ]
 
 

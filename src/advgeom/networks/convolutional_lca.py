@@ -1,0 +1,37 @@
+"""A small convolutional classifier whose first layer is a `ConvLCA`, and its control network."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from advgeom.networks.proximity import image_shape
+from advgeom.sparse import ConvLCA
+
+# The filters of every layer. In the first, they make the code of a colour image 2.5 times overcomplete.
+FILTERS = 64
+# Each pixel lies under four positions of the first layer, so neighbouring positions compete too.
+KERNEL_SIZE = 6
+STRIDE = 3
+PADDING = 2
+# The LCA's settings, for inputs of unit variance. Every step costs as much as the control's whole layer.
+LCA_SETTINGS = {"threshold": 0.25, "steps": 10}
+
+
+def classifier(shape: Sequence[int], classes: int, *, sparse: bool) -> nn.Sequential:
+    """Build three convolutional layers and a linear one. The first is a `ConvLCA` if `sparse`, else ReLUs."""
+    channels, *sides = image_shape(shape, least_side=KERNEL_SIZE)
+    geometry: dict[str, Any] = {"kernel_size": KERNEL_SIZE, "stride": STRIDE, "padding": PADDING}
+    layers: OrderedDict[str, nn.Module] = OrderedDict(standardise=nn.BatchNorm2d(channels, affine=False))
+    if sparse:
+        layers["lca"] = ConvLCA(channels, FILTERS, **geometry | LCA_SETTINGS)
+    else:
+        layers |= {"conv1": nn.Conv2d(channels, FILTERS, **geometry), "relu1": nn.ReLU()}
+    sides = [(side + 2 * PADDING - KERNEL_SIZE) // STRIDE + 1 for side in sides]
+    for i in (2, 3):
+        layers[f"conv{i}"] = nn.Conv2d(FILTERS, FILTERS, 3, stride=2, padding=1, bias=False)
+        layers |= {f"norm{i}": nn.BatchNorm2d(FILTERS), f"relu{i}": nn.ReLU()}
+        sides = [(side + 1) // 2 for side in sides]
+    layers |= {"flatten": nn.Flatten(), "logits": nn.Linear(FILTERS * sides[0] * sides[1], classes)}
+    return nn.Sequential(layers)

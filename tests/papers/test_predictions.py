@@ -1,0 +1,64 @@
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from advgeom.papers.paiton2020 import prediction_claims
+from advgeom.papers.paiton2020.lab import CONTROL, LCA
+from advgeom.papers.paiton2020.predictions import approach
+
+DISTANCES = torch.linspace(1, 2, 30)
+
+
+def test_approach_is_the_fall_in_distance_to_the_new_class_per_unit_of_length():
+    wall = torch.stack([torch.full((11,), 3.0), torch.linspace(-5, 5, 11)], 1)  # class 1, on the line x = 3
+    data = SimpleNamespace(x_train=torch.cat([wall, -wall]), y_train=torch.tensor([1] * 11 + [0] * 11))
+    adv = SimpleNamespace(
+        inputs=torch.zeros(5, 2),
+        examples=torch.tensor([[2.0, 0], [0, 2], [0.6, 0.8], [1, 0], [1, 0]]),
+        predicted=torch.tensor([1, 1, 1, 0, 1]),
+        success=torch.tensor([True] * 4 + [False]),
+    )
+    assert approach(adv, data).tolist() == pytest.approx([1, 0, 0.6, -1, math.nan], abs=1e-6, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("distances", "masking", "holds"),
+    [
+        (2 * DISTANCES, [], True),
+        (DISTANCES / 2, [], False),
+        (2 * DISTANCES, ["Random search beats the gradient."], False),
+        (2 * DISTANCES, None, False),
+        ((2 * DISTANCES).index_fill(0, torch.tensor(0), math.inf), [], False),
+    ],
+)
+def test_larger_distances_count_only_if_every_attack_succeeded_and_the_check_passed(
+    distances, masking, holds
+):
+    pair = {
+        LCA: {"distance": distances, "masking": masking, "accuracy": 0.6},
+        CONTROL: {"distance": DISTANCES, "masking": [], "accuracy": 0.6},
+    }
+    (case,) = prediction_claims.cases("convolutional", {"plain training": pair})
+    assert case.holds == holds
+
+
+def test_models_of_another_accuracy_or_with_masked_gradients_are_left_out_of_the_correlation():
+    def model(curvature, distance, matched=True, masking=()):
+        distances = torch.tensor([float(distance)])
+        return {"curvature": curvature, "distance": distances, "matched": matched, "masking": list(masking)}
+
+    found = {f"model {i}": model(i / 10, i) for i in range(6)}
+    found |= {"weak": model(9, 0, matched=False), "masked": model(-9, 99, masking=["No gradient."])}
+    (case,) = prediction_claims.cases("curvature", found)
+    assert case.holds
+    assert "over 6 models is 1.00" in case.evidence
+    assert "Left out: weak, masked." in case.evidence
+
+
+@pytest.mark.parametrize("models", [4, 6, 8])
+def test_the_interval_of_a_rank_correlation_seldom_finds_one_in_noise(models):
+    draws = np.random.default_rng(0).normal(size=(300, 2, models)).tolist()
+    assert np.mean([prediction_claims.rank_correlation(*draw).low > 0 for draw in draws]) < 0.045
