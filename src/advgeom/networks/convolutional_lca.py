@@ -15,8 +15,9 @@ FILTERS = 64
 KERNEL_SIZE = 6
 STRIDE = 3
 PADDING = 2
-# The LCA's settings, for inputs of unit variance. Every step costs as much as the control's whole layer.
-LCA_SETTINGS = {"threshold": 0.25, "steps": 10}
+# With inputs of unit variance, this threshold leaves about a tenth of the neurons active. Every step costs as
+# much as the control's whole layer, so there are few, and they end short of the equilibrium.
+LCA_SETTINGS = {"threshold": 1.0, "steps": 10}
 
 
 def classifier(shape: Sequence[int], classes: int, *, sparse: bool) -> nn.Sequential:
