@@ -1,13 +1,15 @@
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from advgeom.papers.paiton2020 import prediction_claims
-from advgeom.papers.paiton2020.lab import CONTROL, LCA
-from advgeom.papers.paiton2020.predictions import approach
+import advgeom as ag
+from advgeom.papers.paiton2020 import prediction_claims, predictions
+from advgeom.papers.paiton2020.lab import CONTROL, LCA, Lab
+from advgeom.papers.paiton2020.sizes import SIZES
 
 DISTANCES = torch.linspace(1, 2, 30)
 
@@ -21,7 +23,8 @@ def test_approach_is_the_fall_in_distance_to_the_new_class_per_unit_of_length():
         predicted=torch.tensor([1, 1, 1, 0, 1]),
         success=torch.tensor([True] * 4 + [False]),
     )
-    assert approach(adv, data).tolist() == pytest.approx([1, 0, 0.6, -1, math.nan], abs=1e-6, nan_ok=True)
+    found = predictions.approach(adv, data)
+    assert found.tolist() == pytest.approx([1, 0, 0.6, -1, math.nan], abs=1e-6, nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,25 @@ def test_larger_distances_count_only_if_every_attack_succeeded_and_the_check_pas
     }
     (case,) = prediction_claims.cases("convolutional", {"plain training": pair})
     assert case.holds == holds
+
+
+def test_a_weak_attack_on_one_model_is_made_good_by_the_examples_of_another(monkeypatch):
+    models = {"plain": torch.nn.Flatten(), "masked": torch.nn.Flatten()}
+
+    def attack(model, x, y, method, **options):
+        weak = ag.attacks.SignDescent(step_size=0.6)
+        return ag.attack(model, x, y, weak if model is models["masked"] else method, **options)
+
+    def check(model, *_, **options):
+        return SimpleNamespace(reasons=["Masked."] * (model is models["masked"]))
+
+    monkeypatch.setattr(predictions, "attack", attack)
+    monkeypatch.setattr(predictions, "check", check)
+    x, y = torch.tensor([[0.6, 0.4], [0.4, 0.6]]), torch.tensor([0, 1])
+    lab = Lab(None, {}, replace(SIZES["smoke"], checked=2), seed=0)
+    found = predictions.nearest_examples(lab, ag.data.Data.from_arrays(x, y, x, y), models, 2)
+    assert [one["masking"] for one in found.values()] == [[], ["Masked."]]
+    assert found["masked"]["distance"].tolist() == pytest.approx([0.1 * math.sqrt(2)] * 2, rel=0.02)
 
 
 def test_models_of_another_accuracy_or_with_masked_gradients_are_left_out_of_the_correlation():

@@ -17,7 +17,7 @@ STRIDE = 3
 PADDING = 2
 # With inputs of unit variance, this threshold leaves about a tenth of the neurons active. Every step costs as
 # much as the control's whole layer, so there are few, and they end short of the equilibrium.
-LCA_SETTINGS = {"threshold": 1.0, "steps": 10}
+LCA_SETTINGS: dict[str, Any] = {"threshold": 1.0, "steps": 10}
 
 
 def classifier(shape: Sequence[int], classes: int, *, sparse: bool) -> nn.Sequential:

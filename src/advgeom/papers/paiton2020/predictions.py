@@ -102,10 +102,10 @@ def convolutional(lab: Lab) -> dict[str, dict[str, dict[str, Any]]]:
     found = {}
     for title, robust in (("plain training", False), ("adversarial training", True)):
         options = lab.options("fitting", "robust/conv" if robust else "cifar10/conv")
-        options["budget"] = CIFAR_BUDGET if robust else None
+        options.update({"budget": CIFAR_BUDGET if robust else None, "flip": True})
         suffix = f"{'-robust' if robust else ''}-seed{lab.seed}"
         models = {
-            name: lab.workspace.network(f"cifar10-{kind}{suffix}", kind, data, flip=True, **options)
+            name: lab.workspace.network(f"cifar10-{kind}{suffix}", kind, data, **options)
             for name, kind in CONVOLUTIONAL.items()
         }
         with lab.stage(f"convolutional{'-robust' if robust else ''}"):
@@ -121,17 +121,17 @@ def nearest_examples(lab: Lab, data: Data, models: Mapping[str, nn.Module], norm
     """Return each model's minimal "distance" on the same inputs, and its signs of gradient "masking".
 
     Each model is also searched along the examples of the others, so that masking gains it little. The signs
-    are the failed tests of `check`, or None at a size that does not run it.
+    are the failed tests of `check`, or None at a size that leaves out both safeguards.
     """
     x, y = lab.inputs(data, models, lab.size.predicted)
     options: dict[str, Any] = {"reference": (data.x_train, data.y_train), "seed": lab.seed}
     method = Minimal(norm=norm, effort=lab.size.effort)
     own = {name: attack(model, x, y, method, **options) for name, model in models.items()}
+    if not lab.size.checked:
+        return {name: {"distance": adv.distance, "masking": None} for name, adv in own.items()}
     found = {}
     for name, model in models.items():
         nearest = transfer(model, own[name], *(adv for other, adv in own.items() if other != name))
-        masking = (
-            check(model, x, y, samples=lab.size.checked, **options).reasons if lab.size.checked else None
-        )
+        masking = check(model, x, y, samples=lab.size.checked, **options).reasons
         found[name] = {"distance": nearest.distance, "masking": masking}
     return found

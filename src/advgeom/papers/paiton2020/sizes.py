@@ -44,7 +44,7 @@ class Size:
     predicted
         The inputs that each network is attacked on, in the tests of the paper's open predictions.
     checked
-        How many of those also go through the tests for gradient masking.
+        How many of those also go through the tests for gradient masking. With 0 there are none.
     corrupted
         The inputs that are classified under each corruption.
     queries
@@ -127,7 +127,12 @@ SIZES = {
         seeds=dict.fromkeys(DATA, 1),
         effort=0.1,
         steps=60,
-        training={"learning": {"batches": 20, "lca_steps": 20}, "fitting": {"epochs": 2, "batch_size": 64}},
+        training={
+            "learning": {"batches": 20, "lca_steps": 20},
+            "fitting": {"epochs": 2, "batch_size": 64},
+            "cifar10/conv": {"epochs": 1},
+            "robust/conv": {"epochs": 1, "steps": 1},
+        },
     ),
     "standard": Size(
         batches=400,
