@@ -75,6 +75,7 @@ def test_silent_neuron():
     ).rows()
     assert row["circular_variance"] == 1 and row["selected"] == 0
     assert all(math.isnan(row[name]) for name in ("angle", "bandwidth", "orientation"))
+    assert math.isnan(row["control_circular_variance"])
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,10 @@ class Selectivity(RowResult):
 
     @property
     def control_circular_variance(self) -> Tensor | None:
-        """The same for the control."""
-        return None if self.control_tuning is None else gratings.circular_variance(self.control_tuning)
+        """The same for the control, but NaN if it is silent, which would make any neuron look sharp."""
+        if self.control_tuning is None:
+            return None
+        return gratings.circular_variance(self.control_tuning).where(self.control_tuning.any(1), torch.nan)
 
     @property
     def threshold_circular_variance(self) -> Tensor | None:

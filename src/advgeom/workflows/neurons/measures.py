@@ -100,9 +100,8 @@ def _excess(selective: Selectivity, columns: dict[str, Tensor]) -> dict[str, Ten
         if f"control_{name}" in columns
     }
     if selective.tuning is not None and selective.control_tuning is not None:
-        responding = selective.tuning.any(1) & selective.control_tuning.any(1)
         gap = columns["circular_variance"] - _nearest_between_controls(columns, "circular_variance")
-        gaps["excess_circular_variance"] = gap.where(responding, math.nan)
+        gaps["excess_circular_variance"] = gap.where(selective.tuning.any(1), math.nan)
     if "control_selected" in columns:
         ours, theirs = columns["selected"], _nearest_between_controls(columns, "selected")
         # Rounding can move one input across the threshold, which is much of a small count.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import StrMethodFormatter, SymmetricalLogLocator
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.report import canvas, words
@@ -117,7 +117,9 @@ def across(axes: Axes, result: Populations, measure: str) -> None:
     if measure == "selected":  # counts differ a hundredfold, and may be zero
         axes.set_yscale("symlog", linthresh=1)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_locator(SymmetricalLogLocator(base=4, linthresh=1))
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(0, bottom / 2), max(1, 2 * top))
     else:
         axes.axhline(0, color=MUTED, linewidth=0.8, linestyle="--", zorder=0)
         bottom, top = axes.get_ylim()
