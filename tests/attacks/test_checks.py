@@ -13,6 +13,9 @@ from toys import NORMS, A, Then, problem, trained, with_gradient
 
 import advgeom as ag
 from advgeom.attacks.diagnostics.calibration import reliability
+from advgeom.attacks.diagnostics.masking import PacedSquare
+from advgeom.attacks.run import attack_again
+from advgeom.models.classifier import open_classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::advgeom.AdvgeomWarning")
 
@@ -66,6 +69,17 @@ def test_masking_that_is_repaired_says_how(rig, adaptation, repaired):
     assert result.reliable
     assert result.adaptations == [adaptation]
     assert repaired in [finding["name"] for finding in result.repaired]
+
+
+@pytest.mark.parametrize(("seen", "beaten"), [(1, False), (0.02, True)])
+def test_square_gives_up_only_where_it_is_too_slow(seen, beaten):
+    weights, x = torch.randn(1, 32, 32), torch.full((2, 1, 32, 32), 0.5)
+    hide = with_gradient(torch.rand(32, 32) < seen)
+    model = Then(nn.Flatten(), lambda v: v.sum(1) - 2, lambda v: weights * (hide(v) - 0.5))
+    linf = ag.attack(model, x, [0, 0], A.Minimal(math.inf, effort=0.1))
+    with open_classifier(model, x) as classifier:
+        found = attack_again(classifier, linf, PacedSquare(math.inf, 200), linf)
+    assert (found.distance < 0.9 * linf.distance).tolist() == (found.queries > 200).tolist() == [beaten] * 2
 
 
 def test_a_surrogate_repairs_masking_only_if_its_attacks_work():

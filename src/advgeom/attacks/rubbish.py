@@ -1,14 +1,18 @@
 """Rubbish examples: noise that a classifier is sure about."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from advgeom.attacks.goal import Goal
+from advgeom.attacks.method import State
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial
 from advgeom.attacks.run import AttackOptions, PlannedAttack
+from advgeom.attacks.task import Task
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.rows import Rows, excerpt
 from advgeom.core.validation import Bounds, as_inputs, require_count
@@ -18,6 +22,27 @@ from advgeom.models.outputs import Selector
 from advgeom.threat import Constraints, ThreatModel
 
 STEPS_PER_RANGE = 255  # a step is one 8-bit level, so that the noise changes little
+# Of the steps that a linear model would still need, the share that is taken along one gradient. With more,
+# the examples of deep networks end further from their noise.
+STRIDE_SHARE = 1 / 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class StridingDescent(SignDescent):
+    """Sign steps toward a confidence, of which up to `stride` follow one gradient while the goal is far."""
+
+    stride: int
+
+    def step(self, task: Task, state: State, index: int) -> Tensor | bool:
+        confidence = task.goal.confidence
+        assert confidence is not None
+        now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=True)
+        one_step = self.step_size * now.gradient.sign()
+        gain = (now.gradient * (task.project(state.perturbation + one_step) - state.perturbation)).sum(1)
+        needed = task.goal.temperature * math.log(confidence / (1 - confidence)) - now.value
+        steps = (STRIDE_SHARE * needed / gain).nan_to_num(1).floor().clamp(1, self.stride)
+        state.perturbation = task.project(state.perturbation.addcmul_(one_step, steps[:, None]))
+        return index == self.steps or now.met | ~now.gradient.any(1)
 
 
 def rubbish(
@@ -30,6 +55,7 @@ def rubbish(
     targeted: bool = True,
     temperature: float = 1.0,
     steps: int = 500,
+    stride: int = 1,
     bounds: Bounds = (0, 1),
     levels: int | None = None,
     constraints: Constraints | None = None,
@@ -59,6 +85,9 @@ def rubbish(
         Aim at the classes in turn. Otherwise each input goes to the class that already leads.
     steps
         The most steps, each of 1/255 of the range.
+    stride
+        How many times as long a step may be while the goal is far. With 1 the steps are the paper's. An audit
+        uses 16, which saves passes and changes the noise about as little.
 
     Returns
     -------
@@ -76,6 +105,7 @@ def rubbish(
         else as_inputs(like, "like", missing=Constraints.of(constraints).missing)
     )
     require_count("n", n, 0)
+    require_count("stride", stride)
     if start not in ("uniform", "pixels"):
         raise AdvgeomError(f'start is {start!r}, but must be "uniform" or "pixels".')
     if not len(like) or confidence is None:
@@ -97,6 +127,8 @@ def rubbish(
             seed=seed,
         )
         method = SignDescent(step_size=(width or 1) / STEPS_PER_RANGE, steps=steps)
+        if stride > 1:
+            method = StridingDescent(step_size=method.step_size, steps=steps, stride=stride)
         result = PlannedAttack(classifier, x, None, method, options).run()
     return replace(result, settings={**result.settings, "start": start})
 

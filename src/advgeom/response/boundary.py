@@ -31,7 +31,7 @@ REACH = 0.5  # how far a plane extends from its centre, in distances to the boun
 LEAST_REACH = REACH / 16  # in a plane that the bounds make smaller than this, a fit is mostly rounding
 BISECTIONS = 10  # these place the crossing to a thousandth of the perturbation, far within one grid cell
 # The grid is coarse, since every audit pays for it.
-FITTING = Fitting(level="centre", mirror=False, points=6, contour_only=True)
+FITTING = Fitting(level="centre", mirror=False, points=10, contour_only=True)
 CHUNK_VALUES = 1 << 21  # input values of the examples that are measured together
 
 
@@ -108,7 +108,7 @@ def boundary_curvature(
 
     The model sees only inputs within the attack's bounds. Features on a bound stay fixed, those near one
     move less, and the plane is made smaller if it still does not fit. A linear model is flat under any
-    bounds. An example costs about 30 forward passes.
+    bounds. An example costs about 50 forward passes.
 
     The attack's constraints hold too, and lengths are in the units of their scale. Discrete columns keep the
     example's values, also in its clean input. An example that they alone carry across is not measured.

@@ -36,8 +36,6 @@ UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance
 GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
 NOISE_DRAWS = 20
 PACE_STEPS = 50  # of Square, after each of which it may give up
-# Square gains most in its first steps. It gives up only if even this multiple of its pace would fall short.
-PACE_ALLOWANCE = 2
 
 
 @dataclass(frozen=True)
@@ -60,17 +58,17 @@ class Noise(Method):
 
 @dataclass(frozen=True)
 class PacedSquare(ShrinkingSquare):
-    """Square, which gives up on an input once it is far too slow to beat the example that it was given.
+    """Square, which gives up on an input once its pace so far would not match the example that it was given.
 
-    Its progress is measured by the margins along the line to that example, so no scale of the logits is
-    assumed. Where the margin is flat, it goes on.
+    Square gains most in its first steps, so it would not catch up. Progress is measured by the margins along
+    the line to the example, which assumes no scale of the logits. Where the margin is flat, it goes on.
     """
 
     def step(self, task: Task, state: State, index: int) -> Tensor | bool:
         done = super().step(task, state, index)
         if done is True or (index + 1) % PACE_STEPS:
             return done
-        due = task.evaluate(index / self.steps / PACE_ALLOWANCE * task.best).value
+        due = task.evaluate(index / self.steps * task.best).value
         at_full_budget = state.budget[:, 0] >= SHRINKING * task.best_score
         return done | at_full_budget & state.value.isfinite() & (state.value < due)
 

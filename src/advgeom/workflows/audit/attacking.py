@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Check, Method, Minimal
+from advgeom.attacks import Check, Method
+from advgeom.attacks.confident import Confident
 from advgeom.attacks.corruption import Corruptions, corruptions
 from advgeom.attacks.diagnostics.check import Checked
 from advgeom.attacks.result import Adversarial
@@ -15,13 +16,19 @@ from advgeom.attacks.spatial import Transformed
 from advgeom.models.borrowing import Model
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.evaluation.accuracy import Accuracy
-from advgeom.workflows.evaluation.evaluator import Evaluator, Watch, run_attacks, share_examples, with_inputs
+from advgeom.workflows.evaluation.evaluator import (
+    Evaluator,
+    Watch,
+    guided_by_l2,
+    run_attacks,
+    share_examples,
+    with_inputs,
+)
 from advgeom.workflows.evaluation.proofs import Proofs, extend_check, prove
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Tracing
 
 CONFIDENT = 0.95  # the confidence of the examples that are pushed past the boundary for the trace
-CONFIDENT_EFFORT = 0.3  # the opening of `Minimal`; these examples are traced, and bound no robustness
 
 
 @dataclass(frozen=True)
@@ -108,12 +115,15 @@ class Attacker:
             if self.target_class_rows.any():
                 planned["target class"] = evaluator.prepare_attack(method, rows=self.target_class_rows)
         if self.tracing is not None and options.confidence is None and evaluator.has_confidence_gradients:
-            # Minimal examples stop on the boundary, where most have not left their class yet.
-            method = Minimal(norm=2, effort=min(evaluator.setup.options.effort, CONFIDENT_EFFORT))
+            # Minimal examples stop on the boundary, where most have not left their class yet. Many large
+            # models are never this sure, and the fallback would spend 1,000 passes on each input to see that.
             planned["confident"] = evaluator.prepare_attack(
-                method, target=self._confident_target(self.tracing), confidence=CONFIDENT
+                Confident(),
+                target=self._confident_target(self.tracing),
+                confidence=CONFIDENT,
+                fallback=not evaluator.setup.large,
             )
-        found = run_attacks(planned, watch)
+        found = run_attacks(planned, guided_by_l2(planned), watch)
         target_class = found.pop("target class", None)
         found = with_inputs(found, evaluator.setup.inputs[evaluator.attacked])
         attacks = {name: found[name] for name in self.all_methods}

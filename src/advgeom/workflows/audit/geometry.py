@@ -15,6 +15,7 @@ from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Traced, Tracing
 
 NOISE_KINDS = ("uniform", "pixels")
+RUBBISH_STRIDE = 16  # 8-bit levels; longer steps save little more
 TRACE_CONTROLS = 100  # rows of each traced set that get controls ...
 TRACE_IMAGES = 32  # ... and projected images
 TRACE_CONTROLS_IF_LARGE = 16
@@ -75,6 +76,7 @@ class Geometry:
                 like,
                 n=self.rubbish_count,
                 start=kind,
+                stride=RUBBISH_STRIDE,
                 temperature=evaluator.temperature,
                 bounds=options.bounds,
                 levels=options.levels,

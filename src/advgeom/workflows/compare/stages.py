@@ -24,6 +24,7 @@ from advgeom.workflows.evaluation.costs import Workload, announce_duration
 from advgeom.workflows.evaluation.evaluator import (
     Evaluator,
     calibrate_on_held_out,
+    guided_by_l2,
     measure_accuracy,
     run_attacks,
     with_inputs,
@@ -245,6 +246,7 @@ def _attack(field: Contestants, options: CompareOptions, paired: Tensor | None) 
     """Attack each model on all inputs that it gets right, and take sign steps on the `paired` ones."""
     norms = _common_norms(field)
     planned: dict[tuple[str, ...], PlannedAttack] = {}
+    guides: dict[tuple[str, ...], tuple[str, ...]] = {}
     for name, one in field.items():
         evaluator = one.evaluator
         methods: dict[tuple[str, str], Method] = {
@@ -254,7 +256,11 @@ def _attack(field: Contestants, options: CompareOptions, paired: Tensor | None) 
                 for norm, sizes in options.budgets.items()
             },
         }
-        planned |= {(name, *key): evaluator.prepare_attack(method) for key, method in methods.items()}
+        own: dict[tuple[str, ...], PlannedAttack] = {
+            (name, *key): evaluator.prepare_attack(method) for key, method in methods.items()
+        }
+        planned |= own
+        guides |= guided_by_l2(own)
         if paired is not None:
             descent = SignDescent(
                 step_size=SIGN_STEP * (evaluator.setup.catalogue(evaluator.classifier).span or 1)
@@ -263,7 +269,7 @@ def _attack(field: Contestants, options: CompareOptions, paired: Tensor | None) 
             planned[name, "confident", "l2"] = evaluator.prepare_attack(
                 descent, rows=paired, target="random", confidence=options.confidence, fallback=False
             )
-    found = run_attacks(planned)
+    found = run_attacks(planned, guides)
     for name, one in field.items():
         one.standard = {norm: found[name, "budget", norm] for norm in options.budgets}
         one.improve({norm: found[name, "minimal", norm] for norm in norms})

@@ -35,9 +35,9 @@ FIRST_CYCLE_STEPS = 40  # for each unit of effort from there to 1, which only so
 LATER_CYCLE_STEPS = 250  # for each unit beyond
 DECISION_STEPS = 500
 STANDARD_STEPS = 250
-CHECK_STEPS = 260
-BOUNDARY_STEPS = 15
-RUBBISH_STEPS = 35
+CHECK_STEPS = 150
+BOUNDARY_STEPS = 25
+RUBBISH_STEPS = 15
 SPATIAL_STEPS = 1150
 CORRUPTION_STEPS = 15
 # A batch takes this share of an input's steps, since one step can try several points. It goes on until its

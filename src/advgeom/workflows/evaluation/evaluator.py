@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Calibration, Method, strengthen
+from advgeom.attacks import Calibration, Method, Minimal, strengthen
+from advgeom.attacks.confident import Confident
 from advgeom.attacks.diagnostics.calibration import calibrate_logits, checked_logits
 from advgeom.attacks.diagnostics.check import Checked, run_check
 from advgeom.attacks.result import Adversarial, share
@@ -206,16 +207,46 @@ def _suits_check(adv: Adversarial) -> bool:
 
 
 def run_attacks(
-    planned: Mapping[Key, PlannedAttack], watch: Watch[Key] = unwatched
+    planned: Mapping[Key, PlannedAttack], guides: Mapping[Key, Key], watch: Watch[Key] = unwatched
 ) -> dict[Key, Adversarial]:
-    """Run independent attacks. What `attack` would say about their inputs as a warning becomes a note."""
+    """Run attacks. What `attack` would say about their inputs as a warning becomes a note.
+
+    An attack that is a key of `guides` waits for the one that is named there, and is guided by its examples.
+    """
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", UnreliableAttackWarning)
         next(iter(planned.values())).warn_about_inputs()
     notes = [str(warning.message) for warning in caught]
+    found = _run_independent({key: one for key, one in planned.items() if key not in guides}, watch)
+    for key, guide in guides.items():
+        planned[key].guide = _as_guide(found[guide])
+    found |= _run_independent({key: one for key, one in planned.items() if key in guides}, watch)
+    return {key: replace(found[key], notes=found[key].notes + notes) for key in planned}
+
+
+def _run_independent(planned: Mapping[Key, PlannedAttack], watch: Watch[Key]) -> dict[Key, Adversarial]:
     named = list(planned.items())
     results = run_together(list(planned.values()), lambda place, *chunk: watch(*named[place], *chunk))
-    return {key: replace(adv, notes=adv.notes + notes) for key, adv in zip(planned, results, strict=True)}
+    return dict(zip(planned, results, strict=True))
+
+
+def _as_guide(adv: Adversarial) -> Tensor:
+    """Return an attack's examples, less those of its fallback, which say nothing about the nearest class."""
+    if adv.fell_back is None or not adv.fell_back.any():
+        return adv.examples
+    return adv.examples.index_put((adv.fell_back,), adv.inputs[adv.fell_back])
+
+
+def guided_by_l2(planned: Mapping[Key, PlannedAttack]) -> dict[Key, Key]:
+    """Choose the `guides` for attacks on one model. `Minimal` in L2 guides all that can use a guide."""
+    leaders = [
+        key for key, one in planned.items() if isinstance(one.method, Minimal) and one.method.norm == 2
+    ]
+    return {
+        key: leaders[0]
+        for key, one in planned.items()
+        if leaders and isinstance(one.method, Minimal | Confident) and key not in leaders
+    }
 
 
 def share_examples(found: Mapping[str, Adversarial], methods: Mapping[str, Method]) -> dict[str, Adversarial]:
