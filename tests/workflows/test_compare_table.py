@@ -166,6 +166,27 @@ def test_saved_audits_give_their_own_figures_without_running(problem, audits, tm
         assert row["certified_accuracy"] is None
 
 
+def test_an_audit_with_less_effort_can_lose_but_neither_win_nor_pass(audits):
+    def variant(effort, factor):
+        def changed(adv):
+            examples = adv.inputs + factor * (adv.examples - adv.inputs)
+            return replace(adv, examples=examples, settings=adv.settings | {"effort": effort})
+
+        attacks = {name: changed(adv) for name, adv in audits[0].attacks.items()}
+        return replace(audits[0], attacks=attacks, standard=None, confident=None, certificate=None)
+
+    def compared(*efforts_and_factors):
+        return ag.compare(dict(zip("ab", (variant(*one) for one in efforts_and_factors), strict=True)))
+
+    assert compared((1, 1), (1, 2)).verdict("b") == compared((0.1, 1), (1, 2)).verdict("b") == "more robust"
+    assert compared((1, 2), (0.1, 1)).verdict("b") == "less robust"
+    hasty = compared((1, 1), (0.1, 2))
+    assert hasty.verdict("b") == "unequal" and "1 for “a” and 0.1 for “b”" in hasty.caveats[0]
+    assert hasty.shortfalls() == [
+        "b was attacked with an effort of 0.1 in place of 1, so a loss against a may not show."
+    ]
+
+
 def test_audits_of_an_earlier_release_compare():
     result = ag.compare({"a": OLD_AUDIT, "b": OLD_AUDIT})
     assert result.table()[0]["robust_accuracy"] == ag.load(OLD_AUDIT).summary()["budget"]["robust_accuracy"]

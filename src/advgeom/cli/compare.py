@@ -121,6 +121,7 @@ def show(result: "Comparison") -> None:
         for name, row in summary["models"].items()
     ]
     terminal.table(("model", "check", "accuracy", *titles.values()), rows, right=range(2, 8))
+    terminal.say("Distances are medians over the inputs that all models get right.")
     if result.robustness:
         _show_budgets(result)
 

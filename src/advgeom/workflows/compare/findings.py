@@ -17,6 +17,8 @@ def _claim(result: Comparison, name: str) -> str:
     baseline = result.models[0]
     above, below = map(words.listing, result.changes(name))
     doubted = [f"“{model}”" for model in (baseline, name) if not Verdict.of(result.checks[model]).trusted]
+    pairs = (name, baseline), (baseline, name)
+    handicaps = [f"“{one}” {how}" for one, other in pairs if (how := result.handicap(one, other))]
     trade = "harder to fool where it is right, but less" if above else "easier to fool, but more"
     return {
         "more robust": f"“{name}” is more robust than “{baseline}” in {above}.",
@@ -28,10 +30,7 @@ def _claim(result: Comparison, name: str) -> str:
             f"“{name}” shows no measurable difference in robustness from “{baseline}”."
         ),
         "unreliable": f"No verdict on “{name}”: the attacks on {words.listing(doubted)} cannot be trusted.",
-        "unequal": (
-            f"No verdict on “{name}”: the attacks had its {result.access(name)}, and the "
-            f"{result.access(baseline)} of “{baseline}”."
-        ),
+        "unequal": f"No verdict on “{name}”, since {words.listing(handicaps)}.",
     }[result.verdict(name)]
 
 

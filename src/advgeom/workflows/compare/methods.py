@@ -20,6 +20,7 @@ STATED_ELSEWHERE = {
     "normalisation",
     "trainable",
     "access",
+    "effort",
     "attacks",
     "why_uncertified",
 }  # of a model's settings
@@ -103,6 +104,7 @@ def _proof(result: "Comparison", name: str, norm: str) -> str:
         reason, _, _advice = result.model_settings(name)["why_uncertified"][norm].partition(";")
         return f"was not measured, because {reason}"
     options = {key: certificate.settings[key] for key in ("method", "effort", "crown_trials")}
+    options["effort"] = float(f"{options['effort']:.2g}")
     return f"counts the inputs that advgeom's verifier proved ({_options(options)})"
 
 

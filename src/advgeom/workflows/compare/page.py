@@ -22,7 +22,7 @@ from advgeom.workflows.compare.findings import findings
 from advgeom.workflows.compare.result import Comparison
 from advgeom.workflows.evaluation.verdict import Verdict
 
-MEASURES = {**words.NORMS, "confident": "To confidence"}
+MEASURES = {**words.NORMS, "confident": "L2 to confidence"}
 # The class of each verdict's banner. Any other verdict is shown as a caution.
 TONES = {
     "more robust": "good",

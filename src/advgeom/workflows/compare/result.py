@@ -134,6 +134,19 @@ class Comparison(Result):
         """Say what the attacks could get from a model: "gradients", "scores" or "labels"."""
         return self.model_settings(name).get("access", "gradients")
 
+    def effort(self, name: str) -> float | None:
+        """Return the effort of a saved audit's attacks. Models that were attacked in one run have None."""
+        return self.model_settings(name).get("effort")
+
+    def handicap(self, name: str, other: str) -> str | None:
+        """Say how the attacks on one model were weaker than those on another, as in "gives only labels"."""
+        if ACCESS.index(self.access(name)) < ACCESS.index(self.access(other)):
+            return f"gives only {self.access(name)}"
+        own, others = self.effort(name), self.effort(other)
+        if own and others and own < others:
+            return f"was attacked with an effort of {own:g} in place of {others:g}"
+        return None
+
     @property
     def caveats(self) -> list[str]:
         """Sentences on how the models were not attacked alike."""
@@ -143,6 +156,13 @@ class Comparison(Result):
             unequal.append(
                 f"The comparison is unequal: the attacks had {had}. With less access they find looser "
                 "distances, so such a model can seem more robust than it is."
+            )
+        efforts = {name: effort for name in self.models if (effort := self.effort(name))}
+        if len(set(efforts.values())) > 1:
+            had = words.listing([f"{effort:g} for “{name}”" for name, effort in efforts.items()])
+            unequal.append(
+                f"The comparison is unequal: the attacks' effort was {had}. With less effort they find "
+                "looser distances, so such a model can seem more robust than it is."
             )
         return unequal + self.settings.get("caveats", [])
 
@@ -236,7 +256,8 @@ class Comparison(Result):
         """Judge a model against the baseline.
 
         Distances are upper bounds, so a model whose check failed can lose, but can neither win nor draw.
-        Nor can one that was attacked with less access than the other, or is measurably less accurate.
+        Nor can one that was attacked with less access or effort than the other, or is measurably less
+        accurate.
 
         Parameters
         ----------
@@ -251,8 +272,8 @@ class Comparison(Result):
         """
         above, below = self.changes(name)
         checked = [Verdict.of(self.checks[one]).trusted for one in (self.models[0], name)]
-        baseline_trusted = checked[0] and self._access_gained(name) <= 0
-        trusted = checked[1] and self._access_gained(name) >= 0
+        baseline_trusted = checked[0] and not self.handicap(self.models[0], name)
+        trusted = checked[1] and not self.handicap(name, self.models[0])
         less_accurate = bool(self.lost_accuracy(name))
         if above and not below and trusted:
             return "trade-off" if less_accurate else "more robust"
@@ -272,7 +293,7 @@ class Comparison(Result):
         -------
         list of str
             A sentence for each failed test of a check, each measurable loss of accuracy or robustness, and
-            each model with too few attacked inputs, or too little access, to show a loss.
+            each model with too few attacked inputs, or too little access or effort, to show a loss.
         """
         baseline = self.models[0]
         reasons = []
@@ -295,10 +316,8 @@ class Comparison(Result):
                 for title, gain in self.robust_gains[name].items()
                 if gain.high < 0
             ]
-            if self._access_gained(name) < 0:
-                reasons.append(
-                    f"{name} gives only {self.access(name)}, so a loss against {baseline} may not show."
-                )
+            if handicap := self.handicap(name, baseline):
+                reasons.append(f"{name} {handicap}, so a loss against {baseline} may not show.")
         return reasons
 
     def table(self) -> list[dict[str, Any]]:
@@ -369,10 +388,6 @@ class Comparison(Result):
             "seconds": self.seconds,
             "versions": self.versions,
         }
-
-    def _access_gained(self, name: str) -> int:
-        """Return a positive number if attacks had more access to a model than to the baseline."""
-        return ACCESS.index(self.access(name)) - ACCESS.index(self.access(self.models[0]))
 
     def _model_entry(self, name: str) -> dict[str, Any]:
         confident = self.attacks[name].get("confident")

@@ -80,7 +80,7 @@ def compare_audits(audits: Audits, budgets: Budgets, units: str | None) -> Compa
         versions=_versions(audits),
         settings={
             "from_audits": True,
-            "caveats": _unequal_effort(audits, budgets),
+            "caveats": _missed_budgets(audits, budgets),
             "levels": first.settings.get("levels"),
             "seed": first.settings["seed"],
             "models": {name: _describe(audit, evidence[name], budgets) for name, audit in audits.items()},
@@ -191,13 +191,16 @@ def _supported(audits: Audits, asked: Budgets) -> Budgets:
     return asked or {norm: tuple(size for of, size in usable if of == norm) for norm, _ in usable}
 
 
-def _unequal_effort(audits: Audits, budgets: Budgets) -> list[str]:
-    """Say where one audit searched less than another, or not at a budget itself."""
+def _effort(audit: Audit) -> float | None:
+    """Return the least effort of the attacks that bound an audit's robustness. A method may have its own."""
+    attacks = [audit.standard, *audit.attacks.values(), *audit.evidence.values()]
+    efforts = [adv.settings["effort"] for adv in attacks if adv is not None and "effort" in adv.settings]
+    return min(efforts, default=audit.settings.get("effort"))
+
+
+def _missed_budgets(audits: Audits, budgets: Budgets) -> list[str]:
+    """Say where an audit did not search at a budget itself."""
     notes = []
-    efforts = {name: audit.settings.get("effort") for name, audit in audits.items()}
-    if len(set(efforts.values()) - {None}) > 1:
-        listed = words.listing([f"{effort} for “{name}”" for name, effort in efforts.items() if effort])
-        notes.append(f"The comparison is unequal: the attacks' effort was {listed}.")
     for name, audit in audits.items():
         missed = [
             f"{words.NORMS[n]} {size:g}"
@@ -275,6 +278,7 @@ def _describe(audit: Audit, evidence: list[Evidence], budgets: Budgets) -> dict[
     return {
         **{key: audit.settings[key] for key in MODEL_SETTINGS if key in audit.settings},
         "access": audit.access,
+        "effort": _effort(audit),
         "attacks": described(evidence),
         "why_uncertified": {norm: reason for norm in budgets if norm not in _by_norm(audit.certificate)},
     }

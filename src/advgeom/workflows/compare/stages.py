@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from advgeom.attacks import Check, Method, SignDescent, transfer
-from advgeom.attacks.result import Adversarial
+from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import PlannedAttack
 from advgeom.core.validation import near_chance, require_positive
 from advgeom.loading.models import LoadedModel
@@ -35,6 +35,10 @@ from advgeom.workflows.evaluation.tracing import Tracing
 
 TRACE_CONTROLS = 50  # clean inputs per model, against which alone a crossing counts
 SIGN_STEP = 0.005  # of the data's range, as in the code of Paiton et al.
+MANY_UNDECIDED = 0.1  # the share of inputs from which certified accuracy lies visibly below robust accuracy
+SHORT_PROOFS_NOTE = (
+    "Certified accuracy is only a lower bound, and these proofs had little time. --certify 1 gives them more."
+)
 ByNorm = dict[str, Adversarial]
 
 
@@ -122,6 +126,9 @@ class Contestant:
         chance = near_chance(accuracy.predicted, accuracy.labels, self.evaluator.classifier.classes)
         reasons = [one.reason for one in self.proofs.values() if one.reason and self.evaluator.has_gradients]
         unproven = [f"There is no certified accuracy, because {reason}." for reason in reasons]
+        for found in filter(None, (one.certificate for one in self.proofs.values())):
+            if found.settings["effort"] < 1 and share(~found.verified & ~found.falsified) > MANY_UNDECIDED:
+                unproven.append(SHORT_PROOFS_NOTE)
         return [*filter(None, [chance]), *self.evaluator.notes(one.adv for one in self.evidence), *unproven]
 
     def settings(self) -> dict[str, Any]:
