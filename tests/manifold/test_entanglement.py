@@ -73,7 +73,7 @@ def test_losses_and_maps_follow_from_each_layers_activations(case, held, monkeyp
     given = []
     monkeypatch.setattr(entangling, "HELD_VALUES", held)
     monkeypatch.setattr(entangling, "require_umap", lambda: None)
-    monkeypatch.setattr(entangling, "lay_out", lambda near, start, _: given.append(near) or start[:, :2])
+    monkeypatch.setattr(entangling, "lay_out", lambda squares, _: given.append(squares) or squares[:, :2])
     found = entanglement(model, {"l2": adv}, reference=(x, y), references=30, limit=9, maps=True)
     found = ag.load(found.save(tmp_path / "found.safetensors"))
     assert found.sets == ["references", "l2", "clean"] and found.member.bincount().tolist() == [30, 9, 9]
@@ -81,12 +81,10 @@ def test_losses_and_maps_follow_from_each_layers_activations(case, held, monkeyp
     inputs = torch.cat([x[rows[0]], adv.examples[rows[1]], adv.inputs[rows[2]]])
     assert torch.equal(found.predicted, model(inputs).argmax(1))
     assert torch.equal(found.labels, torch.cat([y[rows[0]], adv.labels[rows[1]], adv.labels[rows[2]]]))
-    for column, nearest in zip((0, 1, 2, 4), given, strict=True):
+    for column, squares in zip((0, 1, 2, 4), reversed(given), strict=True):
         points = model[:column](inputs).detach()
-        distances = (points[:, None] - points).double().norm(dim=2)
-        torch.testing.assert_close(nearest.distances, distances.sort().values[:, :15], atol=1e-5, rtol=0)
-        torch.testing.assert_close(distances.gather(1, nearest.indices), nearest.distances, atol=1e-5, rtol=0)
-        torch.testing.assert_close(found.coordinates[:, column], distances[:, :2].float(), atol=5e-3, rtol=0)
+        torch.testing.assert_close(squares, (points[:, None] - points).square().sum(2))
+        assert torch.equal(found.coordinates[:, column], squares[:, :2])
     expected = least(torch.cat([points[30:39], points[:9]]), torch.arange(18) < 9)
     assert float(found.curve("l2").mean[-1]) == pytest.approx(expected, abs=2e-3)
     assert float(found.curve("references").mean[0]) == pytest.approx(least(inputs[:30], y[rows[0]]), abs=2e-3)
@@ -126,14 +124,12 @@ numba.config.DISABLE_JIT = True
 maps.EPOCHS = 60
 group = torch.arange(24) % 2
 points = torch.randn(24, 5, generator=torch.Generator().manual_seed(0)) + 20 * group[:, None]
-nearest = maps.Nearest(*torch.cdist(points, points).topk(8, largest=False))
-start = torch.rand(24, 4, generator=torch.Generator().manual_seed(1))
-places = maps.lay_out(nearest, start, 0)
+places = maps.lay_out(torch.cdist(points, points) ** 2, 0)
 closest = torch.cdist(places, places).topk(4, largest=False).indices
 assert places.shape == (24, 2) and (group[closest] == group[:, None]).all()
 """
 
 
 @pytest.mark.skipif(find_spec("umap") is None, reason="needs the extra maps")
-def test_umap_groups_the_points_by_our_neighbours_alone():
+def test_umap_groups_the_points_by_their_distances_alone():
     subprocess.run([sys.executable, "-c", REAL_MAP], check=True)

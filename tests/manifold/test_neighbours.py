@@ -1,19 +1,18 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated_device import simulated
 
 from advgeom import AdvgeomError
-from advgeom.core.private_numba import compiles_for_vnni
-from advgeom.manifold import neighbour_search, neighbours, sketch
-from advgeom.manifold._kernels.int8_product import LANES, SEGMENT
-from advgeom.manifold._kernels.neighbour_scan import bound
+from advgeom.manifold import cpu_search, device_search, neighbour_search, neighbours, sketch
+from advgeom.manifold._kernels.int8_product import AVAILABLE
 from advgeom.manifold.buffers import Buffers
-from advgeom.manifold.neighbour_search import Search
+from advgeom.manifold.device_search import DeviceSearch
+from advgeom.manifold.neighbour_search import new_search
 
 
 def all_distances(queries, reference):
@@ -38,34 +37,17 @@ def low_rank(n, d=512, rank=6):
     return torch.randn(n, rank) @ mixing + 0.05 * torch.randn(n, d)
 
 
-def multiply_in_numpy(start, stop, own, packed, terms, out):
-    """What `int8_product.multiply` computes, for processors without its instruction."""
-    (values, units, offsets), (panels, panel_units, _) = own, packed
-    n, width = out.shape[1], values.shape[1]
-    unsigned = panels.view(np.uint8).reshape(-1, width // 4, LANES, 4).swapaxes(1, 2).reshape(-1, width)
-    sums = np.zeros((stop - start, n), np.float32)
-    for segment, at in enumerate(range(0, width, SEGMENT)):
-        part = slice(at, at + SEGMENT)
-        exact = values[start:stop, part].astype(float) @ unsigned[:n, part].T
-        exact += offsets[segment, start:stop, None]
-        with np.errstate(all="ignore"):
-            sums += exact.astype(np.float32) * units[segment, start:stop, None] * panel_units[segment, :n]
-    if out.itemsize == 2:
-        bound(sums, start, 0, n, terms, out)
-    else:
-        out[start:stop] = sums
+INT8 = pytest.param("int8", marks=pytest.mark.skipif(not AVAILABLE, reason="the int8 kernel needs AVX2"))
 
 
-NEEDS_VNNI = pytest.mark.skipif(not compiles_for_vnni(), reason="the int8 kernel needs AVX-512 VNNI")
-
-
-@pytest.fixture(params=["float32", "int8 in NumPy", pytest.param("int8", marks=NEEDS_VNNI)])
-def coarse(request, monkeypatch):
-    """Force each kind of code, whatever the processor would choose. Returns whether it is int8."""
-    monkeypatch.setattr(sketch, "compiles_for_vnni", lambda: request.param != "float32")
-    if request.param == "int8 in NumPy":
-        monkeypatch.setattr(sketch, "multiply", multiply_in_numpy)
-    return request.param != "float32"
+@pytest.fixture(params=["float32", INT8, "tensors"])
+def kind(request, monkeypatch):
+    """Force each kind of search, whatever the size of the job and its device would choose."""
+    monkeypatch.setattr(sketch, "COARSE_REFERENCES", 0)
+    monkeypatch.setattr(sketch, "COARSE_WORK", 0 if request.param == "int8" else math.inf)
+    if request.param == "tensors":
+        monkeypatch.setattr(neighbour_search, "CpuSearch", lambda *given, buffers: DeviceSearch(*given))
+    return request.param
 
 
 @given(n=st.integers(1, 400), d=st.integers(1, 70), share=st.floats(0, 1), levels=st.integers(1, 4))
@@ -76,16 +58,16 @@ def test_ties_go_to_the_lower_index(n, d, share, levels):
 
 
 @pytest.mark.parametrize("offset, scale", [(0, 1), (1e4, 1), (0, 1e-30), (0, 1e30), (-3e6, 1)])
-def test_offset_and_scale_do_not_matter(coarse, offset, scale):
+def test_offset_and_scale_do_not_matter(kind, offset, scale):
     reference = torch.randn(1500, 48) * scale + offset
     assert_exact(torch.cat([reference[:5], torch.randn(20, 48) * scale + offset]), reference, 10)
 
 
-def test_duplicates_tie_exactly(coarse):
+def test_duplicates_tie_exactly(kind):
     assert_exact(torch.randn(30, 77), torch.randn(40, 77)[torch.randint(40, (600,))], 37)
 
 
-def test_tight_distant_clusters_and_huge_outliers(coarse):
+def test_tight_distant_clusters_and_huge_outliers(kind):
     centres = 1000 * torch.randn(3, 40)
     reference = centres[torch.arange(2400) % 3] + 0.01 * torch.randn(2400, 40)
     reference[1001:1004] = 1e25 * torch.randn(3, 40)
@@ -94,44 +76,47 @@ def test_tight_distant_clusters_and_huge_outliers(coarse):
 
 
 def test_a_loose_bound_costs_no_neighbour_of_any_class_or_of_a_pair(monkeypatch):
-    monkeypatch.setattr(neighbour_search, "QUEUE", 2000)
-    monkeypatch.setattr(neighbour_search, "CACHE_BYTES", 1000)
+    monkeypatch.setattr(cpu_search, "QUEUE", 2000)
+    monkeypatch.setattr(cpu_search, "CACHE_BYTES", 1000)
     queries, reference, labels = torch.randn(40, 24), torch.randn(3000, 24), torch.arange(3000) % 7
     pairs = torch.rand(40, 7).argsort(1)[:, :2]
-    found = Search(queries, 9, Buffers(), pairs)
-    fine = sketch.sketches(reference, 40)[-1]
+    found = new_search(queries, 9, 3000, Buffers(), pairs)
+    fine = sketch.sketches(reference, 40, 3000, 9)[-1]
     found.sketches = [replace(fine, basis=torch.eye(24)[:rank]) for rank in (18, 4)]
     for block, classes in zip(reference.split(2000), labels.split(2000), strict=True):
         found.add(block, classes)
-    assert torch.equal(found.finish()[1], both_lists(queries, reference, labels, pairs, 9))
+    assert torch.equal(found.finish().indices.long(), both_lists(queries, reference, labels, pairs, 9))
 
 
-def test_double_precision_resolves_what_single_cannot(coarse):
+def test_double_precision_resolves_what_single_cannot(kind):
     reference = (1 + 1e-11 * torch.randn(500, 40, dtype=torch.float64)) * torch.randn(40)
     assert_exact(reference[:9], reference, 5)
 
 
-def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace(coarse, monkeypatch):
+@pytest.mark.parametrize("kind", ["float32", INT8], indirect=True)
+def test_low_rank_shortlist_is_exact_also_for_queries_off_the_subspace(kind, monkeypatch):
     monkeypatch.setattr(sketch, "FINE_BASIS_REPAID", 0)
     monkeypatch.setattr(sketch, "COARSE_BASIS_REPAID", 0)
-    monkeypatch.setattr(neighbour_search, "QUEUE", 50)
-    monkeypatch.setattr(neighbour_search, "CACHE_BYTES", 1000)
+    monkeypatch.setattr(cpu_search, "QUEUE", 50)
+    monkeypatch.setattr(cpu_search, "CACHE_BYTES", 1000)
     reference, queries = low_rank(8200), low_rank(390)
     queries[::10] = 30 * torch.randn(39, 512)
-    assert sketch.sketches(reference, len(queries))[0].basis is not None
-    assert sketch.sketches(torch.randn(8200, 512), len(queries))[0].basis is None
+    assert sketch.sketches(reference, len(queries), 8200, 15)[0].basis is not None
+    assert sketch.sketches(torch.randn(8200, 512), len(queries), 8200, 15)[0].basis is None
     assert_exact(queries, reference, 15)
 
 
+@pytest.mark.parametrize("kind", ["float32", INT8], indirect=True)
 @pytest.mark.parametrize("rank", [None, 8])
 @pytest.mark.parametrize("m, n, d", [(1, 20, 33), (7, 65, 120), (103, 600, 1031)])
-def test_bound_is_below_every_distance_and_close_to_it(coarse, rank, m, n, d, monkeypatch):
+def test_bound_is_below_every_distance_and_close_to_it(kind, rank, m, n, d, monkeypatch):
     monkeypatch.setattr(sketch, "SLICE", 50)
     points = low_rank(600, d) + 50
-    coder = replace(sketch.sketches(points, 1)[-1], coarse=coarse)
+    coarse = kind == "int8"
+    coder = replace(sketch.sketches(points, 1, 600, 1)[-1], coarse=coarse)
     if rank:
         coder = replace(coder, basis=sketch._basis(points - coder.centre, rank))
-    queries = points[:m] + torch.logspace(-7, 0, m)[:, None] * torch.randn(m, d)
+    queries = points[:m] + torch.logspace(-7, 0 if rank else 2, m)[:, None] * torch.randn(m, d)
     own, codes = (coder.encode(x, Buffers(), references=x is not queries) for x in (queries, points[:n]))
     bounds = (torch.from_numpy(coder.bounds(own, codes, Buffers())).int() << 16 * coarse).view(torch.float32)
     squares = (all_distances(queries, points[:n]) * coder.scale) ** 2
@@ -139,7 +124,17 @@ def test_bound_is_below_every_distance_and_close_to_it(coarse, rank, m, n, d, mo
     assert bounds.sum() > 0.9 * squares.sum()
 
 
-def test_rounding_that_all_points_one_way_hides_no_neighbour(coarse):
+@pytest.mark.parametrize("kind", [INT8], indirect=True)
+def test_the_bound_for_a_far_query_errs_in_proportion_to_the_references_length(kind):
+    points, queries = torch.randn(100, 256), 100 * torch.randn(20, 256)
+    coder = sketch.sketches(points, 20, 100, 1)[0]
+    own, codes = (coder.encode(x, Buffers(), references=x is points) for x in (queries, points))
+    bounds = (torch.from_numpy(coder.bounds(own, codes, Buffers())).int() << 16).view(torch.float32)
+    shares = bounds / (all_distances(queries, points) * coder.scale) ** 2
+    assert shares.min() > 0.991 and shares.max() <= 1  # The 16 bits of a bound alone lose up to 0.8%.
+
+
+def test_rounding_that_all_points_one_way_hides_no_neighbour(kind):
     """One large feature makes the unit 1. The nearest reference rounds away from the query in all others."""
     reference, query = torch.ones(64, 64).tril()[10:30], torch.full((1, 64), 0.49)
     reference[-1] = 0.51
@@ -147,33 +142,40 @@ def test_rounding_that_all_points_one_way_hides_no_neighbour(coarse):
     assert_exact(query, torch.cat([reference, -reference]), 1)
 
 
-def test_extreme_codes_of_many_features_do_not_overflow(coarse):
+def test_codes_at_both_ends_of_their_range_do_not_saturate(kind):
+    signs = torch.randn(40, 1).sign().expand(40, 64)
+    reference = torch.cat([signs, -signs]) * torch.linspace(1, 2, 80)[:, None]
+    assert_exact(1.4 * signs[:9], reference, 3)
+
+
+def test_extreme_codes_of_many_features_do_not_overflow(kind):
     signs = torch.randn(1, 140_000).sign()
     reference = torch.cat([signs, -signs]).repeat(10, 1) * torch.linspace(1, 2, 20)[:, None]
     assert_exact(1.4 * signs, reference, 2)
 
 
-def test_blocks_tiles_and_class_pairs(coarse, monkeypatch):
-    monkeypatch.setattr(neighbour_search, "CODE_BYTES", 20_000)
-    monkeypatch.setattr(neighbour_search, "TILE_BYTES", 3_000)
+def test_blocks_tiles_and_class_pairs(kind, monkeypatch):
+    monkeypatch.setattr(cpu_search, "CODE_BYTES", 20_000)
+    monkeypatch.setattr(cpu_search, "TILE_BYTES", 3_000)
+    monkeypatch.setattr(device_search, "TILE_VALUES", 10_000)
     queries, reference, labels = torch.randn(25, 40), torch.randn(900, 40), torch.arange(900) // 180
     pairs = torch.rand(25, 5).argsort(1)[:, :2]
-    found = Search(queries, 12, Buffers(), pairs)
+    found = new_search(queries, 12, 900, Buffers(), pairs)
     for block, classes in zip(reference.split([5, 500, 395]), labels.split([5, 500, 395]), strict=True):
         found.add(block, classes)
-    assert torch.equal(found.finish()[1], both_lists(queries, reference, labels, pairs, 12))
+    assert torch.equal(found.finish().indices.long(), both_lists(queries, reference, labels, pairs, 12))
 
 
 def test_reduced_precision_settings_are_ignored_and_restored(monkeypatch):
     """Few processors honour the switch for bfloat16, so the products also report how it stands."""
     reference = torch.randn(2, 32)[torch.arange(3000) % 2] * 30 + torch.randn(3000, 32)
-    matmul, multiply, seen = torch.backends.mkldnn.matmul, torch.mm, set()
+    matmul, multiply, seen = torch.backends.mkldnn.matmul, sketch.linear, set()
 
     def reporting(*factors, **options):
         seen.add((matmul.fp32_precision, torch.is_autocast_enabled("cpu")))
         return multiply(*factors, **options)
 
-    monkeypatch.setattr(torch, "mm", reporting)
+    monkeypatch.setattr(sketch, "linear", reporting)
     try:
         matmul.fp32_precision = "bf16"
         with torch.autocast("cpu"):
@@ -181,6 +183,17 @@ def test_reduced_precision_settings_are_ignored_and_restored(monkeypatch):
         assert matmul.fp32_precision == "bf16" and seen == {("ieee", False)}
     finally:
         matmul.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_points_on_a_gpu_are_searched_there(device):
+    queries, reference = (torch.randint(3, (rows, 50)).float() for rows in (9, 300))  # many ties
+    with simulated(device):
+        distances, indices = neighbours(queries.to(device), reference.to(device), 20)
+        assert distances.device.type == indices.device.type == device
+        with pytest.raises(AdvgeomError, match="reference has NaN"):
+            neighbours(queries.to(device), reference.log().to(device), 1)
+    torch.testing.assert_close((distances, indices), neighbours(queries, reference, 20))
 
 
 def test_other_forms_of_input():

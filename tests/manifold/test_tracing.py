@@ -10,7 +10,7 @@ from torch import nn
 
 import advgeom as ag
 from advgeom.attacks.result import Adversarial, Status
-from advgeom.manifold.grouping import overlapping_groups
+from advgeom.manifold.grouping import fitting_groups
 from advgeom.manifold.measures import MEASURES
 from advgeom.manifold.noise import scramble
 from advgeom.models.classifier import Classifier, open_classifier
@@ -138,6 +138,20 @@ def test_sets_share_passes_and_match_single_runs(case):
     bare = ag.trace(model, examples.flip(0)[::2], rubbish=True, reference=reference, k=K)
     assert bare.distance_predicted.isfinite().all()
     assert_same(bare, junk, slice(None, None, 2))
+
+
+@pytest.mark.parametrize("memory", [None, 30_000])
+def test_hulls_for_some_rows_leave_the_neighbours_of_all(case, memory):
+    options = {"clean": case[2].flip(0), "controls": 8, "memory": memory}
+    whole, part = run(case, **options), run(case, hulls=4, **options)
+    projected = part.distance_hull[:, 0].isfinite()
+    assert projected.sum() == 4 and sorted(part.image_rows.tolist()) == projected.nonzero()[:, 0].tolist()
+    for a, b in zip(*((path, *path.controls.values()) for path in (part, whole)), strict=True):
+        assert_same(a[projected], b[projected])
+        assert torch.equal(a.neighbours, b.neighbours) and torch.equal(a.crossing, b.crossing)
+        assert a.distance_original[~projected].isnan().all() and a.curve("distance_hull").examples == 4
+    torch.testing.assert_close(part.curve("distance_hull").mean, whole.distance_hull[projected].mean(0))
+    assert run(case, hulls=0, **options).distance_predicted.isnan().all()
 
 
 def test_controls(case):
@@ -286,10 +300,9 @@ def test_saves_and_loads(case, tmp_path):
     assert loaded.summary() == path.summary() and len(loaded.rows()) == 20 * 7
 
 
-def test_groups_fit_and_follow_the_overlap():
-    indices = torch.rand(60, 20).argsort(1)[:, :15] + 20 * (torch.arange(60) % 3)[:, None]
-    groups = overlapping_groups(indices, 45)
-    assert [sorted(g.tolist()) for g in groups] == [list(range(i, 60, 3)) for i in range(3)]
+def test_groups_are_the_longest_runs_that_fit():
+    indices = torch.rand(60, 20).argsort(1)[:, :15] + 20 * (torch.arange(60) // 20)[:, None]
+    assert [group.tolist() for group in fitting_groups(indices, 45)] == torch.arange(60).view(3, 20).tolist()
 
 
 def test_bad_input_is_refused(case):

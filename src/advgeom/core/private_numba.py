@@ -24,7 +24,6 @@ def compiles_for(feature: str) -> bool:
         return False
 
 
-def compiles_for_vnni() -> bool:
-    """Say whether Numba can emit AVX-512 VNNI, the instruction that multiplies 8-bit integers."""
-    has_helpers = all(hasattr(code_generation, helper) for helper in ("for_range", "alloca_once_value"))
-    return has_helpers and compiles_for("avx512vnni")
+def can_emit_loops() -> bool:
+    """Say whether `code_generation` has the helpers for a loop that keeps sums in registers."""
+    return all(hasattr(code_generation, helper) for helper in ("for_range", "alloca_once_value"))

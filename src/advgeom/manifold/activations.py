@@ -1,7 +1,7 @@
-"""Running a model so that its layers' activations land in the rows of matrices."""
+"""Running a model so that its layers' activations arrive as the rows of matrices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advgeom.manifold.activation_cache import CHECKSUM_BYTES, ActivationFile
+from advgeom.manifold.activation_cache import CHECKSUM_BYTES, ActivationFile, ActivationTable
+from advgeom.manifold.buffers import allocate
 from advgeom.manifold.reference import Reference
 from advgeom.models.batches import out_of_memory
 from advgeom.models.borrowing import owner
@@ -17,16 +18,14 @@ from advgeom.models.classifier import OpenClassifier
 from advgeom.models.layers import INPUT, Layer, first_tensor, visit
 from advgeom.models.optimised_copy import optimised_copy, prefers_channels_last
 from advgeom.runtime.hashing import digest, installation
-from advgeom.runtime.runner import Job, Runner
+from advgeom.runtime.runner import Runner
 
-Take = Callable[[Tensor], Tensor]  # returns the inputs with these indices
 Matrices = dict[Layer, Tensor]  # for each layer, one row of activations per input
+Store = Callable[[Layer, slice, Tensor], Any]  # takes a layer, a span of the inputs, and their rows there
 
 # Costs are counted in multiplications, because a timing would differ between runs.
 COSTLY_VALUE = 1000  # from this cost on, an activation is quicker to read from disk than to compute
 COSTLY_PASS = 10**11  # a cheaper pass over all references is not worth any disk space
-CHUNK_COST = 3 * 10**11  # the work in one chunk, which is the most that a killed run loses
-CACHING_SHARE = 4  # filling the cache takes one part in this many of the trace's memory
 REPLAYED_ROWS = 4  # inputs of each kind that are run again to check saved work; more would slow every chunk
 REPLAYED_FEATURES = 256  # a replayed layer is averaged down to this width, so that chunks stay small
 
@@ -36,20 +35,30 @@ def width(layer: Layer) -> int:
     return math.prod(layer.shape)
 
 
+def total_width(layers: Sequence[Layer]) -> int:
+    """Return how many activations these layers have together for one input."""
+    return sum(map(width, layers))
+
+
+def into(matrices: Matrices) -> Store:
+    """Return a store that fills each layer's matrix from its top."""
+    return lambda layer, span, values: matrices[layer][span].copy_(values)
+
+
 def spread_sample(rows: Tensor) -> Tensor:
     """Pick the few evenly spread rows on which a replay checks the model."""
     return rows[:: max(1, math.ceil(len(rows) / REPLAYED_ROWS))]
 
 
 class Activations:
-    """Fills matrices on the CPU with activations. All rows of one layer have their features in one order.
+    """Computes activations on the model's device. All rows of one layer have their features in one order.
 
     Attributes
     ----------
     costs
         Roughly how many multiplications lead from one input to each layer.
-    files
-        The layers whose activations on the references are cached on disk.
+    saved
+        The layers whose activations on the references are kept once they are computed.
     """
 
     def __init__(
@@ -62,6 +71,7 @@ class Activations:
     ) -> None:
         self.classifier = classifier
         self.reference = reference
+        self.device = classifier.device
         self.dtype = dtype
         self.runner = runner
         # Under constraints the input is measured by its coordinates, for which no model has to run.
@@ -71,39 +81,28 @@ class Activations:
         self.optimised = self.model is not classifier.model
         self.channels_last = self.optimised and prefers_channels_last(classifier)
         self.costs = dict.fromkeys(self.converted, 1) | _count_multiplications(classifier, computed)
-        self.files: dict[Layer, ActivationFile] = {}
+        self.saved: dict[Layer, ActivationFile | ActivationTable] = {}
 
     @cached_property
     def key(self) -> str:
         """A hash of everything that decides the references' activations, for the key of a job."""
         return digest(self.classifier.fingerprint, self.reference.key, self.dtype, self.optimised)
 
-    def cache_costly_layers(self, room: int) -> None:
-        """In a resumable run, write the costly layers to disk, holding at most `room` values at a time."""
+    def use_cache(self) -> None:
+        """If work is reused between runs, keep the references' activations at the costly layers on disk."""
+        reused = self.runner.store is not None and self.runner.store.cache is not None
+        costly = len(self.reference) * max(self.costs.values()) >= COSTLY_PASS
+        if reused and costly and self.device.type == "cpu" and not self.classifier.stochastic:
+            self.saved |= self._open_files()
+
+    def hold(self, layers: Sequence[Layer], room: int) -> None:
+        """Keep the references' activations at the narrowest layers in memory, up to `room` values."""
         n = len(self.reference)
-        deepest_cost = max(self.costs.values())
-        worthwhile = n * deepest_cost >= COSTLY_PASS and self.classifier.device.type == "cpu"
-        if not (self.runner.activation_folder and worthwhile) or self.classifier.stochastic:
-            return
-        self.files = self._open_files()
-        if not self.files:
-            return
-        layers = list(self.files)
-        step = min(CHUNK_COST // deepest_cost, room // sum(map(width, layers)) // CACHING_SHARE)
-        step = max(1, step // self.classifier.batch_size) * self.classifier.batch_size
-
-        def compute(rows: Tensor) -> None:
-            matrices = {layer: torch.empty(len(rows), width(layer), dtype=self.dtype) for layer in layers}
-            self.fill_references(rows, matrices)
-
-        job = Job(
-            title="Computing the references",
-            parts=torch.arange(n).split(step),
-            compute=compute,
-            key=lambda: (self.key, layers),
-            replay=lambda rows, _: self.replay(self.reference.take(spread_sample(rows)), layers),
-        )
-        list(self.runner.map(job))
+        for layer in sorted(layers, key=width):
+            room -= n * width(layer)
+            if room >= 0:
+                table = torch.empty(n, width(layer), dtype=self.dtype, device=self.device)
+                self.saved[layer] = ActivationTable(table)
 
     def replay(self, x: Tensor, layers: Sequence[Layer]) -> Tensor:
         """Run the user's own model on a few inputs, and return local means of each layer's activations.
@@ -120,49 +119,71 @@ class Activations:
             self._visit(self.classifier.model, batch, layers, pool)
         return torch.cat([torch.cat(parts) for parts in means.values()], 1)
 
-    def fill_references(self, rows: Tensor, matrices: Matrices, slots: Tensor | None = None) -> None:
-        """Write the activations of these references as `fill` does, reading cached layers from disk."""
-        take = self.reference.take
-        n = len(self.reference)
-        cached = {layer: out for layer, out in matrices.items() if layer in self.files}
-        uncached = {layer: out for layer, out in matrices.items() if layer not in self.files}
-        if uncached:
-            self.fill(take, rows, uncached, slots, n)
-        slots = torch.arange(len(rows)) if slots is None else slots
-        missing = torch.zeros(len(rows), dtype=torch.bool)
-        for layer, out in cached.items():
-            missing |= self.files[layer].read(rows, out, slots)
-        if missing.any():
-            self.fill(take, rows[missing], cached, slots[missing], n)
-            for layer, out in cached.items():
-                self.files[layer].write(rows[missing], out, slots[missing])
+    def compute(self, x: Tensor, layers: Sequence[Layer], store: Store) -> None:
+        """Hand the activations of `x` to `store`, a batch at a time. The model may then overwrite them."""
+        list(self.classifier.batches.map(lambda span: self._run(x[span], span, layers, store), len(x)))
 
-    def fill(
-        self, take: Take, rows: Tensor, matrices: Matrices, slots: Tensor | None = None, pad: int = 0
-    ) -> None:
-        """Write the activations of `take(rows)` to each matrix: from its top, or to its rows `slots`.
+    def compute_references(self, rows: Tensor, layers: Sequence[Layer], store: Store) -> None:
+        """Do as `compute` does for the references with these indices, and read what is saved."""
 
-        Short batches are padded, up to `pad` rows, because they would round differently from whole ones.
-        """
+        def store_and_write(layer: Layer, span: slice, values: Tensor) -> None:
+            store(layer, span, values)
+            if layer in self.saved:
+                self.saved[layer].write(rows[span], values.to(self.dtype))
 
         def run(span: slice) -> None:
-            def store(layer: Layer, value: Tensor) -> None:
-                value = value[: span.stop - span.start]
-                if self.channels_last and value.ndim == 4:
-                    value = value.permute(0, 2, 3, 1)
-                out = matrices[layer].view(-1, *value.shape[1:])
-                if slots is None:
-                    out[span].copy_(value)
+            missing = []
+            for layer in layers:
+                values = self.saved[layer].read(rows[span]) if layer in self.saved else None
+                if values is None:
+                    missing.append(layer)
                 else:
-                    out.index_copy_(0, slots[span], value.to(out))
-
-            x = take(rows[span])
-            whole = min(pad, self.classifier.batches.size)
-            if len(x) < whole:
+                    store(layer, span, values)
+            if not missing:
+                return
+            x = self.reference.take(rows[span])
+            whole = min(len(self.reference), self.classifier.batches.size)
+            if len(x) < whole:  # a short batch would round differently, and equal references would not tie
                 x = x[torch.arange(whole) % len(x)]
-            self._visit_quickly(x, list(matrices), store)
+            self._run(x, span, missing, store_and_write)
 
         list(self.classifier.batches.map(run, len(rows)))
+
+    def slices(self, x: Tensor, layers: Sequence[Layer], room: int) -> Iterator[tuple[Layer, Tensor]]:
+        """Yield the layers from last to first, each with the activations of all `x`.
+
+        One pass holds `room` values. A layer that does not fit comes several times, with other features.
+        """
+        features = min(max(1, room // len(x)), total_width(layers))
+        table = allocate(len(x) * features, self.dtype, self.device).view(len(x), features)
+        end = 0
+        starts = {}
+        for layer in reversed(layers):
+            starts[layer] = end
+            end += width(layer)
+        for first in range(0, end, features):
+            yield from self._slice(x, {layer: start - first for layer, start in starts.items()}, table)
+
+    def _slice(self, x: Tensor, starts: dict[Layer, int], table: Tensor) -> Iterator[tuple[Layer, Tensor]]:
+        """Fill the table in one pass. A layer's first feature has the column `starts`, inside it or not."""
+        parts = {at: table[:, max(0, start) : max(0, start + width(at))] for at, start in starts.items()}
+        parts = {layer: part for layer, part in parts.items() if part.numel()}
+
+        def store(layer: Layer, span: slice, values: Tensor) -> None:
+            parts[layer][span].copy_(values.narrow(1, max(0, -starts[layer]), parts[layer].shape[1]))
+
+        self.compute(x, list(parts), store)
+        yield from parts.items()
+
+    def _run(self, x: Tensor, span: slice, layers: Sequence[Layer], store: Store) -> None:
+        """Make one pass, and hand on as many rows as `span` has."""
+
+        def receive(layer: Layer, value: Tensor) -> None:
+            if self.channels_last and value.ndim == 4:
+                value = value.permute(0, 2, 3, 1)
+            store(layer, span, value.reshape(len(x), -1)[: span.stop - span.start])
+
+        self._visit_quickly(x, layers, receive)
 
     def _visit_quickly(self, x: Tensor, layers: Sequence[Layer], receive: Callable[..., None]) -> None:
         """Run the optimised copy. It was tried on few inputs, so if it raises, the model takes over."""
@@ -200,7 +221,11 @@ class Activations:
         }
         sizes = {names[layer]: n * (width(layer) * self.dtype.itemsize + CHECKSUM_BYTES) for layer in costly}
         paths = self.runner.activation_files(sizes)
-        return {layer: ActivationFile(paths[name]) for layer, name in names.items() if name in paths}
+        return {
+            layer: ActivationFile(paths[name], width(layer), self.dtype)
+            for layer, name in names.items()
+            if name in paths
+        }
 
 
 def _count_multiplications(classifier: OpenClassifier, layers: Sequence[Layer]) -> dict[Layer, int]:

@@ -11,25 +11,24 @@ SPARE_BYTES = 64 << 20  # the most room for a buffer to grow in, which costs not
 
 
 class Buffers:
-    """One buffer for each named role. Asking for a role again overwrites what it held before.
+    """One buffer on the CPU for each named role. Asking for a role again overwrites what it held before."""
 
-    Parameters
-    ----------
-    **lent
-        Existing memory that a role uses for as long as it is large enough.
-    """
-
-    def __init__(self, **lent: Tensor) -> None:
-        self.memory = {role: buffer.view(torch.uint8) for role, buffer in lent.items()}
+    def __init__(self) -> None:
+        self.memory: dict[str, Tensor] = {}
 
     def get(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return an uninitialised tensor in the memory of `role`."""
+        """Return an uninitialised tensor in the memory of `role`. NumPy allocates it, for its huge pages."""
         size = math.prod(shape) * dtype.itemsize
         if role not in self.memory or len(self.memory[role]) < size + CACHE_LINE:
             self.memory.pop(role, None)
             spare = CACHE_LINE + min(size, SPARE_BYTES)
-            self.memory[role] = torch.from_numpy(
-                np.empty(size + spare, np.uint8)
-            )  # NumPy asks for huge pages
+            self.memory[role] = torch.from_numpy(np.empty(size + spare, np.uint8))
         first = -self.memory[role].data_ptr() % CACHE_LINE
         return self.memory[role][first : first + size].view(dtype).view(shape)
+
+
+def allocate(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a large uninitialised vector."""
+    if device.type == "cpu":
+        return Buffers().get("all", size, dtype=dtype)
+    return torch.empty(size, dtype=dtype, device=device)

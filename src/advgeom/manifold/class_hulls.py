@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from advgeom.manifold.buffers import Buffers
-from advgeom.manifold.grouping import overlapping_groups
+from advgeom.manifold.grouping import fitting_groups
 from advgeom.manifold.hulls import project_indexed
-from advgeom.manifold.neighbour_search import Search, as_rows
+from advgeom.manifold.neighbour_search import as_rows, new_search
 from advgeom.manifold.neighbourhoods import Neighbourhoods
 from advgeom.manifold.reference import Reference
 from advgeom.runtime.runner import Job, Runner
@@ -19,15 +19,16 @@ IMAGE_BYTES = 32 << 20  # the projected images that exist at one time
 def class_distances(found: Neighbourhoods, pairs: Tensor, reference: Reference, runner: Runner) -> Tensor:
     """Measure each projected image against both classes of its query, as (queries, layers, 2).
 
-    The distance to the class -1, which rubbish has as its original, is NaN. The job needs no replay,
-    because it does not run the model.
+    The distance is NaN for a query that was not projected, and to the class -1, which rubbish has as its
+    original. The job needs no replay, because it does not run the model.
     """
     queries, layers, k = found.nearest.shape
     dtype = found.weights.dtype
     row_bytes = layers * reference.width * dtype.itemsize
     parts = []
-    for label in pairs[pairs >= 0].unique().tolist():
-        involved = (pairs == label).any(1).nonzero()[:, 0]
+    projected = ~found.distances[:, 0].isnan()
+    for label in pairs[projected[:, None] & (pairs >= 0)].unique().tolist():
+        involved = (projected & (pairs == label).any(1)).nonzero()[:, 0]
         parts += [
             (label, rows) for rows in involved.chunk(math.ceil(len(involved) * row_bytes / IMAGE_BYTES))
         ]
@@ -68,18 +69,18 @@ class _ClassHulls:
     def distances(self, images: Tensor, label: int) -> Tensor:
         """Return each flat image's distance to the hull of its k nearest inputs of the class `label`."""
         members = (self.reference.labels == label).nonzero()[:, 0]
-        search = Search(images, self.k, self.buffers)
+        search = new_search(images, self.k, len(members), self.buffers)
         if len(members) <= self.capacity:
             if label not in self.held:
                 self.held = {label: self._read(members)}
             search.add(self.held[label])
-            return project_indexed(images, self.held[label], search.finish().indices[:, 0])[0]
+            return project_indexed(images, self.held[label], search.finish().indices[:, 0].long())[0]
         self.held = {}
         for block in members.split(self.capacity):
             search.add(self._read(block))
-        nearest = search.finish().indices[:, 0]
+        nearest = search.finish().indices[:, 0].long()
         distances = torch.empty(len(images), dtype=torch.float64)
-        for group in overlapping_groups(nearest, self.capacity):
+        for group in fitting_groups(nearest, self.capacity):
             needed, vertices = nearest[group].unique(return_inverse=True)
             distances[group] = project_indexed(images[group], self._read(members[needed]), vertices)[0]
         return distances

@@ -1,7 +1,7 @@
 """How far examples lie among clean inputs at each layer: the third analysis of Pócoš et al. (2022)."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -9,23 +9,21 @@ from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import progress
-from advgeom.core.validation import require_count, require_given_counts
-from advgeom.manifold.activations import Activations, width
-from advgeom.manifold.buffers import Buffers
+from advgeom.core.validation import require_count, require_given_counts, warn_near_chance
+from advgeom.manifold.activations import Activations
 from advgeom.manifold.entanglement_result import CLEAN, NO_CLASS, REFERENCES, Entanglement
 from advgeom.manifold.examples import BatchOptions, ExampleSet
-from advgeom.manifold.maps import FEWEST_POINTS, LANDMARKS, MAP_NEIGHBOURS, lay_out, require_umap
-from advgeom.manifold.memory_plan import total_width
-from advgeom.manifold.neighbour_search import Nearest, Search, working_type
+from advgeom.manifold.maps import FEWEST_POINTS, lay_out, require_umap
+from advgeom.manifold.neighbour_search import working_type
 from advgeom.manifold.soft_neighbours import point_losses, require_few_points, squared_distances
 from advgeom.manifold.subject import Subject, open_subject
 from advgeom.models.borrowing import Model
-from advgeom.models.layers import Layer
+from advgeom.models.optimised_copy import optimised_copy
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Runner
 from advgeom.threat.constraints import Constraints
 
-HELD_VALUES = 1 << 26  # activations in one block of points, of which up to four copies exist at a time
+HELD_VALUES = 1 << 26  # activations that one pass over the points holds
 
 
 class _Points(NamedTuple):
@@ -35,6 +33,18 @@ class _Points(NamedTuple):
     rows: Tensor
     labels: Tensor
     predicted: Tensor
+
+
+class _Score(NamedTuple):
+    """The points that one loss is taken over, by their places among all points, and their labels in it."""
+
+    points: Tensor
+    labels: Tensor
+
+    def terms(self, squares: Tensor) -> Tensor:
+        """Return the terms of the loss. A point that is alone in its label has none."""
+        shared = self.labels.bincount()[self.labels] > 1
+        return point_losses(squares, self.labels)[shared]
 
 
 def entanglement(
@@ -71,8 +81,8 @@ def entanglement(
     limit
         The most examples that are drawn from each set. None is all.
     maps
-        Also lay each layer out in a plane with UMAP, from the points' exact neighbours. That needs the extra
-        `maps`, and takes much longer than the scores.
+        Also lay each layer out in a plane with UMAP, from the points' nearest neighbours. That needs the
+        extra `maps`, and takes much longer than the scores.
     seed
         Decides which points are drawn, the maps, and the draws of a stochastic model.
 
@@ -84,8 +94,8 @@ def entanglement(
     Raises
     ------
     AdvgeomError
-        If umap-learn is missing, a score would take over 10,000 points, a layer is unknown, activations are
-        not finite, or the arguments do not match.
+        If umap-learn is missing, a score or a map would take over 10,000 points, a layer is unknown,
+        activations are not finite, or the arguments do not match.
 
     Examples
     --------
@@ -107,11 +117,20 @@ def entanglement(
         model, named, reference, batch, layers=layers, output=output, batch_size=batch_size, seed=seed
     ) as subject:
         sets = _draw_points(subject, references, limit, seed)
-        pairs = _Pairs(subject)
-        with progress("Measuring entanglement", None):
-            losses = {name: _losses(pairs, points, sets[REFERENCES]) for name, points in sets.items()}
+        warn_near_chance(sets[REFERENCES].predicted, sets[REFERENCES].labels, subject.classifier.classes)
         x, rows, true_classes, predicted = map(torch.cat, zip(*sets.values(), strict=True))
-        coordinates = _maps(pairs, x, seed)[:, subject.columns] if maps else None
+        scores = _scores(sets)
+        selections = [score.points for score in scores] + ([_mapped(len(x))] if maps else [])
+        losses, layouts = [], []
+        with progress("Measuring entanglement", len(subject.distinct)) as advance:
+            for tables in _distance_tables(subject, x, selections):
+                losses.append([score.terms(table) for score, table in zip(scores, tables, strict=False)])
+                layouts += [lay_out(tables[-1], seed)] if maps else []
+                advance(1)
+
+    def by_layer(last_first: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(reversed(last_first)), 1)[:, subject.columns]
+
     return Entanglement(
         layers=[layer.name for layer in subject.layers],
         sets=list(sets),
@@ -119,8 +138,8 @@ def entanglement(
         rows_in_set=rows,
         labels=true_classes,
         predicted=predicted,
-        losses={name: terms[:, subject.columns] for name, terms in losses.items()},
-        coordinates=coordinates,
+        losses=dict(zip(sets, map(by_layer, zip(*losses, strict=True)), strict=True)),
+        coordinates=by_layer(layouts) if maps else None,
         settings={"limit": limit, "seed": seed, "kinds": [layer.kind for layer in subject.layers]},
     )
 
@@ -130,7 +149,8 @@ def _draw_points(subject: Subject, references: int, limit: int | None, seed: int
     rows = _random_order(len(subject.reference), seed)[:references]
     require_few_points("references", len(rows))
     x = subject.reference.take(rows).cpu()
-    sets = {REFERENCES: _Points(x, rows, subject.reference.labels[rows], subject.classifier.predict(x))}
+    predicted = optimised_copy(subject.classifier).predict(x)  # These decide no success.
+    sets = {REFERENCES: _Points(x, rows, subject.reference.labels[rows], predicted)}
     control: dict[Any, _Points] = {}
     for name, one in subject.sets.items():
         drawn = _drawn_examples(one, seed)[:limit]
@@ -154,90 +174,47 @@ def _drawn_examples(one: ExampleSet, seed: int) -> Tensor:
     return order[~one.unperturbed[one.rows][order]]
 
 
-class _Pairs:
-    """Brings the activations of every two points together, a block at a time if a layer is wide."""
-
-    def __init__(self, subject: Subject) -> None:
-        self.layers = subject.distinct
-        self.dtype = working_type(subject.classifier.sample)
-        self.activations = Activations(
-            subject.classifier, subject.reference, self.layers, self.dtype, Runner.current()
+def _scores(sets: Mapping[Any, _Points]) -> list[_Score]:
+    """Score the references, which come first, by their classes, and each set against as many of them."""
+    references, *others = sets.values()
+    start = len(references.rows)
+    scores = [_Score(torch.arange(start), references.labels)]
+    for points in others:
+        first = torch.arange(min(len(points.rows), len(references.rows)))
+        scores.append(
+            _Score(torch.cat([start + first, first]), torch.arange(2).repeat_interleave(len(first)))
         )
-
-    def groups(self, n: int) -> Iterator[list[Layer]]:
-        """Yield runs of layers that can share a pass over `n` points, and over tables of their distances."""
-        group: list[Layer] = []
-        for layer in self.layers:
-            if group and n * (total_width([*group, layer]) + n * len(group)) > HELD_VALUES:
-                yield group
-                group = []
-            group.append(layer)
-        yield group
-
-    def blocks(self, x: Tensor, layers: list[Layer]) -> Iterator[tuple[Layer, slice, Tensor, slice, Tensor]]:
-        """Yield a layer, some rows with their activations, and some columns with theirs, row by row."""
-        size = math.ceil(len(x) / math.ceil(len(x) * total_width(layers) / HELD_VALUES))
-        spans = [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
-        for rows in spans:
-            left = self._activations(x[rows], layers)
-            for columns in spans:
-                right = left if columns == rows else self._activations(x[columns], layers)
-                for layer in layers:
-                    yield layer, rows, left[layer], columns, right[layer]
-
-    def _activations(self, x: Tensor, layers: list[Layer]) -> dict[Layer, Tensor]:
-        matrices = {layer: torch.empty(len(x), width(layer), dtype=self.dtype) for layer in layers}
-        self.activations.fill(x.__getitem__, torch.arange(len(x)), matrices)
-        return matrices
+        start += len(points.rows)
+    return scores
 
 
-def _losses(pairs: _Pairs, points: _Points, references: _Points) -> Tensor:
-    """Return the terms of a set's loss against as many references, or of the references' classes."""
-    if points is references:
-        x, labels = points.x, points.labels
-    else:
-        count = min(len(points.x), len(references.x))
-        x = torch.cat([points.x[:count], references.x[:count]])
-        labels = torch.arange(2 * count) < count
-    shared = labels.long().bincount()[labels.long()] > 1
-    losses = torch.empty(int(shared.sum()), len(pairs.layers), dtype=pairs.dtype)
-    for group in pairs.groups(len(x)) if shared.any() else ():
-        squares = {layer: losses.new_empty(len(x), len(x)) for layer in group}
-        for layer, rows, left, columns, right in pairs.blocks(x, group):
-            squares[layer][rows, columns] = squared_distances(left, right)
-        for layer, table in squares.items():
-            if not table.sum().isfinite():
-                raise AdvgeomError(f"Layer {layer.name!r} has NaN, infinite or huge values. Leave it out.")
-            losses[:, pairs.layers.index(layer)] = point_losses(table, labels)[shared]
-    return losses
-
-
-def _maps(pairs: _Pairs, x: Tensor, seed: int) -> Tensor:
-    """Lay out all points at each distinct layer, as (points, layers, 2)."""
-    if len(x) < FEWEST_POINTS:
+def _mapped(count: int) -> Tensor:
+    """Select all points for the maps."""
+    if count < FEWEST_POINTS:
         raise AdvgeomError(
-            f"A map needs {FEWEST_POINTS} points, but there are {len(x)}. Pass more references."
+            f"A map needs {FEWEST_POINTS} points, but there are {count}. Pass more references."
         )
-    layouts = []
-    with progress("Drawing maps", None):
-        for group in pairs.groups(len(x)):
-            for distances, indices, to_landmarks in _neighbours(pairs, x, group).values():
-                layouts.append(lay_out(Nearest(distances, indices), to_landmarks, seed))
-    return torch.stack(layouts, 1)
+    require_few_points("A map of all references and examples", count)
+    return torch.arange(count)
 
 
-def _neighbours(pairs: _Pairs, x: Tensor, layers: list[Layer]) -> dict[Layer, list[Tensor]]:
-    """Find each point's exact neighbours with their distances, and its distances to the first few points."""
-    k = min(MAP_NEIGHBOURS, len(x) - 1)
-    buffers = Buffers()
-    searches, to_landmarks = {}, {}
-    found: dict[Layer, list[tuple[Tensor, ...]]] = {layer: [] for layer in layers}
-    for layer, _, left, columns, right in pairs.blocks(x, layers):
-        if columns.start == 0:
-            searches[layer] = Search(left, k, buffers, name=f"Layer {layer.name!r}")
-            to_landmarks[layer] = squared_distances(left, right[:LANDMARKS]).sqrt()
-        searches[layer].add(right)
-        if columns.stop == len(x):
-            distances, indices = searches.pop(layer).finish()
-            found[layer].append((distances[:, 0], indices[:, 0], to_landmarks[layer]))
-    return {layer: list(map(torch.cat, zip(*parts, strict=True))) for layer, parts in found.items()}
+def _distance_tables(subject: Subject, x: Tensor, selections: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield for each distinct layer, from last to first, the squared distances within each selection of `x`.
+
+    Squared distances add up over features, so all points share their passes however wide the layers are.
+    """
+    dtype = working_type(subject.classifier.sample)
+    activations = Activations(
+        subject.classifier, subject.reference, subject.distinct, dtype, Runner.current()
+    )
+    used, places = torch.cat(list(selections)).unique(return_inverse=True)
+    selections = places.to(activations.device).split([len(rows) for rows in selections])
+    slices = activations.slices(x if len(used) == len(x) else x[used], subject.distinct, HELD_VALUES)
+    for layer, parts in groupby(slices, lambda part: part[0]):
+        tables = [torch.zeros(len(rows), len(rows), dtype=dtype) for rows in selections]
+        for _, values in parts:
+            for table, rows in zip(tables, selections, strict=True):
+                table += squared_distances(values, rows).cpu()
+        if not all(table.sum().isfinite() for table in tables):
+            raise AdvgeomError(f"Layer {layer.name!r} has NaN, infinite or huge values. Leave it out.")
+        yield tables

@@ -67,12 +67,16 @@ class ExampleSet:
             mask[self.rows] = self.examples.isclose(self.clean, 0, 0, equal_nan=True).flatten(1).all(1)
         return mask
 
+    def draw(self, limit: int | None, generator: torch.Generator) -> Tensor:
+        """Pick at most `limit` of the m examples at random. A smaller draw is part of a larger one."""
+        return torch.randperm(len(self.rows), generator=generator)[:limit].sort().values
+
     def controls(self, limit: int | None, seed: int) -> dict[str, "ExampleSet"]:
         """Return the clean inputs, and those plus noise, for at most `limit` rows drawn at random."""
         if self.clean is None or self.threat is None or limit == 0:
             return {}
         generator = torch.Generator().manual_seed(seed)
-        drawn = torch.randperm(len(self.rows), generator=generator)[:limit].sort().values
+        drawn = self.draw(limit, generator)
         clean = self.clean[drawn]
         noisy = scramble(clean, self.examples[drawn], self.threat[drawn], generator) if len(drawn) else clean
         sets = {"clean": clean, "noise": noisy}
@@ -81,13 +85,14 @@ class ExampleSet:
             for name, x in sets.items()
         }
 
-    def shown(self, limit: int | None) -> Tensor:
-        """Pick at most `limit` of the m examples, from each class pair in turn, commonest pair first."""
-        pair = self.pairs.unique(dim=0, return_inverse=True)[1]
+    def shown(self, among: Tensor, limit: int | None) -> Tensor:
+        """Pick at most `limit` examples from a mask of the m: from each pair in turn, the commonest first."""
+        pair = self.pairs[among].unique(dim=0, return_inverse=True)[1]
         counts = pair.bincount()
         pair, by_pair = pair.sort(stable=True)
         turn = torch.arange(len(pair)) - (counts.cumsum(0) - counts)[pair]
-        return by_pair[(turn * (len(pair) + 1) - counts[pair]).argsort(stable=True)][:limit]
+        order = by_pair[(turn * (len(pair) + 1) - counts[pair]).argsort(stable=True)]
+        return among.nonzero()[order[:limit], 0]
 
 
 def example_set(classifier: OpenClassifier, value: Any, batch: BatchOptions) -> ExampleSet:

@@ -1,22 +1,22 @@
 """Splitting queries into groups whose neighbours fit in memory together."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from advgeom.manifold._kernels.grouping import grow_groups
 
+def fitting_groups(indices: Tensor, capacity: int) -> list[Tensor]:
+    """Split the rows of `indices` into runs, whose rows and distinct values number at most `capacity`.
 
-def overlapping_groups(indices: Tensor, capacity: int) -> list[Tensor]:
-    """Group the rows of `indices`, so that a group's rows and distinct values number at most `capacity`.
-
-    A group grows by the row that adds the fewest new values, so that few values are in several groups.
+    Few values fall in several runs if the rows are in order of their class, as a trace's queries are.
     """
-    m, k = indices.shape
-    values = indices.flatten()
-    ends = values.bincount().cumsum(0)
-    order, groups = torch.empty(2, m, dtype=torch.int64)
-    users = values.argsort(stable=True) // k
-    grow_groups(
-        indices.contiguous().numpy(), users.numpy(), ends.numpy(), capacity, order.numpy(), groups.numpy()
-    )
-    return list(order.split(groups.bincount().tolist()))
+    groups = []
+    start = 0
+    while start < len(indices):
+        rest = indices[start : start + capacity].numpy()
+        first_users = np.unique(rest, return_index=True)[1] // rest.shape[1]
+        sizes = (1 + np.bincount(first_users, minlength=len(rest))).cumsum()
+        stop = start + max(1, int((sizes <= capacity).sum()))
+        groups.append(torch.arange(start, stop))
+        start = stop
+    return groups

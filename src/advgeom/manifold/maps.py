@@ -1,4 +1,4 @@
-"""Laying points out in a plane with umap-learn (McInnes, Healy and Melville 2018), from exact neighbours."""
+"""Laying points out in a plane with umap-learn (McInnes, Healy and Melville 2018), from their distances."""
 
 import warnings
 from importlib.util import find_spec
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.manifold.neighbour_search import Nearest
 
 MAP_NEIGHBOURS = 15  # UMAP's default, which counts the point itself
 FEWEST_POINTS = 4  # that UMAP can lay out
@@ -27,19 +26,14 @@ def require_umap() -> None:
         raise AdvgeomError("Maps need umap-learn. Install it with: pip install 'advgeom[maps]'")
 
 
-def lay_out(nearest: Nearest, to_landmarks: Tensor, seed: int) -> Tensor:
-    """Return two coordinates for each of n points.
+def lay_out(squares: Tensor, seed: int) -> Tensor:
+    """Return two coordinates for each of n points, from the table of their squared distances.
 
-    Parameters
-    ----------
-    nearest
-        Each point's nearest points, itself among them, as (n, k). They alone decide what lies together.
-    to_landmarks
-        Each point's distances to a few of the points. UMAP starts from their principal components, so it
-        never needs the activations, which may not fit in memory.
-    seed
-        Decides UMAP's random steps.
+    Each point's nearest points alone decide what lies together. UMAP starts from the principal components
+    of the distances to the first few points, so it never needs the activations, which may not fit in memory.
     """
+    nearest = squares.topk(min(MAP_NEIGHBOURS, len(squares) - 1), largest=False)
+    to_landmarks = squares[:, :LANDMARKS].sqrt()
     threads = torch.get_num_threads()
     try:
         with warnings.catch_warnings():
@@ -50,7 +44,7 @@ def lay_out(nearest: Nearest, to_landmarks: Tensor, seed: int) -> Tensor:
 
             layout = UMAP(
                 n_neighbors=nearest.indices.shape[1],
-                precomputed_knn=(nearest.indices.numpy(), nearest.distances.float().numpy()),
+                precomputed_knn=(nearest.indices.numpy(), nearest.values.sqrt().float().numpy()),
                 init="pca" if to_landmarks.std(0).any() else "random",
                 n_epochs=EPOCHS,
                 random_state=np.random.RandomState(seed % 2**32),

@@ -30,7 +30,8 @@ class Neighbourhood:
     weights
         The weights of the point in the hull of `nearest` that is closest to the query, as (m, k).
     hull_distance
-        The distance from each query's activation to that point.
+        The distance from each query's activation to that point. It is NaN for a query that was not projected,
+        whose weights are zero.
     class_distances
         The distances from the projected image to the original and to the predicted class, as (m, 2).
     """

@@ -1,57 +1,51 @@
 """Dividing layers, queries and references into passes that fit in a fixed amount of memory.
 
-All activations live in one stretch of memory, the arena. A layer is resident if the activations of all
-queries and references fit there together. A wider layer is streamed, a block of references at a time.
+All activations live in one stretch of memory, the arena. In a resident pass it holds all queries and
+references together. In a streamed pass it holds the queries, and one block of references at a time. Many
+layers can then share the pass, but the vertices of their hulls must be computed a second time.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
-from advgeom.manifold.activations import CHUNK_COST, width
-from advgeom.manifold.buffers import Buffers
+from advgeom.manifold.activations import Activations, total_width, width
+from advgeom.manifold.buffers import allocate
+from advgeom.models.batches import out_of_memory
 from advgeom.models.layers import Layer
 
-BYTES_PER_QUERY = 500_000  # the default memory grows with the queries, which else need further passes
-LEAST_DEFAULT_BYTES = 600_000_000  # holds a useful block of references at a wide layer
+BYTES_PER_QUERY = 350_000  # the default memory grows with the queries, which else need further passes
+LEAST_DEFAULT_BYTES = 600_000_000  # holds the vertices of many hulls at a wide layer
 MOST_DEFAULT_BYTES = 2_000_000_000  # leaves room for the model and the data on a small computer
-BLOCK = 2048  # references per block below which exact distances cost more than a further pass
-STREAMED_SHARE = 5 / 6  # of the arena, for streamed activations; the search's codes take the rest
-SEARCH_SPEEDUP = 30  # entries of the search's products that take as long as one multiplication of a model
-CHEAP_BLOCK_VALUES = 1 << 27  # in a block of cheap layers; touching more memory is slower than more blocks
-BLOCK_COST = 8 * CHUNK_COST  # the most multiplications in one block; a small block means a slower search
+STREAMED_SHARE = 4 / 5  # of the memory, for streamed activations; the queries' codes take the rest
+QUERIES_PER_REFERENCE = 8  # each block reads all queries again, so a useful one grows with them ...
+USEFUL_BLOCK = 256  # ... up to this many references
+BLOCK_VALUES = 1 << 25, 1 << 27  # the range of a block's size; touching more is slower than more blocks
+VERTEX_SHARE = 1 / 8  # of its k vertices, about this share makes a hull cost a pass of its own
+STREAMING_COST = 10  # multiplications that streaming adds for each feature of each neighbour
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """Some layers, the `rows` of the queries, and the blocks in which those meet the references."""
+    """Some layers, the `rows` of the queries, and how many references meet them at a time, if not all."""
 
     layers: list[Layer]
     rows: Tensor
-    blocks: list[range]
-
-    @property
-    def resident(self) -> bool:
-        """Whether all references are in memory at once."""
-        return len(self.blocks) == 1
-
-
-def total_width(layers: Sequence[Layer]) -> int:
-    """Return how many activations these layers have together for one input."""
-    return sum(map(width, layers))
+    block: int | None
 
 
 def allocate_arena(
-    layers: Sequence[Layer], queries: int, references: int, k: int, dtype: torch.dtype, memory: int | None
+    activations: Activations, layers: Sequence[Layer], queries: int, k: int, memory: int | None
 ) -> tuple[Tensor, int]:
     """Return the arena, and the number of values that `memory` allows, which is at least its length.
 
-    If the system refuses that much, half is tried, down to what k neighbours at the widest layer need.
+    If the device refuses that much, half is tried, down to what k neighbours at the widest layer need.
     """
+    dtype = activations.dtype
     widest = max(layers, key=width)
     needed = 3 * (k + 1) * width(widest) * dtype.itemsize
     if memory is None:
@@ -63,10 +57,12 @@ def allocate_arena(
         )
     while True:
         room = memory // dtype.itemsize
-        size = min(room, (queries + references) * total_width(layers))
+        size = min(room, (queries + len(activations.reference)) * total_width(layers))
         try:
-            return Buffers().get("arena", size, dtype=dtype), room
-        except MemoryError as error:
+            return allocate(size, dtype, activations.device), room
+        except (MemoryError, RuntimeError) as error:
+            if not out_of_memory(error):
+                raise
             if memory == needed:
                 raise AdvgeomError(
                     f"Layer {widest.name!r} needs {needed / 1e9:.1f} GB. Lower k, or choose other layers."
@@ -74,64 +70,77 @@ def allocate_arena(
             memory = max(needed, memory // 2)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planner:
-    """Plans the passes for this many queries and references, in an arena with `room` for that many values.
+    """Plans the passes in an arena with `room` for that many values.
 
-    `costs` gives the multiplications from one input to each layer.
+    Attributes
+    ----------
+    queries, hulls
+        The number of queries, and of those that are projected onto hulls.
+    references, k, batch_size
+        The number of references, of neighbours, and of inputs that the model takes at a time.
+    costs
+        The multiplications from one input to each layer.
     """
 
-    queries: int
-    references: int
     room: int
+    queries: int
+    hulls: int
+    references: int
+    k: int
+    batch_size: int
     costs: Mapping[Layer, int]
 
     def passes(self, layers: Sequence[Layer]) -> list[Pass]:
-        """Return the passes, the widest first, so that workers finish together on short chunks."""
-        passes = [one for group in self._group(layers) for one in self._divide(group)]
-        return sorted(passes, key=lambda one: -width(one.layers[0]))
+        """Stream either all layers or only those that cannot be resident, whichever is less work."""
+        wide = [layer for layer in layers if not self._can_reside([layer])]
+        narrow = [layer for layer in layers if layer not in wide]
+        resident = [Pass(group, torch.arange(self.queries), None) for group in pack(narrow, self._can_reside)]
+        return min(self._streamed(wide) + resident, self._streamed(layers), key=self._cost)
 
-    def _group(self, layers: Sequence[Layer]) -> list[list[Layer]]:
-        """Group the layers that share a pass. A layer that can be resident stays in a group that is."""
-        resident: list[list[Layer]] = []
-        streamed: list[list[Layer]] = []
-        for layer in reversed(layers):  # full groups go to the deep layers, whose passes cost the most
-            if self._fit([layer]):
-                groups = resident
-                joins = bool(groups) and not self._is_cheap(layer) and self._fit([layer, *groups[-1]])
-            else:
-                groups = streamed
-                rows = self.queries + min(self.references, BLOCK)
-                joins = (
-                    bool(groups) and rows * total_width([layer, *groups[-1]]) <= STREAMED_SHARE * self.room
-                )
-            if joins:
-                groups[-1].append(layer)
-            else:
-                groups.append([layer])
-        return resident + streamed
-
-    def _fit(self, layers: Sequence[Layer]) -> bool:
-        """Say whether the layers can be resident together."""
+    def _can_reside(self, layers: Sequence[Layer]) -> bool:
         return (self.queries + self.references) * total_width(layers) <= self.room
 
-    def _is_cheap(self, layer: Layer) -> bool:
-        """Say whether a pass to this layer is so cheap beside its search that sharing gains nothing."""
-        return SEARCH_SPEEDUP * self.costs[layer] < self.queries * width(layer)
+    def _capacity(self, layers: Sequence[Layer]) -> int:
+        """Return how many queries and references together a streamed pass holds."""
+        return int(STREAMED_SHARE * self.room) // total_width(layers)
 
-    def _divide(self, group: list[Layer]) -> list[Pass]:
-        """Split the queries into as few passes as possible, and each pass's references into even blocks."""
-        n = self.references
-        features = total_width(group)
-        capacity = self.queries + n if self._fit(group) else int(STREAMED_SHARE * self.room) // features
-        queries_per_pass = max(capacity - n, 2 * capacity // 3, capacity - BLOCK)
-        largest_block = max(BLOCK, BLOCK_COST // max(self.costs[layer] for layer in group))
-        if all(map(self._is_cheap, group)):
-            largest_block = min(largest_block, max(BLOCK, CHEAP_BLOCK_VALUES // features))
+    def _streamed(self, layers: Sequence[Layer]) -> list[Pass]:
+        """Return as few streamed passes as possible. Only a single layer ever has its queries divided."""
+        useful = min(
+            self.references, max(self.batch_size, min(USEFUL_BLOCK, self.queries // QUERIES_PER_REFERENCE))
+        )
         passes = []
-        for rows in torch.arange(self.queries).chunk(math.ceil(self.queries / queries_per_pass)):
-            free = capacity - len(rows)
-            size = n if free >= n else math.ceil(n / math.ceil(n / min(free, largest_block)))
-            blocks = [range(start, min(n, start + size)) for start in range(0, n, size)]
-            passes.append(Pass(sorted(group, key=width, reverse=True), rows, blocks))
+        for group in pack(layers, lambda group: self._capacity(group) >= self.queries + useful):
+            capacity = self._capacity(group)
+            most_queries = max(capacity - useful, 2 * capacity // 3)
+            for rows in torch.arange(self.queries).chunk(math.ceil(self.queries / most_queries)):
+                least, most = (values // total_width(group) for values in BLOCK_VALUES)
+                block = min(
+                    capacity - len(rows), self.references, max(useful, least, min(most, 2 * len(rows)))
+                )
+                passes.append(Pass(group, rows, block // self.batch_size * self.batch_size or block))
         return passes
+
+    def _cost(self, passes: Sequence[Pass]) -> float:
+        """Estimate the multiplications in which plans differ."""
+        cost = 0.0
+        for one in passes:
+            cost += (len(one.rows) + self.references) * self.costs[one.layers[0]]
+            if one.block is not None:
+                vertices = min(self.references / 2, VERTEX_SHARE * self.hulls * self.k)
+                cost += (vertices + self.hulls) * sum(self.costs[layer] for layer in one.layers)
+                cost += STREAMING_COST * len(one.rows) * self.k * total_width(one.layers)
+        return cost
+
+
+def pack(layers: Sequence[Layer], fit: Callable[[list[Layer]], bool]) -> list[list[Layer]]:
+    """Group the layers from last to first, so that the deep ones, whose passes cost most, share them best."""
+    groups: list[list[Layer]] = []
+    for layer in reversed(layers):
+        if groups and fit([*groups[-1], layer]):
+            groups[-1].append(layer)
+        else:
+            groups.append([layer])
+    return groups

@@ -38,7 +38,8 @@ class Trace(Result):
 
     The projected image of an example at a layer is sum_i w_i x_i, where x_i are the reference inputs with
     the k nearest activations, of any class, and w projects the example's activation onto their convex hull
-    (Pócoš, Bečková and Farkaš 2022). Rows that were not traced are NaN. `trace[rows]` selects inputs.
+    (Pócoš, Bečková and Farkaš 2022). Rows that were not traced are NaN, and so are the three distances of
+    rows that were not projected. `trace[rows]` selects inputs.
 
     Attributes
     ----------
@@ -148,7 +149,7 @@ class Trace(Result):
         return self.traced & (self.labels == pair[0]) & (self.predicted == pair[1])
 
     def curve(self, measure: str = "ratio", *, pair: Pair | None = None, level: float = 0.95) -> Curve:
-        """Average a measure over the traced examples, layer by layer.
+        """Average a measure over the traced examples that have it, layer by layer.
 
         Parameters
         ----------
@@ -174,7 +175,8 @@ class Trace(Result):
         if measure not in measures:
             raise AdvgeomError(f"There is no measure {measure!r}. Choose from {', '.join(measures)}.")
         _, lowest, highest = MEASURES[measure]
-        return mean_curve(measures[measure][self.select(pair)], level, lowest, highest)
+        values = measures[measure]
+        return mean_curve(values[self.select(pair) & ~values.isnan().all(1)], level, lowest, highest)
 
     def plot(self, **options: Any) -> "Figure":
         """Draw the curves of the measures, layer by layer."""

@@ -1,13 +1,18 @@
 """Short or coarse codes for points, whose products give a rigorous lower bound on every distance.
 
 For any matrix P with no singular value above 1, the map f(x) = (P x, sqrt(|x|^2 - |P x|^2)) stretches no
-distance. A code c is a centred point, or f of it, as computed and rounded; e bounds how far that moved it.
-If S is the computed product of two codes, the triangle inequality gives
+distance. A code c stands for z, which is a centred point or f of it; e bounds how far computing and rounding
+moved it. If S is the computed product of two codes, the triangle inequality gives
 
     |q - x| >= sqrt((1 - g) (|c_q|^2 + |c_x|^2) - 2 S) - e_q - e_x,
 
 where g is the worst error of a float32 sum in any order (Higham, Accuracy and Stability of Numerical
-Algorithms, section 3.1). A poor P or a coarse code costs time, never a neighbour.
+Algorithms, section 3.1). With l = |c| + e, the Cauchy-Schwarz inequality gives a second bound,
+
+    |q - x|^2 >= |z_q|^2 + |z_x|^2 - g (|c_q|^2 + |c_x|^2) - 2 (S + e_q l_x + e_x l_q),
+
+which is the tighter one for a query far from all references, such as rubbish. A poor P or a coarse code costs
+time, never a neighbour.
 """
 
 import math
@@ -22,9 +27,16 @@ from torch import Tensor
 
 from advgeom.core.kernels import over_rows
 from advgeom.core.matmul import linear
-from advgeom.core.private_numba import compiles_for_vnni
 from advgeom.manifold._kernels.centring import centre_rows
-from advgeom.manifold._kernels.int8_product import COLUMNS, LANES, ROWS, SEGMENT, multiply, quantise
+from advgeom.manifold._kernels.int8_product import (
+    AVAILABLE,
+    COLUMNS,
+    LANES,
+    ROWS,
+    SEGMENT,
+    multiply,
+    quantise,
+)
 from advgeom.manifold._kernels.neighbour_scan import bound_rows
 from advgeom.manifold.buffers import Buffers
 
@@ -41,8 +53,10 @@ CHECK_ROWS = 64  # give the scale, and are held out to test a basis
 EXPLAINED_VARIANCE = 0.7  # a basis that explains less gives bounds too loose to rule out much
 RANK_STEP = 64  # short codes fill whole tiles of the product
 COARSE_FEATURES = 32  # rows of at most this many features gain nothing from int8
+COARSE_REFERENCES = 48  # for each neighbour; with fewer, a looser bound costs more than int8 saves
+COARSE_WORK = 1 << 33  # multiplications below which float32 is so quick that int8 is not worth compiling
 LARGEST_EXPONENT = 120  # of the scale, which must itself be a normal float32
-NO_TERMS = (np.empty((2, 0), np.float32),) * 2  # makes `multiply` return products, and not bounds
+NO_TERMS = (np.empty((4, 0), np.float32),) * 2  # makes `multiply` return products, and not bounds
 
 
 class Codes(NamedTuple):
@@ -51,9 +65,17 @@ class Codes(NamedTuple):
     values: Any  # a float32 matrix, or a code of `int8_product`
     squares: ndarray  # |c|^2
     errors: ndarray  # e
+    unrounded: ndarray  # |z|^2, from float32 sums of at most SEGMENT terms
 
 
-@dataclass(frozen=True)
+class Encoded(NamedTuple):
+    """The values of some points' codes, and the bounds' terms: (1 - g) |c|^2, e, |z|^2 - g |c|^2 and l."""
+
+    values: Any
+    terms: ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Sketch:
     """A way to encode points: centre, scale by a power of two, shorten by `basis` if any, and round."""
 
@@ -72,8 +94,8 @@ class Sketch:
         """The size of one code."""
         return self.width * (1 if self.coarse else 4)
 
-    def encode(self, points: Tensor, buffers: Buffers, *, references: bool) -> tuple[Any, ndarray]:
-        """Return the codes, and the bound's terms (1 - g) |c|^2 and e. The first is -inf near overflow."""
+    def encode(self, points: Tensor, buffers: Buffers, *, references: bool) -> Encoded:
+        """Return the codes and their terms, of which the squares are -inf near overflow."""
         centre, scale = self.centre, self.scale
         moved = np.zeros(1)
         with np.errstate(all="ignore"):
@@ -81,27 +103,28 @@ class Sketch:
                 points, moved = self._shorten(points, self.basis, buffers)
                 centre, scale = points.new_zeros(self.width), 1.0
             role = "codes" if references else "own codes"
-            values, squares, errors = _round(points, centre, scale, self.coarse, references, buffers, role)
-            # The margin of 64 roundings covers the bound's own arithmetic, and 1e-28 covers underflow.
+            codes = _round(points, centre, scale, self.coarse, references, buffers, role)
+            # The margin of 64 roundings covers the bounds' own arithmetic, and 1e-28 covers underflow.
             rounding = math.expm1(((self.width // SEGMENT if self.coarse else self.width) + 64) * ROUNDOFF)
-            floors = np.where(squares < 1e30, squares * (1 - rounding) - 1e-28, -math.inf)
-            return values, np.stack([floors, errors + moved]).astype(np.float32)
+            slack = np.where(codes.squares < 1e30, codes.squares * rounding + 1e-28, math.inf)
+            errors = codes.errors + moved
+            shortest = (np.sqrt(codes.unrounded) * (1 - SEGMENT * ROUNDOFF) - moved).clip(0)
+            floors = [np.fmax(squares - slack, -math.inf) for squares in (codes.squares, shortest**2)]
+            terms = floors[0], errors, floors[1], 1.001 * (np.sqrt(codes.squares) + errors)
+            return Encoded(codes.values, np.stack(terms).astype(np.float32))
 
-    def bounds(
-        self, queries: tuple[Any, ndarray], references: tuple[Any, ndarray], buffers: Buffers
-    ) -> ndarray:
+    def bounds(self, queries: Encoded, references: Encoded, buffers: Buffers) -> ndarray:
         """Return the bits of a float32 below each squared distance, or for coarse codes the upper 16."""
         own, own_terms = queries
         codes, their_terms = references
         terms = own_terms, their_terms
         m, n = (part.shape[1] for part in terms)
-        out = buffers.get("products", m, n, dtype=torch.int16 if self.coarse else torch.int32)
+        out = buffers.get("products", m, n, dtype=torch.int16 if self.coarse else torch.int32).numpy()
         if self.coarse:
-            over_rows(multiply, m, own, codes, terms, out.numpy(), grain=1 + (1 << 26) // (n * self.width))
+            over_rows(multiply, m, own, codes, terms, out, grain=1 + (1 << 26) // (n * self.width))
         else:
-            products = torch.mm(own, codes.T, out=out.view(torch.float32))
-            over_rows(bound_rows, m, products.numpy(), terms, grain=1 + (1 << 19) // n)
-        return out.numpy()
+            over_rows(bound_rows, m, linear(own, codes).numpy(), terms, out, grain=1 + (1 << 19) // n)
+        return out
 
     def _shorten(self, points: Tensor, basis: Tensor, buffers: Buffers) -> tuple[Tensor, ndarray]:
         """Return f of the centred points, and how far from it rounding may have moved each."""
@@ -112,7 +135,7 @@ class Sketch:
         step = max(256, PROJECTED_VALUES // d)
         for rows in (slice(start, start + step) for start in range(0, n, step)):
             codes = _round(points[rows], self.centre, self.scale, self.coarse, False, buffers, "products")
-            _, squares[rows], errors[rows] = codes
+            squares[rows], errors[rows] = codes.squares, codes.errors
             if self.coarse:
                 out = short[rows].numpy()
                 over_rows(multiply, len(out), codes.values, self._packed, NO_TERMS, out, grain=4 * ROWS)
@@ -146,8 +169,8 @@ class Sketch:
         return packed
 
 
-def sketches(points: Tensor, queries: int) -> list[Sketch]:
-    """List the sketches worth trying on references like `points`, the cheapest and loosest first."""
+def sketches(points: Tensor, queries: int, references: int, k: int) -> list[Sketch]:
+    """List the sketches worth trying on a block of references like `points`, the loosest first."""
     n, d = points.shape
     sample = points[:: max(1, n // min(SAMPLE, max(CHECK_ROWS, SAMPLE_VALUES // d)))]
     with np.errstate(all="ignore"):  # NumPy, because torch's threads would go on spinning beside ours
@@ -155,7 +178,8 @@ def sketches(points: Tensor, queries: int) -> list[Sketch]:
         spread = float(abs(sample.numpy()[:CHECK_ROWS] - centre).max())
     exponent = min(max(math.frexp(spread)[1], -LARGEST_EXPONENT), LARGEST_EXPONENT)
     fine = Sketch(torch.from_numpy(centre), 2.0**-exponent, coarse=False)
-    coarse = d > COARSE_FEATURES and compiles_for_vnni()
+    large = references >= COARSE_REFERENCES * k and queries * references * d >= COARSE_WORK
+    coarse = AVAILABLE and large and d > COARSE_FEATURES
     full_length = [replace(fine, coarse=True), fine] if coarse else [fine]
 
     # More queries repay a longer code, up to a quarter of the features or of the sample.
@@ -185,7 +209,7 @@ def _round(
 ) -> Codes:
     """Encode (points - centre) scale in the buffer `role`. `packed` is as in `int8_product`."""
     n, d = points.shape
-    sums = np.zeros((2, n))  # |c|^2, and the squared error of rounding to integers
+    sums = np.zeros((3, n))  # |c|^2, the squared error of rounding to integers, and |z|^2
     grain = 1 + (1 << 18) // d
     arguments = points.numpy(), centre.numpy(), np.float32(scale)
     if coarse:
@@ -197,5 +221,7 @@ def _round(
     else:
         values = buffers.get(role, n, d)
         over_rows(centre_rows, n, *arguments, values.numpy(), sums[0], grain=grain)
+        sums[2] = sums[0]
     # The margins cover the rounding of the error's own sum, that of the centring, and underflow.
-    return Codes(values, sums[0], 1.001 * np.sqrt(sums[1]) + 8 * ROUNDOFF * np.sqrt(sums[0]) + 1e-14)
+    errors = 1.001 * np.sqrt(sums[1]) + 8 * ROUNDOFF * np.sqrt(sums[0]) + 1e-14
+    return Codes(values, sums[0], errors, sums[2])

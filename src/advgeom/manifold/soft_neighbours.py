@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from advgeom.core.errors import AdvgeomError
+from advgeom.core.matmul import linear
 from advgeom.core.validation import as_inputs, as_labels, require_positive
 from advgeom.manifold.neighbour_search import as_rows
 
 MOST_POINTS = 10_000  # the loss holds a few tables of all their distances
+FEATURES_AT_ONCE = 4096  # so that the centred copy of the points stays small
 DECADES = range(-7, 3)  # of the temperatures that are tried first, around the mean squared distance
 DECADE_TOLERANCE = 0.02  # of the best temperature, around which the loss is flat
 LEAST_EXPONENT = -60  # a smaller term adds nothing to a sum that holds a 1, and is slow to compute
@@ -60,8 +62,9 @@ def soft_nearest_neighbour_loss(points: Any, labels: Any, temperature: float | N
     require_few_points("points", len(points))
     if temperature is not None:
         require_positive("temperature", temperature)
-    rows = as_rows(points, torch.float64)
-    return float(point_losses(squared_distances(rows, rows), labels, temperature).nanmean())
+    return float(
+        point_losses(squared_distances(as_rows(points, torch.float64)), labels, temperature).nanmean()
+    )
 
 
 def require_few_points(name: str, count: int) -> None:
@@ -70,13 +73,15 @@ def require_few_points(name: str, count: int) -> None:
         raise AdvgeomError(f"{name} asks for {count:,} points, but the limit is {MOST_POINTS:,}. Use fewer.")
 
 
-def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
-    """Return the squared distances between two matrices' rows. Centring keeps a common offset harmless."""
-    centre = columns.mean(0)
-    left = rows - centre
-    right = left if columns is rows else columns - centre
-    lengths = [torch.linalg.vector_norm(side, dim=1).square() for side in (left, right)]
-    return torch.addmm(lengths[0][:, None] + lengths[1], left, right.T, alpha=-2).clamp_min_(0)
+def squared_distances(points: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    """Return the squared distances among some rows of a matrix. Centring keeps a common offset harmless."""
+    products: Any = 0
+    for part in points.split(FEATURES_AT_ONCE, 1):
+        chosen = part[rows]
+        centred = chosen - chosen.mean(0)
+        products += linear(centred, centred)
+    lengths = products.diagonal()
+    return (lengths[:, None] + lengths).sub_(products, alpha=2).clamp_min_(0)
 
 
 def point_losses(squares: Tensor, labels: Tensor, temperature: float | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
 from advgeom.core.errors import AdvgeomError
@@ -21,8 +22,10 @@ from advgeom.models.classifier import OpenClassifier, as_classifier, class_indic
 from advgeom.models.layers import INPUT, Layer, list_layers
 from advgeom.models.outputs import Selector
 
+FIRST_SAMPLE = 32  # references on which the model is first tried, and the fewest that are classified
 ACCURACY_SAMPLE = 200  # references that are classified, which is enough to notice accuracy near chance
-SMALL_BATCH = 16  # every layer's activations are copied, so passes are smaller than in an attack
+ACCURACY_BYTES = 1 << 29  # of their activations: a large model classifies fewer, or that would be a pass
+SMALL_BATCH = 32  # every layer's activations are copied, so passes are smaller than in an attack
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,13 @@ class Subject:
         origins = [layer.origin for layer in self.distinct]
         return [origins.index(layer.origin) for layer in self.layers]
 
+    def warn_if_near_chance(self) -> None:
+        """Classify some references, since accuracy near chance suggests wrong labels or preprocessing."""
+        affordable = max(FIRST_SAMPLE, ACCURACY_BYTES // self.classifier.row_bytes)
+        rows = _spread(self.reference, min(ACCURACY_SAMPLE, affordable))
+        predicted = self.classifier.predict(self.reference.take(rows)).cpu()
+        warn_near_chance(predicted, self.reference.labels[rows], self.classifier.classes)
+
 
 @contextmanager
 def open_subject(
@@ -67,19 +77,23 @@ def open_subject(
     constraints = [batch.constraints_of(value) for value in named.values()]
     model, reference = _for_tables(model, named.values(), reference, output)
     references = Reference(reference, missing=any(rules.missing for rules in constraints))
-    spread = torch.arange(0, len(references), math.ceil(len(references) / ACCURACY_SAMPLE))
-    sample = references.take(spread)
-    with open_classifier(model, sample, batch_size=batch_size, seed=seed) as classifier:
+    with open_classifier(
+        model, references.take(_spread(references, FIRST_SAMPLE)), batch_size=batch_size, seed=seed
+    ) as classifier:
         classifier.require_independent_rows()
         small = min(classifier.batch_size, classifier.default_batch_size(SMALL_BATCH))
         classifier = classifier.with_batch_size(batch_size or small)
         as_labels(references.labels, len(references), classifier.classes, "reference y")
         chosen = list_layers(classifier.model, classifier.sample, layers)
-        warn_near_chance(classifier.predict(sample).cpu(), references.labels[spread], classifier.classes)
         sets = {name: example_set(classifier, value, batch) for name, value in named.items()}
         queries = [x for one in sets.values() for x in (one.examples, one.clean) if x is not None]
         references.space = InputSpace.of(constraints, references.inputs, queries)
         yield Subject(classifier, chosen, references, sets)
+
+
+def _spread(references: Reference, most: int) -> Tensor:
+    """Pick evenly spread references."""
+    return torch.arange(0, len(references), math.ceil(len(references) / most))
 
 
 def _for_tables(model: Model, sets: Iterable[Any], reference: Any, output: Selector) -> tuple[Model, Any]:

@@ -1,5 +1,6 @@
 """Tracing examples through a model's layers (Pócoš, Bečková and Farkaš 2022)."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from advgeom.manifold.crossing import clean_in_class
 from advgeom.manifold.examples import BatchOptions, ExampleSet
 from advgeom.manifold.measures import MEASURES, Neighbourhood
 from advgeom.manifold.neighbour_search import working_type
-from advgeom.manifold.neighbourhoods import Neighbourhoods, find_neighbourhoods
+from advgeom.manifold.neighbourhoods import Neighbourhoods, Queries, find_neighbourhoods
 from advgeom.manifold.reference import Reference
 from advgeom.manifold.result import NO_NEIGHBOUR, Trace
 from advgeom.manifold.subject import Subject, open_subject
@@ -40,6 +41,7 @@ def trace(
     layers: str | Iterable[str] | None = None,
     k: int = 100,
     controls: int | None = 100,
+    hulls: int | None = None,
     images: int | None = 32,
     neighbours: int = 10,
     memory: int | None = None,
@@ -77,8 +79,11 @@ def trace(
         The number of neighbours.
     controls
         The most rows of each set that get a clean and a noisy control. None is all.
+    hulls
+        The most rows of each set that are projected onto hulls, with their controls. The other rows get no
+        distances, which on a deep network saves running the references again. None is all.
     images
-        The most rows of each set whose projected images are stored. None is all.
+        The most of those rows whose projected images are stored. None is all.
     neighbours
         How many of the k nearest references have their indices stored, for each row and layer.
     memory
@@ -89,7 +94,7 @@ def trace(
     batch_size
         The number of inputs per pass. By default it follows from the size of the activations.
     seed
-        Decides which rows get controls, their noise, and the draws of a stochastic model.
+        Decides which rows get controls and hulls, the controls' noise, and the draws of a stochastic model.
 
     Returns
     -------
@@ -112,7 +117,7 @@ def trace(
     """
     require_count("k", k)
     require_count("neighbours", neighbours, 0)
-    for option, value in (("memory", memory), ("controls", controls), ("images", images)):
+    for option, value in (("memory", memory), ("controls", controls), ("hulls", hulls), ("images", images)):
         if value is not None:
             require_count(option, value, 0)
     named = examples if isinstance(examples, Mapping) else {None: examples}
@@ -120,14 +125,17 @@ def trace(
     with open_subject(
         model, named, reference, batch, layers=layers, output=output, batch_size=batch_size, seed=seed
     ) as subject:
+        subject.warn_if_near_chance()
         references = len(subject.reference)
         if k > references:
             raise AdvgeomError(f"k is {k}, but there are only {references} references. Lower k.")
         sets: dict[SetName, ExampleSet] = {}
+        projected = {}
         for name, one in subject.sets.items():
             sets[name, None] = one
             sets |= {(name, kind): control for kind, control in one.controls(controls, seed).items()}
-        joint = _JointTrace(subject, sets, k, neighbours)
+            projected[name] = one.rows[one.draw(hulls, torch.Generator().manual_seed(seed))]
+        joint = _JointTrace(subject, sets, projected, k, neighbours)
         joint.measure(memory, Runner.current())
 
     settings = {"k": k, "references": references, "seed": seed, "kinds": [one.kind for one in subject.layers]}
@@ -136,9 +144,19 @@ def trace(
 
 
 class _JointTrace:
-    """The traced rows of all sets and their controls, taken together as one batch of queries."""
+    """The traced rows of all sets and their controls, taken together as one batch of queries.
 
-    def __init__(self, subject: Subject, sets: Mapping[SetName, ExampleSet], k: int, neighbours: int) -> None:
+    `projected` holds the rows of each of the user's sets that are projected onto hulls.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        sets: Mapping[SetName, ExampleSet],
+        projected: Mapping[Any, Tensor],
+        k: int,
+        neighbours: int,
+    ) -> None:
         self.classifier = classifier = subject.classifier
         self.reference = subject.reference
         self.layers = subject.layers
@@ -149,28 +167,29 @@ class _JointTrace:
         self.neighbours = min(neighbours, k)
         self.dtype = working_type(classifier.sample)
 
-        self.order = _query_order(list(sets.values()), classifier.classes)
-        places = self.order.argsort().split([len(one.rows) for one in sets.values()])
+        self.projected = {name: torch.isin(one.rows, projected[name[0]]) for name, one in sets.items()}
+        self.queries, places = _queries(
+            list(sets.values()), list(self.projected.values()), classifier.classes
+        )
         self.places = dict(zip(sets, places, strict=True))  # where each set's rows are among the queries
-        self.pairs = torch.cat([one.pairs for one in sets.values()])[self.order]
-        _require_class_sizes(self.reference, self.pairs, k, classifier.classes)
+        _require_class_sizes(self.reference, self.queries.pairs, k, classifier.classes)
 
         self.found = Neighbourhoods.empty(0, len(self.distinct), k, self.dtype)
         self.measures = dict.fromkeys(MEASURES, torch.empty(0, len(self.distinct), dtype=self.dtype))
 
     def measure(self, memory: int | None, runner: Runner) -> None:
         """Find every query's neighbourhood at each distinct layer, and compute all measures from it."""
-        if not len(self.order):
+        pairs = self.queries.pairs
+        if not len(pairs):
             return
-        queries = torch.cat([one.examples for one in self.sets.values()])[self.order]
         activations = Activations(self.classifier, self.reference, self.distinct, self.dtype, runner)
-        self.found = find_neighbourhoods(activations, self.distinct, queries, self.pairs, self.k, memory)
-        to_classes = class_distances(self.found, self.pairs, self.reference, runner)
+        self.found = find_neighbourhoods(activations, self.distinct, self.queries, self.k, memory)
+        to_classes = class_distances(self.found, pairs, self.reference, runner)
         by_layer = [
             Neighbourhood(
                 reference_labels=self.reference.labels,
-                original=self.pairs[:, :1],
-                predicted=self.pairs[:, 1:],
+                original=pairs[:, :1],
+                predicted=pairs[:, 1:],
                 nearest=self.found.nearest[:, column],
                 nearest_in_pair=self.found.nearest_in_pair[:, column],
                 weights=self.found.weights[:, column],
@@ -207,7 +226,7 @@ class _JointTrace:
         }
         neighbours = torch.full((n, len(self.layers), self.neighbours), NO_NEIGHBOUR)
         neighbours[one.rows] = self.found.nearest[:, :, : self.neighbours][places][:, self.columns].long()
-        shown = one.shown(images)
+        shown = one.shown(self.projected[name], images)
         nearest = self.found.nearest[places[shown]][:, self.columns].flatten(0, 1)
         weights = self.found.weights[places[shown]][:, self.columns].flatten(0, 1)
         projected = self.reference.combine(nearest, weights)
@@ -222,6 +241,30 @@ class _JointTrace:
             settings=settings,
             **measures,
         )
+
+
+def _queries(
+    sets: Sequence[ExampleSet], projected: Sequence[Tensor], classes: int
+) -> tuple[Queries, Sequence[Tensor]]:
+    """Return the distinct traced rows of all sets, and where each set's rows are among them.
+
+    Sets that were made from the same inputs have most of their clean controls in common.
+    """
+    x = torch.cat([one.examples for one in sets]).contiguous()
+    pairs = torch.cat([one.pairs for one in sets])
+    contents = x.flatten(1).view(torch.uint8).numpy()
+    pair_of = pairs.tolist()
+    distinct: dict[tuple, tuple[int, int]] = {}  # each query's place, and its first row
+    places = [0] * len(x)
+    for row in _query_order(sets, classes).tolist():
+        identity = hashlib.sha256(contents[row]).digest(), *pair_of[row]
+        places[row], _ = distinct.setdefault(identity, (len(distinct), row))
+    first = pairs.new_tensor([row for _, row in distinct.values()])
+    place_of = pairs.new_tensor(places)
+    wanted = torch.zeros(len(first), dtype=torch.bool).index_fill_(
+        0, place_of[torch.cat(list(projected))], True
+    )
+    return Queries(x[first], pairs[first], wanted), place_of.split([len(one.rows) for one in sets])
 
 
 def _query_order(sets: Sequence[ExampleSet], classes: int) -> Tensor:

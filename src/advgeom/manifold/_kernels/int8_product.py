@@ -1,8 +1,9 @@
-"""Points rounded to 8-bit integers, and their products by AVX-512 VNNI, four times as fast as in float32.
+"""Points rounded to 8-bit integers, and their products: four times as fast as in float32 by VNNI, and about
+twice as fast by plain AVX2.
 
-A code is a tuple of the integers, each segment's unit, and each segment's sum times -128. The instruction
-multiplies unsigned by signed bytes, so one side is `packed`: raised by 128, and with sixteen rows
-interleaved four bytes at a time. The other side's sums take the 128 off again. A segment's product is exact.
+A code is a tuple of the integers, each segment's unit, and each segment's sum times -LEVELS. The instructions
+multiply unsigned by signed bytes, so one side is `packed`: raised by LEVELS, and with sixteen rows
+interleaved four bytes at a time. The other side's sums take that off again. A segment's product is exact.
 """
 
 from typing import Any
@@ -13,13 +14,18 @@ from numba import types
 from numpy import ndarray
 
 from advgeom.core.kernels import intrinsic, kernel, llvm_function, subroutine
-from advgeom.core.private_numba import code_generation
+from advgeom.core.private_numba import can_emit_loops, code_generation, compiles_for
 from advgeom.manifold._kernels.neighbour_scan import bound
 
+AVAILABLE = can_emit_loops() and compiles_for("avx2")
+WIDE = compiles_for("avx512vnni")
+VNNI = WIDE or compiles_for("avxvnni")
+LEVELS = 127 if VNNI else 90  # on each side of zero; AVX2 adds two products in 16 bits, and 4 x 90^2 fits
 SEGMENT = 512  # features that share a unit, so that one large value coarsens few others
-LANES = 16  # sums in one AVX-512 register
-ROWS = 6  # of a tile, whose sums then take 24 of the 32 registers
-COLUMNS = 64  # of a tile
+LANES = 16  # rows that are interleaved
+REGISTER = LANES if WIDE else 8  # sums in one register
+ROWS = 6 if VNNI else 4  # of a tile, whose sums then take all registers that the factors leave
+COLUMNS = 64 if WIDE else 16  # of a tile
 SPAN = 512  # columns whose float32 sums exist at one time, so that they stay in the cache
 BAND = 96  # rows whose sums exist at one time
 
@@ -35,17 +41,17 @@ def quantise(
     code: tuple,
     sums: ndarray,
 ) -> None:
-    """Encode (points - centre) scale, in groups of 16 rows. `sums` gets |code|^2 and |error|^2."""
+    """Encode (points - centre) scale, in groups of 16 rows. `sums` gains |c|^2, |error|^2 and |z|^2."""
     values, units, offsets = code
     d = len(centre)
     zero = np.float32(0)
+    raised = np.int32(LEVELS if packed else 0)
     centred = np.empty(SEGMENT, np.float32)
     group = np.zeros((LANES, values.shape[1]), np.int8)
     words = group.view(np.uint32)
     bits = centred.view(np.int32)
     for first in range(start * LANES, stop * LANES, LANES):
         for row in range(first, min(len(points), first + LANES)):
-            sums[0, row] = sums[1, row] = 0.0
             for segment, at in enumerate(range(0, d, SEGMENT)):
                 point = points[row, at:]
                 middle = centre[at:]
@@ -56,34 +62,53 @@ def quantise(
                     centred[j] = (point[j] - middle[j]) * scale
                 for j in range(size):  # by their bits, NaN is above all numbers
                     peak = max(peak, np.int32(bits[j] & 0x7FFFFFFF))
-                unit = np.int32(peak).view(np.float32) / np.float32(127)
+                unit = np.int32(peak).view(np.float32) / np.float32(LEVELS)
                 inverse = np.float32(1) / unit
                 total = zero
                 square = zero
                 lost = zero
+                whole = zero
                 for j in range(size):
                     level = np.rint(centred[j] * inverse)
-                    out[j] = np.int32(level)
+                    out[j] = np.int32(level) + raised
                     total += level
                     square += level * level  # both sums are whole numbers below 2^24
                     lost += (centred[j] - level * unit) * (centred[j] - level * unit)
-                units[segment, row], offsets[segment, row] = unit, -128 * total
+                    whole += centred[j] * centred[j]
+                units[segment, row], offsets[segment, row] = unit, -LEVELS * total
                 sums[0, row] += np.float64(unit) ** 2 * square
                 sums[1, row] += lost
+                sums[2, row] += whole
         target = values[first : first + LANES].reshape(-1).view(np.uint32)
         if packed:
             for j in range(words.shape[1]):
                 for i in range(LANES):
-                    target[j * LANES + i] = words[i, j] ^ 0x80808080
+                    target[j * LANES + i] = words[i, j]
         else:
             source = words.reshape(-1)
             for j in range(len(source)):
                 target[j] = source[j]
 
 
+def _add_products(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
+    """Emit code that adds to each 32-bit sum the four products of the bytes in its place."""
+
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return builder.call(llvm_function(builder, kind, f"llvm.x86.{name}"), arguments)
+
+    if VNNI:
+        return call(f"avx512.vpdpbusd.{32 * REGISTER}", total.type, total, unsigned, signed)
+    octets, shorts = (ir.VectorType(ir.IntType(bits), 32 * REGISTER // bits) for bits in (8, 16))
+    pairs = call(
+        "avx2.pmadd.ub.sw", shorts, builder.bitcast(unsigned, octets), builder.bitcast(signed, octets)
+    )
+    return builder.add(total, call("avx2.pmadd.wd", total.type, pairs, shorts([1] * shorts.count)))
+
+
 @intrinsic
 def _tile(typing: Any, arguments: Any) -> Any:
-    """Add one segment's 6 by 64 products to float32 sums. All but `width` and `steps` are addresses."""
+    """Add one segment's products for a tile to float32 sums. All but `width` and `steps` are addresses."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         fields = [builder.extract_value(values[0], i) for i in range(len(arguments))]
@@ -91,11 +116,8 @@ def _tile(typing: Any, arguments: Any) -> Any:
         word = ir.IntType(32)
         number = ir.FloatType()
         whole = width.type
-        words = ir.VectorType(word, LANES)
-        numbers = ir.VectorType(number, LANES)
-        kind = ir.FunctionType(words, [words] * 3)
-        dot = llvm_function(builder, kind, "llvm.x86.avx512.vpdpbusd.512")
-
+        words = ir.VectorType(word, REGISTER)
+        numbers = ir.VectorType(number, REGISTER)
         byte = ir.IntType(8)
         kind = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), word, word, word])
         prefetch = llvm_function(builder, kind, "llvm.prefetch.p0")
@@ -109,26 +131,27 @@ def _tile(typing: Any, arguments: Any) -> Any:
             return builder.load(at(*place), align=4)
 
         def spread(value: Any) -> Any:
-            vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, word(0))
+            vector = builder.insert_element(ir.VectorType(value.type, REGISTER)(None), value, word(0))
             return builder.shuffle_vector(vector, vector, words(None))
 
         four = whole(4)
-        columns = range(COLUMNS // LANES)
+        columns = range(0, COLUMNS, REGISTER)
         starts = [spread(load(offsets, word, (four, i))) for i in range(ROWS)]
         totals = [[code_generation.alloca_once_value(builder, start) for _ in columns] for start in starts]
         with code_generation.for_range(builder, steps) as loop:
             builder.call(prefetch, [at(ahead, byte, (loop.index, 64)), word(0), word(2), word(1)])
-            packed = [load(panel, words, (width, LANES * j), (loop.index, 4 * LANES)) for j in columns]
+            step = loop.index, 4 * LANES
+            packed = [load(panel, words, (width, j - j % LANES), (four, j % LANES), step) for j in columns]
             for i, row in enumerate(totals):
                 signed = spread(load(rows, word, (width, i), (loop.index, 4)))
                 for total, unsigned in zip(row, packed, strict=True):
-                    builder.store(builder.call(dot, [builder.load(total), unsigned, signed]), total)
+                    builder.store(_add_products(builder, builder.load(total), unsigned, signed), total)
         for i, row in enumerate(totals):
             unit = spread(load(row_units, number, (four, i)))
-            for j, total in enumerate(row):
+            for j, total in zip(columns, row, strict=True):
                 product = builder.fmul(builder.sitofp(builder.load(total), numbers), unit)
-                product = builder.fmul(product, load(column_units, numbers, (four, LANES * j)))
-                place = at(sums, numbers, (four, SPAN * i + LANES * j))
+                product = builder.fmul(product, load(column_units, numbers, (four, j)))
+                place = at(sums, numbers, (four, SPAN * i + j))
                 builder.store(builder.fadd(builder.load(place, align=4), product), place, align=4)
 
     return types.void(arguments), emit
@@ -172,9 +195,9 @@ def multiply(start: int, stop: int, own: tuple, packed: tuple, terms: tuple, out
                             )
                         )
                         ahead = min(end, ahead + 64 * steps)
-            if out.itemsize == 2:
-                bound(sums[: bottom - top], top, first, last, terms, out)
-            else:
-                for i in range(top, bottom):
+            for i in range(top, bottom):
+                if out.itemsize == 2:
+                    bound(sums[i - top], i, first, terms, out[i, first:last])
+                else:
                     for j in range(last - first):
                         out[i, np.uint64(first + j)] = sums[i - top, j]

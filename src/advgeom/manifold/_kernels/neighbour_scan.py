@@ -14,8 +14,16 @@ STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
 
 @subroutine
-def _sift(squares: ndarray, indices: ndarray, size: int, square: float, index: int) -> None:
-    """Replace the top of a heap of `size` entries."""
+def _admit(squares: ndarray, indices: ndarray, square: float, index: int) -> None:
+    """Replace the top of a heap by a reference, if that is nearer and not in the heap yet."""
+    if not (square < squares[0] or (square == squares[0] and index < indices[0])):
+        return
+    size = len(squares)
+    known = False
+    for at in range(size):
+        known |= indices[at] == index
+    if known:
+        return
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -29,45 +37,25 @@ def _sift(squares: ndarray, indices: ndarray, size: int, square: float, index: i
     squares[at], indices[at] = square, index
 
 
-@kernel
-def unheap(start: int, stop: int, squares: ndarray, indices: ndarray) -> None:
-    """Sort heaps in place, nearest first."""
-    for row in range(start, stop):
-        s, i = squares[row], indices[row]
-        for size in range(len(s) - 1, 0, -1):
-            square = s[size]
-            index = i[size]
-            s[size], i[size] = s[0], i[0]
-            _sift(s, i, size, square, index)
-
-
-@kernel
-def merge(squares: ndarray, indices: ndarray, lists: ndarray, offered: ndarray, references: ndarray) -> None:
-    """Offer heap lists[i] the reference references[i], at the squared distance offered[i]."""
-    for i in range(len(lists)):
-        s, j = squares[lists[i]], indices[lists[i]]
-        if offered[i] < s[0] or (offered[i] == s[0] and references[i] < j[0]):
-            _sift(s, j, len(s), offered[i], np.int64(references[i]))
-
-
 @subroutine
-def _seed_limit(bounds: ndarray, least: ndarray, k: int) -> int:
+def _seed_limit(bounds: ndarray, least: ndarray, k: int, barred: int) -> int:
     """Return a value that k bounds, and few more, do not exceed: the k-th smallest of groups' minima."""
     groups = len(least)
     kind = bounds.dtype.type
     low = 0
-    high = np.iinfo(bounds.dtype).max - 1
-    least[:] = high + 1
+    high = barred - 1
+    for j in range(groups):
+        least[j] = barred
     for start in range(0, len(bounds), groups):
         part = bounds[start : start + groups]
         for j in range(len(part)):
-            least[j] = min(least[j], part[j])
+            least[j] = part[j] if part[j] < least[j] else least[j]
     while high - low > (1 if bounds.itemsize == 2 else 1024):
-        middle = kind((low + high) // 2)
+        middle = (low + high) // 2
         count = np.int32(0)
         for j in range(groups):
-            count = np.int32(count + (least[j] <= middle))
-        low, high = (low, int(middle)) if count >= k else (int(middle), high)
+            count = np.int32(count + (least[j] <= kind(middle)))
+        low, high = (low, middle) if count >= k else (middle, high)
     return high
 
 
@@ -112,28 +100,27 @@ def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, floa
     return sa, sb, sc, sd
 
 
-@kernel
-def bound(products: ndarray, top: int, first: int, last: int, terms: tuple, out: ndarray) -> None:
-    """Write the squared bound of `Sketch` for the queries from `top` on and the references first:last."""
-    own = terms[0]
-    squares = terms[1][0, first:]
-    errors = terms[1][1, first:]
+@subroutine
+def bound(products: ndarray, row: int, first: int, terms: tuple, out: ndarray) -> None:
+    """Write the better squared bound of `Sketch`, for one query and the references from `first` on."""
+    own, theirs = terms
+    square, error, unrounded, length = own[0, row], own[1, row], own[2, row], own[3, row]
     zero = np.float32(0)
-    shift = 16 if isinstance(out[0, 0], np.int16) else 0
-    for i in range(len(products)):
-        square = own[0, top + i]
-        error = own[1, top + i]
-        for j in range(last - first):
-            least = np.sqrt(square + squares[j] - np.float32(2) * products[i, j]) - (error + errors[j])
-            least = least if least > zero else zero  # NaN becomes 0 as well
-            out[top + i, np.uint64(first + j)] = np.float32(least * least).view(np.int32) >> shift
+    two = np.float32(2)
+    shift = 16 if isinstance(out[0], np.int16) else 0
+    for j in range(len(out)):
+        at = np.uint64(first + j)
+        near = np.sqrt(square + theirs[0, at] - two * products[j]) - (error + theirs[1, at])
+        near = near * near if near > zero else zero  # NaN becomes 0 as well
+        far = unrounded + theirs[2, at] - two * (products[j] + error * theirs[3, at] + length * theirs[1, at])
+        out[j] = np.float32(far if far > near else near).view(np.int32) >> shift
 
 
 @kernel
-def bound_rows(start: int, stop: int, products: ndarray, terms: tuple) -> None:
-    """Replace the products in the rows start:stop by their `bound`."""
+def bound_rows(start: int, stop: int, products: ndarray, terms: tuple, out: ndarray) -> None:
+    """Write the `bound` of the products in the rows start:stop."""
     for row in range(start, stop):
-        bound(products[row : row + 1].copy(), row, 0, products.shape[1], terms, products.view(np.int32))
+        bound(products[row], row, 0, terms, out[row])
 
 
 @subroutine
@@ -145,39 +132,30 @@ def _worst(squares: ndarray, pair: ndarray, scale: float, shift: int) -> tuple:
 
 @subroutine
 def _offer(
-    queue: ndarray, at: int, end: int, edge: int, query: tuple, references: tuple, four: ndarray
+    queue: ndarray, at: int, end: int, edge: int, row: int, queries: tuple, references: tuple, four: ndarray
 ) -> int:
     """Measure the (reference, bound) in queue[:, at:end], up to reference `edge`. Returns the next `at`."""
-    point, pair, squares, indices = query
-    block, labels, offset, scale, shift = references
+    points, pairs, squares, indices = queries
+    block, labels, numbers, scale, shift = references
+    original, predicted = pairs[row, 0], pairs[row, 1]
     while at < end and queue[0, at] < edge:
-        (limit, pair_limit), size = _worst(squares, pair, scale, shift), 0
+        (limit, pair_limit), size = _worst(squares[row], pairs[row], scale, shift), 0
         while at < end and size < 4:
             j = queue[0, at]
-            least = queue[1, at]
-            if least <= limit or (least <= pair_limit and (labels[j] == pair[0] or labels[j] == pair[1])):
-                four[size:] = j
+            in_pair = (labels[j] == original) | (labels[j] == predicted)
+            if (queue[1, at] <= limit) | (in_pair & (queue[1, at] <= pair_limit)):
+                for i in range(size, 4):
+                    four[i] = j
                 size += 1
             at += 1
         if size == 0:
             break
-        measured = _measure(point, block, four)
+        measured = _measure(points[row], block, four)
         for i in range(size):
-            square = measured[i]
-            index = offset + four[i]
-            label = labels[four[i]]
-            for which in range(2 if pair[0] >= 0 and (label == pair[0] or label == pair[1]) else 1):
-                if square < squares[which, 0] or (square == squares[which, 0] and index < indices[which, 0]):
-                    _sift(squares[which], indices[which], squares.shape[1], square, index)
+            in_pair = (original >= 0) & ((labels[four[i]] == original) | (labels[four[i]] == predicted))
+            for which in range(1 + in_pair):
+                _admit(squares[row, which], indices[row, which], measured[i], numbers[four[i]])
     return at
-
-
-@subroutine
-def _copy(source: ndarray, target: ndarray) -> None:
-    """Copy one matrix into another of the same shape."""
-    for i in range(len(source)):
-        for j in range(source.shape[1]):
-            target[i, j] = source[i, j]
 
 
 @kernel
@@ -195,59 +173,55 @@ def scan(
 
     List 0 admits every reference; list 1 admits those whose label is in the query's pair. The
     likeliest references are measured first, and then all that could still beat a list's worst.
-    A query with more than `patience` of those is left as it was, with `done` false. The others'
+    A query with more than `patience` of those is left unfinished, with `done` false. The others'
     wait in a queue, and are measured one cache-sized span of the block at a time.
     """
     patience, capacity, cache_bytes = limits
-    points, pairs, squares, indices = queries
+    _, pairs, squares, _ = queries
     block, labels, _, scale, shift = references
     n = len(block)
     k = squares.shape[2]
-    barred = bounds.dtype.type(np.iinfo(bounds.dtype).max)
+    barred = bounds.dtype.type(0x7FFFFFFF >> shift)
     paired = np.empty(n, bounds.dtype)
-    marks = np.zeros(-(-n // STRIDE) * STRIDE, np.uint8)
     least = np.empty(128 * (k // 16 + 1), bounds.dtype)
-    four = np.empty(4, np.int64)
+    marks = np.empty(-(-n // STRIDE) * STRIDE, np.uint8)
+    for j in range(n, len(marks)):
+        marks[j] = 0
     queue = np.empty((2, min(capacity, (stop - start) * n) + n), np.int32)
+    four = np.empty(4, np.int64)
     heads = np.empty(stop, np.int64)
     tails = np.empty(stop, np.int64)
     first = start
     used = 0
     for at in range(start, stop):
         row = rows[at]
-        pair = pairs[rows[at]]
+        original, predicted = pairs[row, 0], pairs[row, 1]
         every = bounds[at]
-        query = points[row], pair, squares[row], indices[row]
-        before = squares[row].copy(), indices[row].copy()
-        if pair[0] >= 0:
-            original = pair[0]
-            predicted = pair[1]
+        if original >= 0:
             for j in range(n):
                 paired[j] = every[j] | (barred * ((labels[j] != original) & (labels[j] != predicted)))
+        count = 0
         for step in range(2):  # first the likeliest references, then all that remain in doubt
-            limit, pair_limit = _worst(squares[row], pair, scale, shift)
+            _offer(queue, used, used + count, n, row, queries, references, four)
+            limit, pair_limit = _worst(squares[row], pairs[row], scale, shift)
             if step == 0:
-                limit = min(limit, _seed_limit(every, least, k))
-                pair_limit = min(pair_limit, _seed_limit(paired, least, k)) if pair[0] >= 0 else pair_limit
+                limit = min(limit, _seed_limit(every, least, k, barred))
+                pair_limit = min(pair_limit, _seed_limit(paired, least, k, barred)) if original >= 0 else -1
             count = _collect(every, paired, limit, pair_limit, marks, queue[0, used:])
             done[at] = count <= patience
             if not done[at]:
-                _copy(before[0], squares[row])
-                _copy(before[1], indices[row])
                 count = 0
                 break
             for i in range(used, used + count):
                 j = queue[0, i]
                 queue[1, i], every[j], paired[j] = every[j], barred, barred
-            if step == 0:
-                _offer(queue, used, used + count, n, query, references, four)
         heads[at], tails[at] = used, used + count
         used += count
         if used >= capacity or at == stop - 1:
             spans = 1 + min(block.nbytes // cache_bytes, used // (8 * (at + 1 - first)))
             for span in range(1, spans + 1):
+                edge = n * span // spans
                 for i in range(first, at + 1):
-                    query = points[rows[i]], pairs[rows[i]], squares[rows[i]], indices[rows[i]]
-                    heads[i] = _offer(queue, heads[i], tails[i], n * span // spans, query, references, four)
+                    heads[i] = _offer(queue, heads[i], tails[i], edge, rows[i], queries, references, four)
             first = at + 1
             used = 0

@@ -22,6 +22,8 @@ from advgeom.workflows.evaluation.setup import Setup
 NEIGHBOURS = 100  # as in Pócoš et al.
 LARGE_REFERENCES = 2000  # a large model's default number of references ...
 LARGE_PER_CLASS = 20  # ... or this many for each class, if that is more
+COSTLY_BYTES = 20 << 30  # of all references' activations, from which running them again for hulls is slow
+HULLS_IF_COSTLY = 32  # rows of each set that are then projected; a report shows only their means
 ENDS = ["input", "output"]  # the layers that every model has
 
 
@@ -110,6 +112,11 @@ class Tracing:
         """Whether the trace is possible, but the references have only some of the model's classes."""
         return self.possible and not self.class_sizes.all()
 
+    @property
+    def hulls(self) -> int | None:
+        """The most rows of each set that are projected onto hulls. None is all."""
+        return HULLS_IF_COSTLY if len(self.y) * self.classifier.row_bytes >= COSTLY_BYTES else None
+
     def traceable_targets(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return each input's likeliest wrong class among those with enough references.
 
@@ -130,6 +137,11 @@ class Tracing:
                 f"{skipped:,} examples are not traced, because their original or predicted class has fewer "
                 f"than {self.k} training inputs."
             )
+        if self.hulls is not None and any(len(adv.examples) > self.hulls for adv in usable.values()):
+            notes.append(
+                f"To save time, the trace's distances are measured on {self.hulls} random examples of each "
+                "set. Its neighbours and crossings are those of all examples."
+            )
         traces = trace(
             self.classifier,
             usable,
@@ -137,6 +149,7 @@ class Tracing:
             layers=self.layers,
             k=self.k,
             controls=controls,
+            hulls=self.hulls,
             images=images,
             batch_size=self.batch_size,
             seed=self.seed,
