@@ -10,6 +10,8 @@ from toys import with_gradient
 import advgeom as ag
 from advgeom.attacks import Minimal
 from advgeom.attacks.confident import Confident
+from advgeom.attacks.diagnostics.check import Checked
+from advgeom.attacks.diagnostics.findings import finding
 from advgeom.attacks.diagnostics.masking import Rivals
 from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.models.classifier import open_classifier
@@ -53,6 +55,19 @@ def test_the_audit_takes_the_nearer_examples_that_its_check_finds(monkeypatch):
     assert not result.check.reliable
     assert (found.distance < 0.2).sum() == 3 and (found.distance > 0.39).sum() == 3
     assert (found.distance >= 0.1).all() and (model(found.examples).argmax(1) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("effort", "failed", "searches"), [(0.3, "convergence", 0), (1, "convergence", 1), (0.3, "noise", 1)]
+)
+def test_attacks_that_were_only_cut_short_get_no_search_without_gradients(
+    effort, failed, searches, monkeypatch
+):
+    searched, check = [], ag.Check(findings=[finding(failed, 1, 0, "It failed.")])
+    monkeypatch.setattr(Evaluator, "check", lambda *_: Checked(check, rows=torch.arange(0)))
+    monkeypatch.setattr(Evaluator, "_strengthen", lambda _, adv, twin: searched.append(adv) or adv)
+    result = ag.audit(*prototype_problem(), samples=2, attacks="l2", effort=effort, **BARE)
+    assert len(searched) == searches and not result.check.reliable
 
 
 def test_the_l2_examples_guide_the_other_norms(monkeypatch):

@@ -133,11 +133,10 @@ def examine_gradients(rivals: Rivals, l2: Adversarial, linf: Adversarial, effort
         _unbounded_test(rivals, l2, linf, possible, steps),
         rivals.noise_test(linf),
     ]
-    suspect = bool(l2.adaptations or linf.adaptations) or not all(one["passed"] for one in findings)
-    findings.append(rivals.gradient_free_test(linf, GRADIENT_FREE_STEPS * steps, suspect=suspect))
     if possible.any():
         findings.append(convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]}))
-    return findings
+    suspect = bool(l2.adaptations or linf.adaptations) or not all(one["passed"] for one in findings)
+    return [*findings, rivals.gradient_free_test(linf, GRADIENT_FREE_STEPS * steps, suspect=suspect)]
 
 
 def _inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:

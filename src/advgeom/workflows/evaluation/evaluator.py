@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from advgeom.attacks import Calibration, Method, Minimal, strengthen
+from advgeom.attacks import Calibration, Check, Method, Minimal, strengthen
 from advgeom.attacks.confident import Confident
 from advgeom.attacks.diagnostics.calibration import calibrate_logits, checked_logits
 from advgeom.attacks.diagnostics.check import Checked, run_check
@@ -158,7 +158,7 @@ class Evaluator:
         """
         found = {name: checked.improve(adv) if _suits_check(adv) else adv for name, adv in found.items()}
         suits_square = self.classifier.access == "scores" and self.setup.schema is None
-        if not checked.check.reliable:
+        if not (checked.check.reliable or self._only_cut_short(checked.check)):
             return {name: self._strengthen(adv, twin) for name, adv in found.items()}
         barred = self._barred_by_rules(list(found.values()), twin)
         improved = dict(found)
@@ -168,6 +168,14 @@ class Evaluator:
             if in_doubt or (suits_square and adv.norm == math.inf):
                 improved[name] = self._strengthen(adv, twin)
         return improved
+
+    def _only_cut_short(self, check: Check) -> bool:
+        """Say whether a check failed only because gradient attacks of a low effort had not converged.
+
+        Its own search without gradients has not beaten them then, and more effort is the cheaper cure.
+        """
+        failed = [one["name"] for one in check.findings if not one["passed"]]
+        return self.has_gradients and self.setup.options.effort < 1 and failed == ["convergence"]
 
     def _barred_by_rules(self, found: Sequence[Adversarial], twin: Model | None) -> Tensor:
         """Mark the inputs that the constraints seem to leave no example, by one more search on them alone.
