@@ -153,6 +153,7 @@ def _fast_input_gradients(network: nn.Module) -> Iterator[None]:
         for part in network.modules():
             plain = FixedConvolution.suits(part) and "forward" not in vars(part)
             if plain and (fixed := FixedConvolution(part)).block:
+                fixed.filters = fixed.weight.detach()  # in their own layout, which decides the result's
                 vars(part)["forward"] = fixed
                 restore.callback(vars(part).pop, "forward")
         yield
