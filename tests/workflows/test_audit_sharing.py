@@ -87,9 +87,26 @@ def test_confident_examples_are_the_nearest_with_a_guide_or_without(target):
     guide = torch.cat([x[:1], x[1:] + 0.2 * torch.rand(3, 16)])
     options = AttackOptions(confidence=0.95, target=target)
     with open_classifier(mean_above_half, x) as classifier:
-        found = PlannedAttack(classifier, x, y, Confident(), options, guide=guide).run()
+        found = PlannedAttack(classifier, x, y, Confident(hasty=True), options, guide=guide).run()
     torch.testing.assert_close(found.distance, 4 * (0.5 + math.log(19) / 20 - x.mean(1)), rtol=0.005, atol=0)
     assert (found.confidence >= 0.95).all()
+
+
+def test_a_confident_example_leaves_a_guide_whose_class_levels_off():
+    def model(x):  # class 1 is the nearer, but it takes 0.49 to be sure of it, and under 0.4 for class 2
+        first, second = x[:, :8].sum(1) / 8**0.5, x[:, 8:].sum(1) / 8**0.5
+        slow = torch.minimum(40 * (first - 0.1), 2 + 2.8 * (first - 0.15))
+        return torch.stack([0 * first, slow, 40 * (second - 0.25)], 1)
+
+    x, y = torch.zeros(2, 16), torch.zeros(2).long()
+    guide = ag.attack(model, x, y, Minimal(2, effort=0.3))
+    with open_classifier(model, x) as classifier:
+        options = AttackOptions(confidence=0.95)
+        found = PlannedAttack(classifier, x, y, Confident(), options, guide=guide.examples).run()
+    assert guide.predicted.tolist() == [1, 1] and found.predicted.tolist() == [2, 2]
+    assert found.distance.tolist() == pytest.approx(
+        [0.25 + math.log(19 * (1 + math.exp(-4))) / 40] * 2, rel=0.01
+    )
 
 
 def test_long_strides_grow_the_same_rubbish_on_a_linear_model_in_fewer_passes():

@@ -118,7 +118,7 @@ class Attacker:
             # Minimal examples stop on the boundary, where most have not left their class yet. Many large
             # models are never this sure, and the fallback would spend 1,000 passes on each input to see that.
             planned["confident"] = evaluator.prepare_attack(
-                Confident(),
+                Confident(hasty=evaluator.setup.large),
                 target=self._confident_target(self.tracing),
                 confidence=CONFIDENT,
                 fallback=not evaluator.setup.large,
