@@ -18,7 +18,6 @@ from advgeom.manifold.neighbour_search import working_type
 from advgeom.manifold.soft_neighbours import point_losses, require_few_points, squared_distances
 from advgeom.manifold.subject import Subject, open_subject
 from advgeom.models.borrowing import Model
-from advgeom.models.optimised_copy import optimised_copy
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Runner
 from advgeom.threat.constraints import Constraints
@@ -149,8 +148,7 @@ def _draw_points(subject: Subject, references: int, limit: int | None, seed: int
     rows = _random_order(len(subject.reference), seed)[:references]
     require_few_points("references", len(rows))
     x = subject.reference.take(rows).cpu()
-    predicted = optimised_copy(subject.classifier).predict(x)  # These decide no success.
-    sets = {REFERENCES: _Points(x, rows, subject.reference.labels[rows], predicted)}
+    sets = {REFERENCES: _Points(x, rows, subject.reference.labels[rows], subject.classifier.predict(x))}
     control: dict[Any, _Points] = {}
     for name, one in subject.sets.items():
         drawn = _drawn_examples(one, seed)[:limit]

@@ -7,7 +7,7 @@ layers can then share the pass, but the vertices of their hulls must be computed
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,14 +18,16 @@ from advgeom.manifold.buffers import allocate
 from advgeom.models.batches import out_of_memory
 from advgeom.models.layers import Layer
 
-BYTES_PER_QUERY = 350_000  # the default memory grows with the queries, which else need further passes
-LEAST_DEFAULT_BYTES = 600_000_000  # holds the vertices of many hulls at a wide layer
+LEAST_DEFAULT_BYTES = 300_000_000  # holds a useful block of references at a wide layer ...
+BYTES_PER_QUERY = 250_000  # ... and grows with the queries, which else need further passes
 MOST_DEFAULT_BYTES = 2_000_000_000  # leaves room for the model and the data on a small computer
+WORTH_DOUBLING = 0.75  # the default memory is doubled if that leaves at most this share of the work
 STREAMED_SHARE = 4 / 5  # of the memory, for streamed activations; the queries' codes take the rest
 QUERIES_PER_REFERENCE = 8  # each block reads all queries again, so a useful one grows with them ...
 USEFUL_BLOCK = 256  # ... up to this many references
 BLOCK_VALUES = 1 << 25, 1 << 27  # the range of a block's size; touching more is slower than more blocks
-VERTEX_SHARE = 1 / 8  # of its k vertices, about this share makes a hull cost a pass of its own
+VERTEX_SHARE = 1 / 4  # of a hull's vertices are its own; it shares the others with other hulls
+PRODUCT_COST = 1 / 4  # of one multiplication in the search's products, beside one of the model's
 STREAMING_COST = 10  # multiplications that streaming adds for each feature of each neighbour
 
 
@@ -38,36 +40,44 @@ class Pass:
     block: int | None
 
 
-def allocate_arena(
-    activations: Activations, layers: Sequence[Layer], queries: int, k: int, memory: int | None
-) -> tuple[Tensor, int]:
-    """Return the arena, and the number of values that `memory` allows, which is at least its length.
+def plan(
+    activations: Activations, layers: Sequence[Layer], queries: int, hulls: int, k: int, memory: int | None
+) -> tuple[Tensor, list[Pass]]:
+    """Allocate the arena within `memory` bytes, and plan the passes in it.
 
     If the device refuses that much, half is tried, down to what k neighbours at the widest layer need.
     """
-    dtype = activations.dtype
+    itemsize = activations.dtype.itemsize
     widest = max(layers, key=width)
-    needed = 3 * (k + 1) * width(widest) * dtype.itemsize
-    if memory is None:
-        memory = max(needed, min(max(LEAST_DEFAULT_BYTES, BYTES_PER_QUERY * queries), MOST_DEFAULT_BYTES))
-    if memory < needed:
+    needed = 3 * (k + 1) * width(widest) * itemsize
+    if memory is not None and memory < needed:
         raise AdvgeomError(
             f"{k} neighbours at layer {widest.name!r}, of {width(widest)} features, need "
             f"memory={needed} bytes, not {memory}. Pass that, a lower k, or other layers."
         )
+    usual = max(needed, min(LEAST_DEFAULT_BYTES + BYTES_PER_QUERY * queries, MOST_DEFAULT_BYTES))
+    planner = Planner(
+        room=(memory or usual) // itemsize,
+        queries=queries,
+        hulls=hulls,
+        references=len(activations.reference),
+        k=k,
+        batch_size=activations.classifier.batch_size,
+        costs=activations.costs,
+    )
+    planner = planner if memory else planner.grown(layers, MOST_DEFAULT_BYTES // itemsize)
     while True:
-        room = memory // dtype.itemsize
-        size = min(room, (queries + len(activations.reference)) * total_width(layers))
+        size = min(planner.room, (queries + planner.references) * total_width(layers))
         try:
-            return allocate(size, dtype, activations.device), room
+            return allocate(size, activations.dtype, activations.device), planner.passes(layers)
         except (MemoryError, RuntimeError) as error:
             if not out_of_memory(error):
                 raise
-            if memory == needed:
+            if planner.room * itemsize <= needed:
                 raise AdvgeomError(
                     f"Layer {widest.name!r} needs {needed / 1e9:.1f} GB. Lower k, or choose other layers."
                 ) from error
-            memory = max(needed, memory // 2)
+            planner = replace(planner, room=max(needed // itemsize, planner.room // 2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +109,12 @@ class Planner:
         resident = [Pass(group, torch.arange(self.queries), None) for group in pack(narrow, self._can_reside)]
         return min(self._streamed(wide) + resident, self._streamed(layers), key=self._cost)
 
+    def grown(self, layers: Sequence[Layer], most: int) -> "Planner":
+        """Double the room, up to `most` values, for as long as that saves much work."""
+        larger = replace(self, room=max(self.room, min(2 * self.room, most)))
+        work, less = (planner._cost(planner.passes(layers)) for planner in (self, larger))
+        return larger.grown(layers, most) if less <= WORTH_DOUBLING * work else self
+
     def _can_reside(self, layers: Sequence[Layer]) -> bool:
         return (self.queries + self.references) * total_width(layers) <= self.room
 
@@ -124,15 +140,22 @@ class Planner:
         return passes
 
     def _cost(self, passes: Sequence[Pass]) -> float:
-        """Estimate the multiplications in which plans differ."""
+        """Estimate a plan's work, in multiplications of the model."""
         cost = 0.0
         for one in passes:
+            features = total_width(one.layers)
             cost += (len(one.rows) + self.references) * self.costs[one.layers[0]]
+            cost += PRODUCT_COST * len(one.rows) * self.references * features
             if one.block is not None:
-                vertices = min(self.references / 2, VERTEX_SHARE * self.hulls * self.k)
-                cost += (vertices + self.hulls) * sum(self.costs[layer] for layer in one.layers)
-                cost += STREAMING_COST * len(one.rows) * self.k * total_width(one.layers)
+                cost += STREAMING_COST * len(one.rows) * self.k * features + self._projection_cost(one)
         return cost
+
+    def _projection_cost(self, one: Pass) -> float:
+        """Estimate the work of computing a streamed pass's hull vertices, and their queries, once more."""
+        hulls = self.hulls * len(one.rows) / self.queries
+        rows = hulls + min(self.references / 2, VERTEX_SHARE * hulls * self.k)
+        groups = pack(one.layers[::-1], lambda group: rows * total_width(group) <= self.room)
+        return rows * sum(self.costs[group[0]] for group in groups)
 
 
 def pack(layers: Sequence[Layer], fit: Callable[[list[Layer]], bool]) -> list[list[Layer]]:

@@ -18,7 +18,7 @@ from advgeom.manifold.activations import Activations, Matrices, into, spread_sam
 from advgeom.manifold.buffers import Buffers
 from advgeom.manifold.grouping import fitting_groups
 from advgeom.manifold.hulls import project_indexed
-from advgeom.manifold.memory_plan import Pass, Planner, allocate_arena, pack
+from advgeom.manifold.memory_plan import Pass, pack, plan
 from advgeom.manifold.neighbour_lists import VACANT, Lists, Search, require_finite
 from advgeom.manifold.neighbour_search import new_search
 from advgeom.models.layers import Layer
@@ -63,21 +63,12 @@ def find_neighbourhoods(
     activations: Activations, layers: list[Layer], queries: Queries, k: int, memory: int | None
 ) -> Neighbourhoods:
     """Search and project at every layer, with at most `memory` bytes of activations at a time."""
-    arena, room = allocate_arena(activations, layers, len(queries.x), k, memory)
+    arena, passes = plan(activations, layers, len(queries.x), int(queries.projected.sum()), k, memory)
     activations.use_cache()
-    passes = Planner(
-        room=room,
-        queries=len(queries.x),
-        hulls=int(queries.projected.sum()),
-        references=len(activations.reference),
-        k=k,
-        batch_size=activations.classifier.batch_size,
-        costs=activations.costs,
-    ).passes(layers)
     found = Neighbourhoods.empty(len(queries.x), len(layers), k, activations.dtype)
     work = _Work(activations, layers, queries, k, arena, found)
     streamed = [layer for layer in layers if any(one.block and layer in one.layers for one in passes)]
-    activations.hold(streamed, int(HELD_SHARE * room))
+    activations.hold(streamed, int(HELD_SHARE * len(arena)))
     if unsettled := _SearchStage(work, passes, guessing=True).run():
         _SearchStage(work, unsettled, guessing=False).run()
     _project_again(work, streamed)

@@ -48,8 +48,10 @@ FINE_BASIS_REPAID = 1 << 17  # values in all queries from which finding a basis 
 COARSE_BASIS_REPAID = 1 << 22  # the same for int8 codes, whose full products are cheaper
 BASIS_REFERENCES = 8192  # with fewer references, the full products are cheaper than a basis
 SAMPLE_VALUES = 1 << 24  # wide rows get a smaller sample, so that copying it stays quick
-CENTRE_ROWS = 256  # give a centre that is good enough, since a poor one costs only time
-CHECK_ROWS = 64  # give the scale, and are held out to test a basis
+CENTRE_ROWS = 256  # give a centre and a scale that are good enough, since poor ones cost only time ...
+CENTRE_VALUES = 1 << 22  # ... and so do fewer wide rows, with this many values ...
+LEAST_CENTRE_ROWS = 8  # ... but at least this many
+CHECK_ROWS = 64  # are held out to test a basis
 EXPLAINED_VARIANCE = 0.7  # a basis that explains less gives bounds too loose to rule out much
 RANK_STEP = 64  # short codes fill whole tiles of the product
 COARSE_FEATURES = 32  # rows of at most this many features gain nothing from int8
@@ -173,9 +175,12 @@ def sketches(points: Tensor, queries: int, references: int, k: int) -> list[Sket
     """List the sketches worth trying on a block of references like `points`, the loosest first."""
     n, d = points.shape
     sample = points[:: max(1, n // min(SAMPLE, max(CHECK_ROWS, SAMPLE_VALUES // d)))]
+    few = sample.numpy()[
+        :: max(1, len(sample) // max(LEAST_CENTRE_ROWS, min(CENTRE_ROWS, CENTRE_VALUES // d)))
+    ]
     with np.errstate(all="ignore"):  # NumPy, because torch's threads would go on spinning beside ours
-        centre = sample.numpy()[:: max(1, len(sample) // CENTRE_ROWS)].mean(0)
-        spread = float(abs(sample.numpy()[:CHECK_ROWS] - centre).max())
+        centre = few.mean(0)
+        spread = float(np.maximum(few.max(0) - centre, centre - few.min(0)).max())
     exponent = min(max(math.frexp(spread)[1], -LARGEST_EXPONENT), LARGEST_EXPONENT)
     fine = Sketch(torch.from_numpy(centre), 2.0**-exponent, coarse=False)
     large = references >= COARSE_REFERENCES * k and queries * references * d >= COARSE_WORK

@@ -22,6 +22,7 @@ from advgeom.manifold.reference import Reference
 from advgeom.manifold.result import NO_NEIGHBOUR, Trace
 from advgeom.manifold.subject import Subject, open_subject
 from advgeom.models.borrowing import Model
+from advgeom.models.classifier import OpenClassifier
 from advgeom.models.outputs import Selector
 from advgeom.runtime.runner import Runner
 from advgeom.threat.constraints import Constraints
@@ -87,8 +88,9 @@ def trace(
     neighbours
         How many of the k nearest references have their indices stored, for each row and layer.
     memory
-        The bytes of activations to hold at a time; more saves passes. The default is 0.5 MB per traced
-        example, within 0.6 to 2 GB, or more if k activations of one layer need it.
+        The bytes of activations to hold at a time; more saves passes. The default is 0.3 GB and
+        0.25 MB per traced example. It is doubled where that saves a quarter of the work, and stops at 2 GB
+        unless k activations of one layer need more.
     output
         Where the scores are, if the model returns several values: an index, a key or a function.
     batch_size
@@ -125,7 +127,8 @@ def trace(
     with open_subject(
         model, named, reference, batch, layers=layers, output=output, batch_size=batch_size, seed=seed
     ) as subject:
-        subject.warn_if_near_chance()
+        if not isinstance(model, OpenClassifier):  # A workflow has measured the accuracy already.
+            subject.warn_if_near_chance()
         references = len(subject.reference)
         if k > references:
             raise AdvgeomError(f"k is {k}, but there are only {references} references. Lower k.")

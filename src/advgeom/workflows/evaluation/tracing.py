@@ -24,6 +24,8 @@ LARGE_REFERENCES = 2000  # a large model's default number of references ...
 LARGE_PER_CLASS = 20  # ... or this many for each class, if that is more
 COSTLY_BYTES = 20 << 30  # of all references' activations, from which running them again for hulls is slow
 HULLS_IF_COSTLY = 32  # rows of each set that are then projected; a report shows only their means
+REFERENCES_PER_ENTANGLED = 8  # for a large model, so that the entanglement costs little beside the trace ...
+FEWEST_ENTANGLED = 32  # ... but it gets at least this many references
 ENDS = ["input", "output"]  # the layers that every model has
 
 
@@ -161,6 +163,8 @@ class Tracing:
         self, sets: Mapping[str, Adversarial], *, references: int, limit: int, maps: bool
     ) -> Entanglement:
         """Measure the sets' entanglement with the references, at the traced layers."""
+        if is_large(self.classifier) and not maps:
+            references = min(references, max(FEWEST_ENTANGLED, len(self.y) // REFERENCES_PER_ENTANGLED))
         found = entanglement(
             self.classifier,
             sets,
