@@ -10,7 +10,9 @@ from torch import nn
 from toys import NORMS, A, problem
 
 import advgeom as ag
+from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.attacks.smoothing import SmoothedBackward, Smoothing
+from advgeom.models.classifier import open_classifier
 
 
 def test_the_stored_distances_are_the_solvers():
@@ -72,6 +74,48 @@ def test_only_inputs_whose_starts_disagree_get_more_passes():
     mixed = ag.attack(model, x, y, A.Minimal(1)).queries
     assert mixed.min() < 100 and mixed.max() > 150
     assert math.isnan(ag.attack(model, x, y, A.Minimal(1, effort=0.1)).possible_fall)
+
+
+def wide_linear_problem(gaps):
+    """Return inputs of 1,200 features that lead by about these gaps, with every wrong class's plane."""
+    model, x = nn.Linear(1200, 12).requires_grad_(False), torch.full((len(gaps), 1200), 0.5)
+    model.weight[1:] *= torch.linspace(1, 2, 11)[:, None]
+    model.bias.copy_(-model(x[0]) + model.bias - torch.linspace(1, 1.2, 12) * (torch.arange(12) > 0))
+    normals = model.weight[1:] - model.weight[0]
+    x += torch.linalg.pinv(normals) @ torch.ones(11) * (1 - torch.tensor(gaps))[:, None]
+    return model, x, torch.zeros(len(x)).long(), -model(x)[:, 1:] + model(x)[:, :1], normals
+
+
+@pytest.mark.parametrize(("norm", "dual"), [(1, math.inf), (2, 2), (math.inf, 1)])
+def test_only_a_faint_example_of_a_large_input_gets_the_short_start(norm, dual):
+    model, x, y, gaps, normals = wide_linear_problem([0.02, 0.05, 2])
+    adv = ag.attack(model, x, y, A.Minimal(norm), bounds=None)
+    torch.testing.assert_close(adv.distance, (gaps / normals.norm(dual, 1)).amin(1), rtol=2e-3, atol=0)
+    assert adv.spread.isnan().tolist() == [True, True, False]
+    assert not ag.attack(model, x, y, A.Minimal(norm, effort=1.1), bounds=None).spread.isnan().any()
+
+
+def test_a_guide_saves_passes_and_a_row_without_one_is_searched_as_usual():
+    model, x, y, _, _ = wide_linear_problem([0.02, 0.05])
+    guide = torch.stack([ag.attack(model, x, y, A.Minimal(2)).examples[0], x[1]])
+    with open_classifier(model, x) as classifier:
+        plain, guided = (
+            PlannedAttack(classifier, x, y, A.Minimal(math.inf), AttackOptions(), guide=one).run()
+            for one in (None, guide)
+        )
+    torch.testing.assert_close(guided.distance, plain.distance, rtol=1e-3, atol=0)
+    assert guided.queries[0] < plain.queries[0] and guided.queries[1] == plain.queries[1]
+
+
+def test_many_faint_pixels_are_pruned_where_strong_ones_have_no_effect():
+    weights = torch.rand(1600).pow(8).sort(descending=True).values
+
+    def model(v):
+        change = 10 * (v.flatten(1) - 0.5)  # a pixel's effect is greatest where this is 1
+        return (weights * change * (0.5 - change**2 / 2).exp()).sum(1) - weights[:40].sum() + 0.1
+
+    adv = ag.attack(model, torch.full((1, 1, 40, 40), 0.5), [0], A.Minimal(0, effort=0.3))
+    assert 40 <= adv.distance <= 50
 
 
 @pytest.mark.parametrize("classes", [100, 1000])

@@ -84,11 +84,14 @@ class Phase(NamedTuple):
     noise
         The noise under which the gradient is taken at a rate of 1, in sizes of the perturbation's largest
         entry. It falls with the root of the rate.
+    memory
+        The weight of earlier gradients in the step's direction.
     """
 
     rate: float
     smoothing: Smoothing = TRUE_GRADIENT
     noise: float = 0
+    memory: float = GRADIENT_MEMORY
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ class Linearised(Method):
         old = state.perturbation
         now = task.evaluate(_with_noise(task, state, phase), gradient=True, smoothing=phase.smoothing)
         remembered = state.gradient.any(1, keepdim=True).to(old.dtype) if index == 0 else 1
-        gradient = now.gradient.lerp(state.gradient, GRADIENT_MEMORY * remembered)
+        gradient = now.gradient.lerp(state.gradient, phase.memory * remembered)
         needed = self._plane(task, state, now, gradient, phase.rate)
         boldness = 1 - FLAT_CAUTION * state.flat
         if self.norm <= 1 and phase.rate > VERTEX_RATE:
@@ -150,9 +153,8 @@ class Linearised(Method):
 
         last = index + 1 == len(self.phases)
         settled = vector_norm(new - old, dim=1) <= SETTLED * phase.rate * length
-        if phase.smoothing.temperature or (
-            phase.noise and phase.rate > NOISY_RATE
-        ):  # the problem itself is still changing
+        still_changing = phase.smoothing.temperature or (phase.noise and phase.rate > NOISY_RATE)
+        if still_changing:
             settled &= length == 0
         if last or may_have_any(settled):
             state.estimate = self._estimate(task, new, gradient, needed)

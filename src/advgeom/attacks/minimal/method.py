@@ -16,6 +16,7 @@ from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method, require_norm
 from advgeom.attacks.minimal.classes import SHORTLIST
 from advgeom.attacks.minimal.exploration import Exploration
+from advgeom.attacks.minimal.faint import search_faint_examples
 from advgeom.attacks.minimal.rounds import Race, Recovery, Refinement, Round
 from advgeom.attacks.minimal.starts import Starts
 from advgeom.attacks.task import Task
@@ -57,6 +58,7 @@ class Minimal(Method):
     margin. The backward pass through ReLUs is smoothed at first, so that inactive units show. Each input gets
     two independent starts, and more of them for as long as they disagree. The step is a relative of DeepFool
     (Moosavi-Dezfooli et al. 2016) and FAB (Croce and Hein 2020), and `minimal/linearised.py` derives it.
+    A large input that a barely visible perturbation fools gets one short start in their place.
 
     Parameters
     ----------
@@ -64,7 +66,8 @@ class Minimal(Method):
         0, 1, 2 or `math.inf`.
     effort
         How many rounds may run. Below 0.2 there is one start. From 0.4 to 1, inputs whose starts disagree get
-        more and more rounds. Each further unit repeats those, and asks for one more start that agrees.
+        more and more rounds. Each further unit repeats those, and asks for one more start that agrees. Above
+        1, the inputs that got the short start get all the rounds too.
 
     Examples
     --------
@@ -83,6 +86,13 @@ class Minimal(Method):
         require_positive("effort", self.effort)
 
     def run(self, task: Task) -> None:
+        settled = search_faint_examples(task)
+        if len(remaining := task if self.effort > 1 else task[~settled]):
+            self._run_starts(remaining)
+        if self.norm == 0:  # the same pixels, only fainter
+            search_line(task, task.best, growths=1, tolerance=0.01)
+
+    def _run_starts(self, task: Task) -> None:
         starts = Starts(task)
         everyone = torch.ones_like(task.found)
         starts.run(SMOOTHED_START, everyone)
@@ -97,8 +107,6 @@ class Minimal(Method):
         for cycle in range(1, math.ceil(self.effort)):
             self._run_cycle(starts, cycle, ~starts.agree(2 + cycle))
         task.best_so_far.record_spread(task.rows, starts.spread())
-        if self.norm == 0:  # the same pixels, only fainter
-            search_line(task, task.best, growths=1, tolerance=0.01)
 
     def _run_cycle(self, starts: Starts, cycle: int, unsettled: Tensor) -> None:
         """Run the rounds that the effort allows. An input skips the races once enough of its starts agree."""

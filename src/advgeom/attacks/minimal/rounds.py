@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import iterate
 from advgeom.attacks.minimal.exploration import Exploration
-from advgeom.attacks.minimal.linearised import Linearised, Phase
+from advgeom.attacks.minimal.linearised import GRADIENT_MEMORY, Linearised, Phase
+from advgeom.attacks.minimal.pruning import Pruning
 from advgeom.attacks.minimal.swap import Swap
 from advgeom.attacks.smoothing import TRUE_GRADIENT, Smoothing
 from advgeom.attacks.square import ShrinkingSquare
@@ -22,6 +24,7 @@ SMOOTHED_SHARE = 0.8  # of a run; the rest follows the true gradient
 LAST_SMOOTHING = 0.015  # where the annealing ends, since less makes no difference
 LEAST_FALL = 0.04  # a run that starts with little smoothing still lowers it to this share
 L0_STAGE_STEPS = 6  # the most for one stage of a race in L0
+LEAST_PRUNING = 12  # steps, in which `Pruning` usually finds its first candidate
 GROWTHS = 8  # of a line search after a round, which starts near the boundary
 RACE_TOLERANCE = 0.003  # of the line search after a race, whose winner is refined later
 TARGETED_LENGTH = 8  # a targeted optimum often lies where several classes meet, which takes longer to settle
@@ -31,12 +34,14 @@ UNEXPLAINED = 0.3  # the share of the margin's change that marks a jump; kinks l
 
 @dataclass(frozen=True, kw_only=True)
 class Annealing:
-    """The settings at the start of a run, which all fade out over it. `Phase` and `Smoothing` define them."""
+    """The settings at the start of a run, which `Phase` and `Smoothing` define. All but `memory` fade."""
 
     rate: float = 1
     smoothing: float = 0
+    smoothed_share: float = SMOOTHED_SHARE
     jitter: float = 0
     noise: float = 0
+    memory: float = GRADIENT_MEMORY
 
     def phases(self, steps: int) -> tuple[Phase, ...]:
         """Let the rate and the jitter fall along a cosine, and the temperature geometrically."""
@@ -45,10 +50,12 @@ class Annealing:
             progress = (step + 0.5) / steps
             share = LEAST_RATE + (1 - 2 * LEAST_RATE) * (1 + math.cos(math.pi * progress)) / 2
             smoothing = TRUE_GRADIENT
-            if self.smoothing and progress < SMOOTHED_SHARE:
-                fall = min(LAST_SMOOTHING / self.smoothing, LEAST_FALL) ** (step / steps / SMOOTHED_SHARE)
+            if self.smoothing and progress < self.smoothed_share:
+                fall = min(LAST_SMOOTHING / self.smoothing, LEAST_FALL) ** (
+                    step / steps / self.smoothed_share
+                )
                 smoothing = Smoothing(self.smoothing * fall, self.jitter * share)
-            phases.append(Phase(self.rate * share, smoothing, self.noise))
+            phases.append(Phase(self.rate * share, smoothing, self.noise, self.memory))
         return tuple(phases)
 
 
@@ -62,14 +69,20 @@ class Race(Annealing):
         The lanes of an input: its nearest classes so far, each that many times under other noise.
     stages
         For each stage, how many lanes stay in the race and how many steps they take.
+    behind
+        For the first stages, the largest ratio of a staying lane's estimate to the leader's.
     swaps
         For L0, the steps of `Swap` afterwards.
+    tolerance
+        That of the line search at the end.
     """
 
     classes: int
     copies: int = 1
     stages: tuple[tuple[int, int], ...]
+    behind: tuple[float, ...] = ()
     swaps: int = 0
+    tolerance: float = RACE_TOLERANCE
 
     def run(self, task: Task, classes: Tensor) -> Tensor:
         """Race toward `classes`, of shape (rows, classes), and return the distance estimated for each."""
@@ -84,14 +97,13 @@ class Race(Annealing):
         phases = annealing.phases(sum(steps for _, steps in stages))
         state = Linearised(task.threat.norm, phases).start(racing)
         estimates = state.estimate.nan_to_num(math.inf, math.inf)
-        for stay, steps in stages:
-            leaders = estimates[places].view(n, -1).argsort(dim=1, stable=True)[:, :stay]
-            kept = (leaders + torch.arange(n, device=lanes.device)[:, None] * (len(places) // n)).flatten()
+        for (stay, steps), behind in zip_longest(stages, self.behind, fillvalue=math.inf):
+            kept = _leaders(estimates.view(n, width), places, stay, behind)
             racing, state, places = racing[kept], state[kept], places[kept]
             state = iterate(Linearised(task.threat.norm, phases[:steps]), racing, state)
             estimates[places] = state.estimate.nan_to_num(math.inf, math.inf)
             phases = phases[steps:]
-        finish(task, state.perturbation, self.swaps, self.smoothing, tolerance=RACE_TOLERANCE)
+        finish(task, state.perturbation, self.swaps, self.smoothing, tolerance=self.tolerance)
         return estimates.view(n, -1, self.copies).amin(2)
 
 
@@ -150,8 +162,22 @@ def finish(
     if task.threat.norm != 0:
         search_line(task, perturbation, growths=GROWTHS, tolerance=tolerance)
         return
+    if Pruning.suits(task):
+        pruning, swaps = Pruning(max(LEAST_PRUNING, swaps // 2)), max(1, swaps // 4)
+        iterate(pruning, task, pruning.start_from(task, perturbation))
+        perturbation = task.best.where(task.found[:, None], perturbation)
     swap = Swap(swaps, smoothing)
     iterate(swap, task, swap.start_from(task, perturbation))
+
+
+def _leaders(estimates: Tensor, places: Tensor, stay: int, behind: float) -> Tensor:
+    """Choose among the running lanes, which have these places in the flattened (rows, lanes) estimates."""
+    running = (
+        torch.full_like(estimates, math.nan).flatten().index_copy_(0, places, estimates.flatten()[places])
+    )
+    nearest, order = running.view_as(estimates).sort(dim=1, stable=True)  # NaN sorts last
+    close = ~(nearest[:, :stay] > behind * nearest[:, :1])
+    return torch.zeros_like(order, dtype=torch.bool).scatter_(1, order[:, :stay], close).flatten()[places]
 
 
 def _inspect_path(task: Task) -> tuple[Tensor, Tensor]:

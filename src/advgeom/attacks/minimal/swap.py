@@ -18,7 +18,7 @@ PROGRESS = 0.002  # of the clean margin: a smaller gain counts as an idle step
 PATIENCE = 0.25  # the share of the steps that a row may be idle ...
 LEAST_PATIENCE = 8  # ... and the fewest such steps
 AVERAGE_RATE = 0.2  # at which the running mean of the gradient forgets
-AVERAGE_WEIGHT = 0.3  # of that mean in the choice of pixels; one gradient is a poor guide to a large change
+AVERAGE_WEIGHT = 0.7  # of that mean in the choice of pixels; one gradient is a poor guide to a large change
 ONE_TRADE, TWO_TRADES = -1, 0.7  # a normal draw above these trades that many pixels: 84% and 24% of the steps
 LEAVING_NOISE = 0.25  # on the worth of the pixels in use, as a share of their mean
 ENTERING_NOISE = 0.2  # on the promise of the unused ones
@@ -44,8 +44,8 @@ class Swap(Method):
     def start_from(self, task: Task, perturbation: Tensor) -> State:
         """Start from the strong pixels of `perturbation`, or from the best candidate if that has no more."""
         low, high = task.finite_box
-        pixels = _by_pixel(task, perturbation)
-        strength = (pixels.abs() / _by_pixel(task, high - low)).nan_to_num(0).amax(1, keepdim=True)
+        pixels = by_pixel(task, perturbation)
+        strength = (pixels.abs() / by_pixel(task, high - low)).nan_to_num(0).amax(1, keepdim=True)
         strong = (pixels * (strength > STRONG * strength.amax(2, keepdim=True))).flatten(1)
         best_is_sparser = task.best_score < 1 + task.threat.distance(strong)
         first = task.best.where(best_is_sparser[:, None], strong)
@@ -82,7 +82,7 @@ class Swap(Method):
 def _trade(task: Task, state: State, noise: Tensor) -> Tensor:
     """Choose the pixels that stay and those that enter, and return the next trial."""
     chance, stride, jitter = noise[:, 0], noise[:, 1].abs(), noise[:, 2:]
-    used = _by_pixel(task, state.perturbation != 0).any(1)
+    used = by_pixel(task, state.perturbation != 0).any(1)
     count = used.sum(1)
     allowed = (task.best_score - 1).minimum(count + 1 + count // GROWTH).long().clamp(0, used.shape[1])
     trades = ((chance > ONE_TRADE).long() + (chance > TWO_TRADES)).minimum(allowed) * (count <= allowed)
@@ -91,25 +91,26 @@ def _trade(task: Task, state: State, noise: Tensor) -> Tensor:
     low, high = task.finite_box
     slope = state.gradient.lerp(state.average, AVERAGE_WEIGHT)
     extreme = high.where(slope > 0, low)
-    worth = _by_pixel(task, slope * state.perturbation).sum(1)
+    worth = by_pixel(task, slope * state.perturbation).sum(1)
     worth.addcmul_(jitter, (LEAVING_NOISE * worth.abs().sum(1) / count.clamp_min(1))[:, None])
-    promise = _by_pixel(task, slope * extreme).sum(1) * (1 + ENTERING_NOISE * jitter) / (1 + state.tried)
-    stay = _highest(worth.masked_fill_(~used, -math.inf), staying)[:, None]
-    enter = _highest(promise.masked_fill_(used, -math.inf), allowed - staying)
+    promise = by_pixel(task, slope * extreme).sum(1) * (1 + ENTERING_NOISE * jitter) / (1 + state.tried)
+    stay = highest(worth.masked_fill_(~used, -math.inf), staying)[:, None]
+    enter = highest(promise.masked_fill_(used, -math.inf), allowed - staying)
     state.tried = (TRIED_DECAY * state.tried).add_(enter, alpha=TRIED_PENALTY)
 
     width = high - low
-    push = (_by_pixel(task, state.gradient * width) * stay).flatten(1)
+    push = (by_pixel(task, state.gradient * width) * stay).flatten(1)
     push *= (ADJUSTMENT * stride / push.abs().amax(1)).nan_to_num(0, 0)[:, None]
     adjusted = state.perturbation.addcmul(push, width).clamp_(*task.box)
-    return (_by_pixel(task, adjusted) * stay).addcmul_(_by_pixel(task, extreme), enter[:, None]).flatten(1)
+    return (by_pixel(task, adjusted) * stay).addcmul_(by_pixel(task, extreme), enter[:, None]).flatten(1)
 
 
-def _by_pixel(task: Task, values: Tensor) -> Tensor:
+def by_pixel(task: Task, values: Tensor) -> Tensor:
+    """View flat rows as (rows, channels, pixels)."""
     return values.view(len(task), task.threat.channels, -1)
 
 
-def _highest(values: Tensor, counts: Tensor) -> Tensor:
+def highest(values: Tensor, counts: Tensor) -> Tensor:
     """Return 1 at each row's `counts` highest values, and 0 elsewhere or where a value is -inf."""
     top = values.topk(max(1, int(counts.max())) if free_to_read(values.device) else values.shape[1])
     taken = torch.arange(top.values.shape[1], device=values.device) < counts[:, None]

@@ -1,0 +1,89 @@
+"""One short start for the large inputs that a barely visible perturbation fools.
+
+That is nearly every input of a deep network without robust training, where passes cost most. So faint a
+perturbation moves few units past their thresholds. Strong smoothing then only misleads, and further starts
+end within a percent of the first.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from advgeom.attacks.minimal.classes import shortlist
+from advgeom.attacks.minimal.pruning import Pruning
+from advgeom.attacks.minimal.rounds import Race, Refinement
+from advgeom.attacks.minimal.starts import AS_ESTIMATED
+from advgeom.attacks.task import Task
+
+LARGE = 1024  # features; a smaller input is cheap to search in full
+FAINT = 0.008  # of the features' range: the root mean square of a faint perturbation
+CLASSES = 9
+GUIDED_CLASSES = 4
+# No polish follows, so these end on more steps with the true gradient than other races, and a finer search.
+_RACE = Race(classes=CLASSES, stages=(), smoothing=0.2, smoothed_share=0.55, memory=0.4, tolerance=1e-4)
+RACES = {
+    0: replace(_RACE, stages=((3, 3), (1, 5)), behind=(2,), smoothing=0.35, swaps=64),
+    1: replace(
+        _RACE,
+        stages=((3, 3), (3, 6), (2, 12), (1, 11)),
+        behind=(3, 1.4, 1.2),
+        smoothing=0.25,
+        smoothed_share=0.7,
+        memory=0.5,
+    ),
+    2: replace(_RACE, stages=((4, 2), (3, 4), (2, 8), (1, 10)), behind=(1.8, 1.2, 1.06)),
+    math.inf: replace(_RACE, stages=((3, 2), (3, 4), (2, 8), (1, 13)), behind=(1.8, 1.2, 1.06), rate=1.4),
+}
+# `Swap` ends in one of many local optima, so without `Pruning` a row with this many pixels starts again.
+SEVERAL_PIXELS = 3
+PIXEL_POLISH = Refinement(steps=0, swaps=100, swap_smoothing=0.25)
+
+
+def search_faint_examples(task: Task) -> Tensor:
+    """Run the short start where it promises to be enough, and mark the rows for which it was."""
+    settled = torch.zeros_like(task.found)
+    plain = task.search.draws == 1 and not (task.search.bpda or task.threat.discrete or task.goal.targeted)
+    if not plain or task.clean.shape[1] <= LARGE:
+        return settled
+    guided = task.guide.any(1)
+    for chosen, with_guide in ((guided, True), (~guided, False)):
+        if len(rows := chosen.nonzero()[:, 0]):
+            length = vector_norm(task[rows].guide, dim=1) if with_guide else _linearised_length(task[rows])
+            rows = rows[length < FAINT * math.sqrt(task.clean.shape[1]) * task.scale[rows, 0]]
+        if len(faint := task[rows]):
+            settled[rows] = _search(faint, _guided_classes(faint) if with_guide else shortlist(faint))
+    return settled
+
+
+def _linearised_length(task: Task) -> Tensor:
+    """Return the L2 distance to the plane of the strongest wrong class."""
+    now = task.evaluate(torch.zeros_like(task.clean), gradient=True)
+    return now.value.abs() / vector_norm(now.gradient, dim=1)
+
+
+def _guided_classes(task: Task) -> Tensor:
+    return task.goal.strongest_wrong_classes(task.logits_at(task.guide), task.label, GUIDED_CLASSES)
+
+
+def _search(task: Task, classes: Tensor) -> Tensor:
+    """Race toward the classes, and mark the rows that ended where the linearised margin said they would."""
+    alone, estimates = _race(task, classes[:, :CLASSES])
+    if task.threat.norm:
+        return alone.found & (alone.best_score <= AS_ESTIMATED * estimates.amin(1))
+    if not Pruning.suits(task) and (several := task.best_score >= SEVERAL_PIXELS).any():
+        ranked = classes.gather(1, estimates.argsort(dim=1, stable=True))
+        runner_up = ranked[:, :2][:, -1:]
+        _race(task[several].fork(1), runner_up[several])
+        PIXEL_POLISH.run(task[task.best_score >= SEVERAL_PIXELS].fork(2))
+    return alone.found
+
+
+def _race(task: Task, classes: Tensor) -> tuple[Task, Tensor]:
+    """Run an independent start, and return its own task and its estimate for each class."""
+    alone = task.afresh()
+    estimates = RACES[task.threat.norm].run(alone, classes)
+    task.best_so_far.absorb(task.rows, alone.best_so_far)
+    return alone, estimates
