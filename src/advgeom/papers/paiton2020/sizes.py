@@ -105,8 +105,8 @@ def _training(scale: int) -> dict[str, TrainingOptions]:
         "robust/lca2": {"epochs": 2 * scale},
         "small/ae": {"epochs": 12 * scale},
         "small/dictionary": {"batches": 200 * scale},
-        "cifar10/conv": {"epochs": 3 * scale**2},
-        "robust/conv": {"epochs": 2 * scale**2, "steps": 2 * scale},
+        "cifar10/conv": {"epochs": 2 * scale**2},
+        "robust/conv": {"epochs": 2 * scale**2, "steps": scale},
     }
 
 
