@@ -84,3 +84,15 @@ def test_models_of_another_accuracy_or_with_masked_gradients_are_left_out_of_the
 def test_the_interval_of_a_rank_correlation_seldom_finds_one_in_noise(models):
     draws = np.random.default_rng(0).normal(size=(300, 2, models)).tolist()
     assert np.mean([prediction_claims.rank_correlation(*draw).low > 0 for draw in draws]) < 0.045
+
+
+def test_training_draws_long_and_alike_atoms_apart_and_evaluation_leaves_them_alone():
+    lca = ag.networks.build("lca-conv", shape=[3, 9, 9], classes=2).lca
+    lca.weight.data = 2 * lca.weight.data + lca.weight.data[0]
+    x, before = torch.ones(1, 3, 9, 9), lca.weight.detach().clone()
+    step = lca.stable_step()
+    lca.eval()(x)
+    assert torch.equal(lca.weight, before)
+    lca.train()(x)
+    assert torch.allclose(lca.weight.flatten(1).norm(dim=1), torch.tensor(1.0))
+    assert lca.stable_step() > 10 * step
