@@ -82,6 +82,13 @@ def test_square_gives_up_only_where_it_is_too_slow(seen, beaten):
     assert (found.distance < 0.9 * linf.distance).tolist() == (found.queries > 200).tolist() == [beaten] * 2
 
 
+@pytest.mark.parametrize(("seen", "expected"), [(1, set()), (0.1, {"gradient-free attack"})])
+def test_large_inputs_whose_faint_examples_take_one_start_are_checked_too(seen, expected):
+    hide, x = with_gradient(torch.rand(3, 20, 20) < seen), torch.full((2, 3, 20, 20), 0.5)
+    model = Then(nn.Flatten(), lambda v: v.sum(1) - 0.5, lambda v: hide(v) - 0.5)
+    assert failures(model, x, [0, 0], effort=0.3) - {"noise", "true gradients"} == expected
+
+
 def test_a_surrogate_repairs_masking_only_if_its_attacks_work():
     model, x, y = trained()
     masked = Then(model, before=with_gradient(0))
@@ -109,6 +116,8 @@ def test_the_verdict_covers_every_input_of_the_reported_attacks():
     assert "rejected" in sound.covering({"linf": rejected}).reasons[0]
     unsettled = replace(minimal, spread=torch.full((40,), 0.3))
     assert "fall by 30" in sound.covering({"linf": unsettled}).reasons[0]
+    one_hard_input = replace(minimal, spread=torch.tensor([0.3] + [math.nan] * 39))
+    assert sound.covering({"linf": one_hard_input}).findings[-1]["value"] == pytest.approx(0.3 / 40)
     weak = ag.attack(model, x, y, A.PGD(0.2, steps=1, step_size=1e-6))
     assert "missed" in sound.covering({"linf": minimal, "pgd": weak}).reasons[0]
 

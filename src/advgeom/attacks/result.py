@@ -229,8 +229,13 @@ class Adversarial(RowResult):
 
     @property
     def possible_fall(self) -> float:
-        """The mean of `spread`: by what share the distances may still fall, or NaN if that is not known."""
-        return math.nan if self.spread is None else float(self.spread.nanmean())
+        """The mean of `spread`: by what share the distances may still fall, or NaN if that is not known.
+
+        Beside inputs with several starts, one that needed only a single start counts as 0.
+        """
+        if self.spread is None or self.spread.isnan().all():
+            return math.nan
+        return float(self.spread[self.status != Status.ALREADY_MET].nan_to_num(0).mean())
 
     @property
     def doubts(self) -> list[str]:

@@ -39,8 +39,7 @@ def cover_attacks(attacks: Mapping[str, Adversarial], *, gradients: bool) -> Ite
     detail = f"The model rejected the search's first candidate for {rejected:.0%} of the inputs."
     yield finding("rejected candidates", rejected, TROUBLED_SHARE, detail)
 
-    if any(not math.isnan(result.possible_fall) for result in results):
-        yield convergence("convergence on all inputs", attacks)
+    yield from convergence("convergence on all inputs", attacks)
 
     if bounded := [result for result in results if result.budget < math.inf]:
         missed = max(share(_missed(result, results)) for result in bounded)
@@ -48,14 +47,15 @@ def cover_attacks(attacks: Mapping[str, Adversarial], *, gradients: bool) -> Ite
         yield finding("missed examples", missed, TROUBLED_SHARE, detail)
 
 
-def convergence(name: str, attacks: Mapping[str, Adversarial]) -> Finding:
-    """Judge by their independent starts how far the minimal attacks' distances may still fall."""
+def convergence(name: str, attacks: Mapping[str, Adversarial]) -> Iterator[Finding]:
+    """Judge by any independent starts how far the minimal attacks' distances may still fall."""
     falls = {
         key: result.possible_fall for key, result in attacks.items() if not math.isnan(result.possible_fall)
     }
-    worst = max(falls, key=lambda key: falls[key])
-    detail = f"By independent starts, the distances may still fall by {falls[worst]:.1%} ({worst})."
-    return finding(name, falls[worst], POSSIBLE_FALL, detail)
+    if falls:
+        worst = max(falls, key=lambda key: falls[key])
+        detail = f"By independent starts, the distances may still fall by {falls[worst]:.1%} ({worst})."
+        yield finding(name, falls[worst], POSSIBLE_FALL, detail)
 
 
 def _missed(result: Adversarial, others: Iterable[Adversarial]) -> Tensor:

@@ -132,9 +132,8 @@ def examine_gradients(rivals: Rivals, l2: Adversarial, linf: Adversarial, effort
         *_inspect_gradients(rivals.classifier, l2),
         _unbounded_test(rivals, l2, linf, possible, steps),
         rivals.noise_test(linf),
+        *convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]}),
     ]
-    if possible.any():
-        findings.append(convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]}))
     suspect = bool(l2.adaptations or linf.adaptations) or not all(one["passed"] for one in findings)
     return [*findings, rivals.gradient_free_test(linf, GRADIENT_FREE_STEPS * steps, suspect=suspect)]
 
