@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from simulated_device import simulated
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import METHODS, A, Then, name, problem
 
 import advgeom as ag
 from advgeom.attacks import crossing, method, penalty
 from advgeom.attacks.minimal import linearised
+from advgeom.attacks.run import AttackOptions, PlannedAttack
 from advgeom.core import synchronisation
+from advgeom.models.classifier import open_classifier
 from advgeom.models.precision import full_precision
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "is_nonzero", "masked_select", "_unique2"}
@@ -81,6 +84,45 @@ def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
         Then(model, lambda z: z.softmax(1)) if options else model, x, y, quick, fallback=False, **options
     )
     assert set(waits.counts) == {"looks"}
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that a GPU would launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("norm", "most"), [(0, 250), (1, 210), (2, 190), (math.inf, 200)])
+def test_a_step_of_minimal_takes_few_operations_and_no_transfer(norm, most, far):
+    model, x, y = problem(n=3)
+    far()
+    step = linearised.Linearised(norm, (linearised.Phase(0.5),) * 2)
+    with open_classifier(model, x) as classifier:
+        task = PlannedAttack(classifier, x, y, A.Minimal(norm), AttackOptions()).task(torch.arange(3))
+        state = step.start(task)
+        step.step(task, state, 0)
+        with Launches() as launches, Waits() as waits:
+            step.step(task, state, 1)
+    assert launches.count <= most and not waits.counts, launches.count
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is in the simulated one's way")
+def test_batches_follow_from_the_cards_memory_and_passes_from_what_is_free():
+    def sizes(free, total, **options):
+        device.memory = free << 20, total << 20
+        with open_classifier(model, x, **options) as classifier:
+            return classifier.batch_size, classifier.batches.size
+
+    with simulated("cuda") as device:
+        model, x = torch.nn.Linear(4096, 3).to("cuda"), torch.rand(4, 4096)  # a row counts for 1 MB
+        assert sizes(512, 512) == (64, 64)
+        assert sizes(4096, 4096) == (512, 512)
+        assert sizes(100, 4096) == (512, 32)
+        assert sizes(100, 4096, batch_size=200) == (200, 200)
 
 
 def test_a_long_run_looks_rarely(far):

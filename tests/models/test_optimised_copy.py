@@ -200,10 +200,28 @@ def test_wide_linear_layers_have_the_same_logits_and_gradients(wrap, shape, monk
     layers = nn.Sequential(nn.Linear(100, 90), nn.ReLU(inplace=True), nn.Linear(90, 100, bias=False))
     model, x = nn.Sequential(wrap(layers), nn.Flatten()), torch.rand(9, *shape)
     with open_classifier(model, x) as original, torch.profiler.profile() as run:
+        assert optimised_copy(original) is not original
         results = [
             SearchModel(net).gradient(x, lambda z: z[:, 0]) for net in (optimised_copy(original), original)
         ]
     assert any("_linear_pointwise" in event.name for event in run.events())
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"batch_first": False}])
+def test_attention_has_the_same_logits_and_gradients(options, masked):
+    class Encoder(nn.TransformerEncoderLayer):
+        def forward(self, x):
+            mask = torch.ones(3, 3).triu(1).bool() if masked else None
+            x = x if self.self_attn.batch_first else x.transpose(0, 1)
+            return super().forward(x, mask).mean(int(self.self_attn.batch_first))
+
+    model, x = Encoder(8, 2, 16, **{"batch_first": True} | options), torch.rand(5, 3, 8)
+    with open_classifier(model, x) as original:
+        fast = optimised_copy(original)
+        assert (fast is not original) == model.self_attn.batch_first
+        results = [SearchModel(net).gradient(x, lambda z: z[:, 0]) for net in (fast, original)]
     torch.testing.assert_close(*results)
 
 

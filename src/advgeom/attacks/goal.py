@@ -117,6 +117,8 @@ class Goal:
         return _pick(logits, classes) - self._pooled(_without(logits, classes))
 
     def _pooled(self, logits: Tensor) -> Tensor:
+        if self.temperature == 1:
+            return logits.logsumexp(1)
         return (logits / self.temperature).logsumexp(1) * self.temperature
 
 
@@ -128,5 +130,4 @@ def _pick(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def _without(logits: Tensor, classes: Tensor) -> Tensor:
-    chosen = torch.arange(logits.shape[1], device=logits.device) == classes[:, None]
-    return logits.masked_fill(chosen, -math.inf)
+    return logits.scatter(1, classes[:, None], -math.inf)

@@ -32,6 +32,7 @@ BOUNDED_FOOLED_SHARE = 0.9  # within a budget, a stochastic search goes on this 
 REMEASURED_TO = 0.02  # the precision of a stochastic model's distances; finer steps only pick lucky draws
 RETRIES = 3
 OTHER_BATCH = 7  # an odd batch size, for which libraries choose other kernels that round differently
+CLEAR_MARGIN = 0.01  # of the logits' size: ten times the most that counts as rounding
 MOST_TOLERANCE = 0.05  # of the clean margin: a retry asks for no more, or caution would count as robustness
 CLEARLY_NEARER = 0.99  # than the best candidate: a near miss that is this close is not down to rounding
 JUMP = 1000  # times the tolerance: a minimal example with such a margin sits on a discontinuity
@@ -206,8 +207,8 @@ class JudgedSearch:
         shows an unfaithful copy, randomness, or a dependence on the batch.
         """
         searched = task.search.classifier
-        other = self._judge(task, points, searched.with_batch_size(batch_size), reverse=True)
         margin = task.goal.margin(verdict.logits, task.label, task.target)
+        other = self._judge_again(task, points, margin, batch_size)
         other_margin = task.goal.margin(other.logits, task.label, task.target)
         noise = (margin - other_margin).abs().nan_to_num(0).to(points)
         disagrees = noise > RANDOM_SPREAD * _logit_scale(task) + 2 * task.tolerance.abs()
@@ -227,17 +228,27 @@ class JudgedSearch:
             ),
         )
 
-    def _judge(
-        self, task: Task, points: Tensor, classifier: OpenClassifier | None = None, *, reverse: bool = False
-    ) -> Judgement:
-        order = torch.arange(len(task), device=points.device)
-        order = order.flip(0) if reverse else order
-        rows = task[order]
-        x = task.threat.unflatten(points[order])
-        verdict = judge(
-            (classifier or self.classifier).at(rows.source), task.goal, x, rows.label, rows.target
-        )
-        return Judgement(*(column[order] for column in verdict))
+    def _judge(self, task: Task, points: Tensor, classifier: OpenClassifier | None = None) -> Judgement:
+        x = task.threat.unflatten(points)
+        return judge((classifier or self.classifier).at(task.source), task.goal, x, task.label, task.target)
+
+    def _judge_again(self, task: Task, points: Tensor, margin: Tensor, batch_size: int) -> Judgement:
+        """Ask the searched model, with the rows in reverse order and in batches of this size.
+
+        The small `OTHER_BATCH` is there to provoke rounding. Rows that no rounding can move across the
+        boundary are spared its cost, and run in halves.
+        """
+        searched = task.search.classifier
+        clear = (margin.abs() > CLEAR_MARGIN * _logit_scale(task)) & (batch_size == OTHER_BATCH)
+        groups = [mask.nonzero()[:, 0].flip(0) for mask in (~clear, clear)]
+        sizes = batch_size, min(searched.batches.size, math.ceil(len(groups[1]) / 2))
+        parts = [
+            self._judge(task[rows], points[rows], searched.with_batch_size(size))
+            for rows, size in zip(groups, sizes, strict=True)
+            if len(rows)
+        ]
+        order = torch.cat(groups).argsort()
+        return Judgement(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
 
     def _step_past_jumps(self, task: Task, points: Tensor, verdict: Judgement) -> tuple[Tensor, Judgement]:
         """Stretch minimal examples that sit on a discontinuity, where their margin gives no safety."""

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from advgeom.core.private_api import onednn_linear, under_func_transform
 
-WORK = 1 << 23  # multiplications from which the faster product repays the overhead of its call
+WORK = 1 << 22  # multiplications from which the faster product repays the overhead of its call
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -21,7 +21,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     parameters = [weight] if bias is None else [weight, bias]
     if x.numel() * len(weight) < WORK or not _suits_onednn(x, parameters):
         return nn.functional.linear(x, weight, bias)
-    return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    product = _Linear.apply if x.requires_grad and torch.is_grad_enabled() else _product
+    if x.ndim == 2:
+        return product(x, weight, bias)
+    return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
 def _suits_onednn(x: Tensor, parameters: list[Tensor]) -> bool:
@@ -41,15 +44,18 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and forward_ad.unpack_dual(tensor).tangent is None
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return onednn_linear(x.contiguous(), dense, None if bias is None else bias.contiguous())
+
+
 class _Linear(torch.autograd.Function):
     """The product by oneDNN, with a gradient for the input only."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return onednn_linear(x.contiguous(), dense, bias)
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from advgeom.core import matmul
 from advgeom.core.private_api import has_forward_hooks, is_compiled
+from advgeom.models import attention
 from advgeom.models.borrowing import Model, owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.converted import in_torch
@@ -61,7 +62,7 @@ def _build(classifier: OpenClassifier, layers: Sequence[Layer]) -> Model:
     images = prefers_channels_last(classifier)
     if not isinstance(model, nn.Module) or classifier.dtype != torch.float32 or _is_observed(model):
         return model
-    if not (images or any(map(_is_wide, model.modules()))):
+    if not (images or any(_is_wide(part) or attention.suits(part) for part in model.modules())):
         return model
     expected = _answers(classifier, model, layers)
     for bold, replace_views in product((True, False), (False, True)) if images else [(False, False)]:
@@ -132,6 +133,8 @@ def _rewrite(model: nn.Module, layers: Sequence[Layer], *, bold: bool) -> Any:
 def _rewrite_layer(part: Any, *, coarse: bool) -> None:
     if FixedConvolution.suits(part):
         part.forward = FixedConvolution(part, coarse=coarse)
+    elif attention.suits(part):
+        part.forward = partial(attention.attend, weakref.proxy(part))
     elif _is_wide(part):
         part.forward = partial(matmul.linear, weight=part.weight, bias=part.bias)
     elif type(part) is nn.MaxPool2d and repr(part) == repr(nn.MaxPool2d(2)) and not part.return_indices:

@@ -242,7 +242,7 @@ def _require_countable(
 
 def _flat_rule(rule: Tensor, channel_axis: int | None) -> Tensor:
     """Flatten a value for each feature: to one row if all inputs share it, or else to one for each."""
-    return _flatten(rule, channel_axis).squeeze(0)
+    return _flatten(rule, channel_axis).squeeze(0).contiguous()  # torch clamps slowly to an expanded number
 
 
 def _flatten(x: Tensor, channel_axis: int | None) -> Tensor:

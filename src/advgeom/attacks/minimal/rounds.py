@@ -177,7 +177,8 @@ def _leaders(estimates: Tensor, places: Tensor, stay: int, behind: float) -> Ten
     )
     nearest, order = running.view_as(estimates).sort(dim=1, stable=True)  # NaN sorts last
     close = ~(nearest[:, :stay] > behind * nearest[:, :1])
-    return torch.zeros_like(order, dtype=torch.bool).scatter_(1, order[:, :stay], close).flatten()[places]
+    staying = torch.zeros_like(order, dtype=torch.bool).scatter_(1, order[:, :stay], close)
+    return staying.flatten()[places].nonzero()[:, 0]
 
 
 def _inspect_path(task: Task) -> tuple[Tensor, Tensor]:

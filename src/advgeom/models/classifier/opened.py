@@ -36,6 +36,7 @@ Access = Literal["gradients", "scores", "labels"]
 
 EOT_SAMPLES = 16  # draws per gradient of a stochastic model; more gain little against input noise
 CHUNK_BYTES = 1 << 30  # of activations in one chunk of forward passes
+COSTLY_ROW_BYTES = 1 << 24  # of activations, from which the test for randomness repeats only one input
 LARGEST_BATCH_WITHOUT_GRADIENTS = 1 << 14  # a forest or a pipeline spends milliseconds on each call
 ESTIMATOR_ACTIVATIONS = 4  # times its input: the copies that an estimator makes of a table
 
@@ -178,8 +179,9 @@ class OpenClassifier(OpenModel, Classifier):
     @cached_property
     def stochastic(self) -> bool:
         """Whether the sample's scores change from pass to pass. Attacks test their examples for it too."""
+        rows = slice(1 if self.row_bytes > COSTLY_ROW_BYTES else None)
         with seeded(0):
-            return self.varies(self.sample)
+            return self.at(self.rows[rows]).varies(self.sample[rows])
 
     @property
     def draws(self) -> int:
