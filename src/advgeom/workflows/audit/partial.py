@@ -28,7 +28,8 @@ PARTIAL = "partial.html"
 EARLIER_SUMMARY = "summary.earlier.json"
 TEMPLATE = Path(__file__).with_name(PARTIAL)
 LONG = 15  # seconds that an audit has taken or is expected to take, from which it writes the page
-WRITING_SHARE = 0.01  # of the audit's time, beyond which a new batch does not refresh the page
+WRITING_SHARE = 0.01  # of the audit's time, beyond which a new batch does not refresh the page ...
+WRITING_SECONDS = 1  # ... with this much more, so that the batches of a resumed run all show at once
 
 
 class Row(NamedTuple):
@@ -93,7 +94,7 @@ class PartialPage:
             self.lost[rows] |= failed | (found & threat.within(distance, standard.limit).cpu())
             self.tried[rows] |= threat.budget >= standard.limit
         self.has_batches = True
-        if self.writing_seconds <= WRITING_SHARE * self.stage.elapsed:
+        if self.writing_seconds <= WRITING_SECONDS + WRITING_SHARE * self.stage.elapsed:
             self._refresh()
 
     def _begin(self, description: str) -> None:
