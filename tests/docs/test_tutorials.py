@@ -46,7 +46,7 @@ def robust_accuracies(comparison):
 
 
 def test_audit_and_harden(follow):
-    quoted = ["25.5/255", "Certified accuracy", "Check: passed", "Confident L2", "weakest input"]
+    quoted = ["within L∞ 0.1:", "Certified accuracy", "Check: passed", "Confident L2", "weakest input"]
     names = follow("tutorials/audit-and-harden.md", [*quoted, "advgeom harden", "is more robust than"])
     summary, comparison = names["audit"].summary(), names["comparison"]
 

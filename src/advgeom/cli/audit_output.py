@@ -67,7 +67,7 @@ def _show_attacks(result: "Audit", summary: dict[str, Any]) -> None:
             titles = dict(zip(result.traces[name].layers, result.traces[name].layer_titles, strict=True))
             row += [percent(entry["trace"]["crossed"]), titles.get(entry["trace"]["typical_layer"], "-")]
         rows.append(row)
-    header = "attack", "success", "median distance", "leave their class", "typically at"
+    header = "attack", "success", "median distance", "leave their class", "typically at layer"
     terminal.table(header if result.traces else header[:3], rows, right=(1, 2, 3))
 
 

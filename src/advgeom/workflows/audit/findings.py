@@ -10,7 +10,7 @@ from advgeom.manifold import Trace
 from advgeom.report import canvas, words
 from advgeom.report.findings import Finding
 from advgeom.report.intervals import share_interval
-from advgeom.report.words import NORMS, count, estimate, listing, percent, size, title
+from advgeom.report.words import NORMS, count, estimate, exactly, listing, percent, size, title
 from advgeom.threat.norms import NAMES
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation.verdict import Verdict
@@ -90,8 +90,12 @@ def goal(audit: Audit) -> str:
 
 
 def quoted(audit: Audit, norm: str, distance: float) -> str:
-    """Write a distance as people quote it: in 255ths for Linf on images in [0, 1], or with its units."""
-    if norm == "linf" and has_unit_pixels(audit) and math.isfinite(distance):
+    """Write a distance as people quote it: in 255ths for Linf on images in [0, 1], or with its units.
+
+    A budget that was given as a short decimal, such as 0.1, stays one.
+    """
+    is_decimal = distance in audit.budgets and exactly(distance) == size(distance)
+    if norm == "linf" and has_unit_pixels(audit) and math.isfinite(distance) and not is_decimal:
         return f"{size(distance * 255)}/255"
     if norm != "l0" and audit.rules.units != "raw":
         return f"{size(distance)} {audit.rules.unit_words}"
