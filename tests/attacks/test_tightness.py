@@ -83,7 +83,14 @@ def wide_linear_problem(gaps):
     model.bias.copy_(-model(x[0]) + model.bias - torch.linspace(1, 1.2, 12) * (torch.arange(12) > 0))
     normals = model.weight[1:] - model.weight[0]
     x += torch.linalg.pinv(normals) @ torch.ones(11) * (1 - torch.tensor(gaps))[:, None]
-    return model, x, torch.zeros(len(x)).long(), -model(x)[:, 1:] + model(x)[:, :1], normals
+    gaps = model(x)[:, :1] - model(x)[:, 1:]
+    return (
+        nn.Sequential(nn.Flatten(), model),
+        x.view(-1, 3, 20, 20),
+        torch.zeros(len(x)).long(),
+        gaps,
+        normals,
+    )
 
 
 @pytest.mark.parametrize(("norm", "dual"), [(1, math.inf), (2, 2), (math.inf, 1)])
@@ -93,6 +100,26 @@ def test_only_a_faint_example_of_a_large_input_gets_the_short_start(norm, dual):
     torch.testing.assert_close(adv.distance, (gaps / normals.norm(dual, 1)).amin(1), rtol=2e-3, atol=0)
     assert adv.spread.isnan().tolist() == [True, True, False]
     assert not ag.attack(model, x, y, A.Minimal(norm, effort=1.1), bounds=None).spread.isnan().any()
+
+
+@pytest.mark.parametrize("effort", [0.3, 1])
+def test_the_short_start_finds_the_fewest_pixels(effort):
+    model, x, y, gaps, normals = wide_linear_problem([0.2])
+    gains = normals.abs().view(11, 3, -1).sum(1).sort(descending=True).values / 2
+    exact = (gains.cumsum(1) < gaps.T).sum(1).min() + 1
+    adv = ag.attack(model, x, y, A.Minimal(0, effort=effort))
+    assert adv.distance == exact >= 3 and adv.spread.isnan().all()
+
+
+def test_a_gradient_that_falsely_promises_a_faint_example_costs_no_round():
+    linear, x, y, gaps, normals = wide_linear_problem([3])
+
+    def model(v):  # steep only at the clean input
+        return linear(v) + 0.001 * (1e5 * (linear(v) - linear(x))).tanh()
+
+    adv = ag.attack(model, x, y, A.Minimal(2, effort=0.3), bounds=None)
+    torch.testing.assert_close(adv.distance, (gaps / normals.norm(2, 1)).amin(1), rtol=5e-3, atol=0)
+    assert not adv.spread.isnan().any()
 
 
 def test_a_guide_saves_passes_and_a_row_without_one_is_searched_as_usual():

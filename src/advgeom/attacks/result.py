@@ -77,8 +77,8 @@ class Adversarial(RowResult):
         The model rejected the search's first candidate.
     spread
         For `Minimal`, how far the best independent start lies below the second best, as a share of that. It
-        estimates how far the distance may still fall. It is NaN for other methods, and below an effort of
-        0.2.
+        estimates how far the distance may still fall. It is NaN for other methods, and for an input that
+        got only one start.
     stage
         For `Standard`, the index in `settings["attacks"]` of the attack that came closest. See `broken_by`.
     abstained

@@ -138,7 +138,7 @@ def _rewrite_layer(part: Any, *, coarse: bool) -> None:
     elif _is_wide(part):
         part.forward = partial(matmul.linear, weight=part.weight, bias=part.bias)
     elif type(part) is nn.MaxPool2d and repr(part) == repr(nn.MaxPool2d(2)) and not part.return_indices:
-        part.forward = _max_pool_by_two
+        vars(part)["forward"] = _max_pool_by_two
 
 
 def _max_pool_by_two(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 That is nearly every input of a deep network without robust training, where passes cost most. So faint a
 perturbation moves few units past their thresholds. Strong smoothing then only misleads, and further starts
-end within a percent of the first.
+gain little. The races were tuned on a CIFAR-10 ResNet-20 and an ImageNet ResNet-18.
 """
 
 import math
@@ -18,8 +18,9 @@ from advgeom.attacks.minimal.rounds import Race, Refinement
 from advgeom.attacks.minimal.starts import AS_ESTIMATED
 from advgeom.attacks.task import Task
 
-LARGE = 1024  # features; a smaller input is cheap to search in full
+LARGE = 1024  # features that may change; a smaller input is cheap to search in full
 FAINT = 0.008  # of the features' range: the root mean square of a faint perturbation
+LEEWAY = 2  # times that: the most for the example that is found, which in Linf is longer than in L2
 CLASSES = 9
 GUIDED_CLASSES = 4
 # No polish follows, so these end on more steps with the true gradient than other races, and a finer search.
@@ -39,23 +40,34 @@ RACES = {
 }
 # `Swap` ends in one of many local optima, so without `Pruning` a row with this many pixels starts again.
 SEVERAL_PIXELS = 3
+SECOND_START_EFFORT = 0.5
 PIXEL_POLISH = Refinement(steps=0, swaps=100, swap_smoothing=0.25)
 
 
-def search_faint_examples(task: Task) -> Tensor:
+def search_faint_examples(task: Task, effort: float) -> Tensor:
     """Run the short start where it promises to be enough, and mark the rows for which it was."""
     settled = torch.zeros_like(task.found)
-    plain = task.search.draws == 1 and not (task.search.bpda or task.threat.discrete or task.goal.targeted)
-    if not plain or task.clean.shape[1] <= LARGE:
+    if not _is_plain(task):
         return settled
+    free = (task.box[0] < task.box[1]).sum(1)
+    limit = FAINT * task.scale[:, 0] * free.sqrt()
     guided = task.guide.any(1)
     for chosen, with_guide in ((guided, True), (~guided, False)):
-        if len(rows := chosen.nonzero()[:, 0]):
+        if len(rows := (chosen & (free > LARGE)).nonzero()[:, 0]):
             length = vector_norm(task[rows].guide, dim=1) if with_guide else _linearised_length(task[rows])
-            rows = rows[length < FAINT * math.sqrt(task.clean.shape[1]) * task.scale[rows, 0]]
+            rows = rows[length < limit[rows]]
         if len(faint := task[rows]):
-            settled[rows] = _search(faint, _guided_classes(faint) if with_guide else shortlist(faint))
-    return settled
+            classes = _guided_classes(faint) if with_guide else shortlist(faint)
+            settled[rows] = _search(faint, classes, effort)
+    # A misleading gradient may have promised a faint example. One in L0 or L1 is long in L2 in any case.
+    return settled & ((vector_norm(task.best, dim=1) < LEEWAY * limit) | (task.threat.norm < 2))
+
+
+def _is_plain(task: Task) -> bool:
+    """Say whether nothing calls for the other rounds: no table, grid, target, randomness or cut gradient."""
+    threat, search = task.threat, task.search
+    special = threat.discrete or task.goal.targeted or search.draws > 1 or search.bpda
+    return len(threat.shape) > 1 and task.clean.shape[1] > LARGE and not special
 
 
 def _linearised_length(task: Task) -> Tensor:
@@ -68,12 +80,13 @@ def _guided_classes(task: Task) -> Tensor:
     return task.goal.strongest_wrong_classes(task.logits_at(task.guide), task.label, GUIDED_CLASSES)
 
 
-def _search(task: Task, classes: Tensor) -> Tensor:
+def _search(task: Task, classes: Tensor, effort: float) -> Tensor:
     """Race toward the classes, and mark the rows that ended where the linearised margin said they would."""
     alone, estimates = _race(task, classes[:, :CLASSES])
     if task.threat.norm:
         return alone.found & (alone.best_score <= AS_ESTIMATED * estimates.amin(1))
-    if not Pruning.suits(task) and (several := task.best_score >= SEVERAL_PIXELS).any():
+    several = task.best_score >= SEVERAL_PIXELS
+    if effort >= SECOND_START_EFFORT and not Pruning.suits(task) and several.any():
         ranked = classes.gather(1, estimates.argsort(dim=1, stable=True))
         runner_up = ranked[:, :2][:, -1:]
         _race(task[several].fork(1), runner_up[several])

@@ -1,9 +1,9 @@
 """The smallest perturbation that we can find.
 
-`linearised.py` derives the step, `rounds.py` builds rounds from it, and this file says which rounds run.
-Their lengths were tuned on MNIST networks with plain, adversarial and certified training. Every round is the
-same whatever the effort, which only decides how many of them run. So more effort never gives a larger
-distance.
+`linearised.py` derives the step, `rounds.py` builds rounds from it, and this file says which rounds run
+on the inputs that `faint.py` leaves. Their lengths were tuned on MNIST networks with plain, adversarial and
+certified training. Every round is the same whatever the effort, which only decides how many of them run. So
+more effort never gives a larger distance.
 """
 
 import math
@@ -86,7 +86,7 @@ class Minimal(Method):
         require_positive("effort", self.effort)
 
     def run(self, task: Task) -> None:
-        settled = search_faint_examples(task)
+        settled = search_faint_examples(task, self.effort)
         if len(remaining := task if self.effort > 1 else task[~settled]):
             self._run_starts(remaining)
         if self.norm == 0:  # the same pixels, only fainter

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -97,7 +97,7 @@ class Race(Annealing):
         phases = annealing.phases(sum(steps for _, steps in stages))
         state = Linearised(task.threat.norm, phases).start(racing)
         estimates = state.estimate.nan_to_num(math.inf, math.inf)
-        for (stay, steps), behind in zip_longest(stages, self.behind, fillvalue=math.inf):
+        for (stay, steps), behind in zip(stages, chain(self.behind, repeat(math.inf)), strict=False):
             kept = _leaders(estimates.view(n, width), places, stay, behind)
             racing, state, places = racing[kept], state[kept], places[kept]
             state = iterate(Linearised(task.threat.norm, phases[:steps]), racing, state)
