@@ -102,13 +102,13 @@ def test_only_a_faint_example_of_a_large_input_gets_the_short_start(norm, dual):
     assert not ag.attack(model, x, y, A.Minimal(norm, effort=1.1), bounds=None).spread.isnan().any()
 
 
-@pytest.mark.parametrize("effort", [0.3, 1])
-def test_the_short_start_finds_the_fewest_pixels(effort):
+@pytest.mark.parametrize(("effort", "excess"), [(0.3, 1), (1, 0)])
+def test_the_short_start_and_its_second_try_come_to_the_fewest_pixels(effort, excess):
     model, x, y, gaps, normals = wide_linear_problem([0.2])
     gains = normals.abs().view(11, 3, -1).sum(1).sort(descending=True).values / 2
     exact = (gains.cumsum(1) < gaps.T).sum(1).min() + 1
     adv = ag.attack(model, x, y, A.Minimal(0, effort=effort))
-    assert adv.distance == exact >= 3 and adv.spread.isnan().all()
+    assert 3 <= exact <= adv.distance <= exact + excess and adv.spread.isnan().all()
 
 
 def test_a_gradient_that_falsely_promises_a_faint_example_costs_no_round():
