@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from advgeom.attacks import rubbish
 from advgeom.attacks.result import Adversarial
+from advgeom.core.rows import subset
 from advgeom.manifold import Entanglement
 from advgeom.response import Boundary, boundary_curvature
 from advgeom.workflows.audit.neighbours import Neighbours
@@ -15,6 +18,7 @@ from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Traced, Tracing
 
 NOISE_KINDS = ("uniform", "pixels")
+DONORS = 1000  # training inputs that lend their pixels to noise; checking them all would take seconds
 RUBBISH_STRIDE = 16  # 8-bit levels; longer steps save little more
 TRACE_CONTROLS = 100  # rows of each traced set that get controls ...
 TRACE_IMAGES = 32  # ... and projected images
@@ -68,7 +72,8 @@ class Geometry:
         # One kind of noise is pieced together from real inputs. The audited ones are in the results anyway.
         like: Any = setup.inputs[~setup.inputs.isnan().flatten(1).any(1)]
         if setup.data.published and options.bounds == (0, 1):
-            like = setup.data.x_train
+            size = len(setup.data.x_train)
+            like = subset(setup.data.x_train, torch.arange(0, size, max(1, size // DONORS)))
         kinds: tuple[Any, ...] = NOISE_KINDS if self.rubbish_count and len(like) else ()
         return {
             kind: rubbish(
