@@ -170,7 +170,7 @@ def test_torchrun_restarts_a_lost_worker_and_prints_once(tmp_path, monkeypatch):
     )
     assert done.returncode == 0 and (tmp_path / "killed").exists(), done.stderr
     assert done.stdout.count("Report:") == 1
-    alone = ag.audit("model.py:build", "data.npz", samples=8, attacks="l2", effort=1.0, rubbish=0)
+    alone = ag.audit("model.py:build", "data.npz", samples=8, attacks="l2", rubbish=0)
     assert content(ag.load("two/results.safetensors")) == content(alone)
 
 
