@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 
 from torch import Tensor
 
@@ -37,6 +38,8 @@ class Choices:
         Whether there are thresholds. A slow machine must not weaken the attacks that decide them.
     probe
         The workload of the audit on a few inputs, with all the references that it may use.
+    attackable
+        Which of those inputs can be attacked, in the order in which a growing sample takes them.
     test_size, values
         The number of test inputs, and of values in each.
     class_sizes
@@ -47,6 +50,7 @@ class Choices:
     k: int | None
     is_gated: bool
     probe: Workload
+    attackable: Tensor
     test_size: int
     values: int
     class_sizes: Tensor
@@ -67,7 +71,8 @@ class Choices:
         yield from (growing[-1]._replace(effort=more) for more in (HIGHER_EFFORTS if effort is None else ()))
 
     def in_miniature(self, sizes: Sizes, samples: int) -> Sizes:
-        """Shrink some sizes to a number of samples, for a rehearsal."""
+        """Shrink some sizes to a number of samples, or to the fewest that leave an input to attack."""
+        samples = max(samples, self.samples_for(1))
         references = min(sizes.references, self._references(samples))
         rubbish = math.ceil(sizes.rubbish * samples / sizes.samples)
         return Sizes(samples, sizes.effort, references, rubbish)
@@ -81,16 +86,24 @@ class Choices:
             probe,
             tested=min(self.test_size, sizes.samples + (held_out or most_held_out(probe.large))),
             audited=sizes.samples,
-            attacked=sizes.samples * probe.attacked / probe.audited,
+            attacked=self._attacked(sizes.samples),
             effort=sizes.effort,
             rubbish=len(NOISE_KINDS) * sizes.rubbish if probe.rubbish else 0,
             references=references,
             k=references and (self.k or default_neighbours(class_sizes)),
         )
 
+    def samples_for(self, attacked: int) -> int:
+        """Return the fewest samples of which so many inputs are attacked."""
+        return next(samples for samples in count(attacked) if self._attacked(samples) >= attacked)
+
+    def _attacked(self, samples: int) -> float:
+        unseen = max(0, samples - len(self.attackable))
+        return int(self.attackable[:samples].sum()) + unseen * self.probe.attacked / self.probe.audited
+
     def _scales(self) -> Iterator[int]:
         """Yield growing numbers of samples, until neither those nor the references can grow."""
-        scale = math.ceil(FEWEST_ATTACKED * self.probe.audited / self.probe.attacked)
+        scale = self.samples_for(FEWEST_ATTACKED)
         while scale < max(self._most_samples, self.probe.references / REFERENCES_PER_SAMPLE):
             yield scale
             scale = math.ceil(GROWTH * scale)

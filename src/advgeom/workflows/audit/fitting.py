@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 
 import torch
 from numba.core import event
@@ -24,8 +23,8 @@ from advgeom.workflows.evaluation.options import RunOptions
 from advgeom.workflows.evaluation.plan import is_large
 from advgeom.workflows.evaluation.setup import Sample, Setup, Subjects
 
-AIM = 0.95  # of the time, which leaves some for starting Python and for opening the model once more
-TOLERANCE = 0.25  # the share of the time by which a run may miss it
+AIM = 0.97  # of the time, which leaves some for starting Python and for opening the model once more
+OVERRUN = 0.15  # of the time, which the fewest samples may take on top before their effort is cut
 LEAST_LEFT = 0.4  # of the time, which the audit gets even if loading and compiling have taken longer
 PROBED = 100  # inputs that show how many the model gets right. They calibrate the rehearsals too.
 PROBED_IF_LARGE = 16
@@ -73,12 +72,13 @@ class Fitter:
         probe = self._setup(Sizes(self.probed, run_options.effort, references, 0))
         with Runner().as_current():
             attacker, geometry, _ = prepare(probe, options, Stages())
-        self.attackable = probe.sample.indices[attacker.evaluator.attacked]
+        in_order = Sample.order(len(data.y_test), run_options.seed)[: self.probed]
         self.choices = Choices(
             given=given if attacker.tracing else given._replace(references=references),
             k=run_options.k,
             is_gated=bool(options.fail_under),
             probe=count_work(attacker, geometry),
+            attackable=torch.isin(in_order, probe.sample.indices[attacker.evaluator.attacked]),
             test_size=len(data.y_test),
             values=self.typical.values,
             class_sizes=attacker.tracing.class_sizes if attacker.tracing else torch.zeros(2),
@@ -107,14 +107,13 @@ class Fitter:
         return sizes, costs.total(self.workloads[sizes])
 
     def _best(self, costs: Costs, seconds: float, elapsed: float) -> Sizes:
-        """Take the most wanted sizes that fit, or else the smallest if they nearly do."""
+        """Take the most wanted sizes that fit."""
         left = _left(seconds, elapsed)
         for sizes, work in reversed(self.workloads.items()):
-            if costs.total(work) <= left:
+            is_last_resort = sizes.effort <= 1 and sizes._replace(effort=self.least.effort) == self.least
+            if costs.total(work) <= left + is_last_resort * OVERRUN * seconds:
                 return sizes
         needed = costs.total(self.workloads[self.least])
-        if needed <= left + TOLERANCE * seconds:
-            return self.least
         kept = [f"--{name}" for name, size in self.given._asdict().items() if size]
         cure = f"Allow more --time, or lower {' or '.join(kept)}" if kept else "Allow more --time"
         raise AdvgeomError(
@@ -127,18 +126,12 @@ class Fitter:
         fewest = LEAST_GROWTH * self.timings[-1].work.audited if self.timings else 1
         samples = max(fewest, round(share * sizes.samples))
         while fewest <= samples < sizes.samples:
-            small = self.choices.in_miniature(sizes, self._enough_to_attack(samples))
+            small = self.choices.in_miniature(sizes, samples)
             seconds = replace(costs, workers=1).seconds(self.choices.workload(small, self.probed))
             if sum(seconds.values()) - seconds["Writing the report"] <= allowance:
                 return small
             samples = math.floor(samples * 0.8)
         return None
-
-    def _enough_to_attack(self, samples: int) -> int:
-        """Raise a number of samples until the model gets one of them right."""
-        size, seed = self.choices.test_size, self.run_options.seed
-        drawn = ((n, Sample.draw(size, n, self.probed, seed).indices) for n in count(samples))
-        return next(n for n, rows in drawn if torch.isin(rows, self.attackable).any())
 
     def _rehearse(self, sizes: Sizes) -> Timing:
         """Run the audit's stages at some sizes. Nothing of that is saved, or shared with other workers."""

@@ -11,11 +11,13 @@ from advgeom.runtime.folder import SUMMARY
 from advgeom.runtime.hashing import digest
 from advgeom.runtime.resuming import WORK
 from advgeom.runtime.stages import Stages
-from advgeom.workflows.audit.fitting import TOLERANCE, Fitter
+from advgeom.workflows.audit.fitting import Fitter
 from advgeom.workflows.audit.options import AuditModels, AuditOptions
 from advgeom.workflows.audit.time_plan import Given, TimePlan
 from advgeom.workflows.evaluation.options import RunOptions
 from advgeom.workflows.evaluation.setup import Subjects
+
+EARLY_SHARE = 0.75  # of the time. A plan that expects to take less says why.
 
 
 def settle_plan(
@@ -42,7 +44,7 @@ def settle_plan(
             sizes, needed = fitter.fit(seconds, stage)
             plan = TimePlan(**sizes._asdict(), time=seconds, expected=round(stage.elapsed + needed), key=key)
             said = f"The plan is {sizes.as_options()}. Expect {duration(plan.expected)} in all."
-            if plan.expected < (1 - TOLERANCE) * seconds:
+            if plan.expected < EARLY_SHARE * seconds:
                 said += " With these data and options, there is nothing to spend more time on."
         else:
             said = f"Following the plan that is recorded in {out}: {plan.sizes.as_options()}."

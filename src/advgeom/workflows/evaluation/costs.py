@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from advgeom.attacks.minimal import faint
 from advgeom.attacks.run import chunk_rows
 from advgeom.core.progress import console
 from advgeom.models.classifier import OpenClassifier
@@ -33,13 +34,17 @@ OPENING_STEPS = 75  # of a minimal attack, up to this effort:
 OPENING_EFFORT = 0.3
 FIRST_CYCLE_STEPS = 40  # for each unit of effort from there to 1, which only some inputs need
 LATER_CYCLE_STEPS = 250  # for each unit beyond
+FAINT_STEPS = 55  # in place of the opening and the first cycle, for the large inputs of a plain network
+CONFIDENT_STEPS = 20
 DECISION_STEPS = 500
 STANDARD_STEPS = 250
-CHECK_STEPS = 150
+CHECK_STEPS = 100
 BOUNDARY_STEPS = 25
 RUBBISH_STEPS = 15
 SPATIAL_STEPS = 1150
 CORRUPTION_STEPS = 15
+REFERENCE_PASSES = 1.5  # of the trace over each reference
+CONTROLS = 6  # that it follows for each of the first inputs
 # A batch takes this share of an input's steps, since one step can try several points. It goes on until its
 # hardest input is done, which adds the second share for each factor of e in its size.
 BATCH_SHARE = 0.7
@@ -48,12 +53,15 @@ STRAGGLER_SHARE = 0.15
 STAGE_SECONDS = 0.02  # for setting a stage up
 STEP_SECONDS = 1e-3  # for a step of a batch, whatever its size
 VALUE_SECONDS = 2e-8  # for a step of one input value
-SEARCH_SECONDS = 1e-11  # for one activation value of an example and a reference
+SEARCH_SECONDS = 6e-12  # for one activation value of an example and a reference
 HULL_SECONDS = 1e-9  # for one activation value of an example and a neighbour
 SOLVE_SECONDS = 1e-4  # for an example at one layer
-PROOF_SECONDS = 0.005  # for an input ...
+LAYER_SECONDS = 3e-3  # for a layer's groups of examples with the same classes, ...
+MOST_GROUPS = 100  # ... whose number grows ever more slowly up to about this many examples
+NOISE_SECONDS = 0.3  # for looking through the data, from which rubbish starts
+PROOF_SECONDS = 0.002  # for an input ...
 LEAST_PROOF_SECONDS = 0.3  # ... and for however few
-REPORT_SECONDS = 3  # for the files ...
+REPORT_SECONDS = 1.5  # for the files ...
 REPORTED_SECONDS = 1e-3  # ... and for each input in them
 
 # How far the logarithm of a price is typically off: by a part that a stage's terms share, and by their own.
@@ -207,17 +215,17 @@ class Costs:
         """List every stage's terms at their typical prices."""
         plan = Plan.of(work.large, math.ceil(work.attacked), work.effort)
         checked, curved = min(plan.checked, work.attacked), min(plan.boundaries, work.attacked)
-        check_steps = CHECK_STEPS * plan.check_effort
         terms = {
             "Classifying": {"passes": work.tested * self.row / self.workers},
             "Calibrating": {},
             "Rotating and shifting": self._steps(work.spatial * SPATIAL_STEPS, work.audited),
             "Corrupting": self._steps(work.corruptions * CORRUPTION_STEPS, work.audited),
             "Attacking": self._attacking(work),
-            "Checking": self._steps(check_steps, checked),
+            "Checking": self._steps(CHECK_STEPS, checked),
             "Attacking without gradients": self._steps(1, work.attacked),  # Sound gradients need none.
             "Measuring accuracy in single passes": {"passes": work.budgets * work.audited * self.row},
-            "Growing rubbish": self._steps(RUBBISH_STEPS, work.rubbish),
+            "Growing rubbish": self._steps(RUBBISH_STEPS, work.rubbish)
+            | {"noise": NOISE_SECONDS * (work.rubbish > 0)},
             "Measuring the boundary": self._steps(work.boundaries * BOUNDARY_STEPS, curved),
             "Tracing": self._tracing(work),
             "Measuring entanglement": self._entangling(work),
@@ -249,8 +257,10 @@ class Costs:
                 "first cycle": FIRST_CYCLE_STEPS * max(0, min(1, effort) - OPENING_EFFORT),
                 "later cycles": LATER_CYCLE_STEPS * max(0, effort - 1),
             }
+            if effort <= 1 and self.values > faint.LARGE:
+                steps |= {"opening": FAINT_STEPS, "first cycle": 0}
         is_traced = self.has_gradients and work.references > 0  # The trace has an attack of its own.
-        terms = self._steps(is_traced * OPENING_STEPS, work.attacked, name="confident")
+        terms = self._steps(is_traced * CONFIDENT_STEPS, work.attacked, name="confident")
         terms |= self._steps(STANDARD_STEPS * effort, work.attacked, work.budgets, "budget")
         for name, count in steps.items():
             terms |= self._steps(count, work.attacked, work.attacks, name)
@@ -258,12 +268,13 @@ class Costs:
 
     def _tracing(self, work: Workload) -> dict[str, float]:
         examples = work.traced * work.attacked + work.rubbish if work.references else 0
-        controls = 2 * work.traced * min(work.attacked, 16 if work.large else 100) if work.references else 0
+        controls = CONTROLS * min(work.attacked, 16 if work.large else 100) if work.references else 0
         values, cores = sum(work.widths), self.workers * torch.get_num_threads()
         per_example = (HULL_SECONDS * work.k * values + SOLVE_SECONDS * len(work.widths)) / cores
         per_example += self.row
         return {
-            "references": work.references * self.row / self.workers,
+            "layers": LAYER_SECONDS * len(work.widths) * math.sqrt(min(examples, MOST_GROUPS)),
+            "references": REFERENCE_PASSES * work.references * self.row / self.workers,
             "search": SEARCH_SECONDS * (examples + controls) * work.references * values / cores,
             "examples": examples * per_example,
             "controls": controls * per_example,

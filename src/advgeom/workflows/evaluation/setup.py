@@ -88,9 +88,14 @@ class Sample:
     notes: tuple[str, ...] = ()
 
     @staticmethod
+    def order(size: int, seed: int) -> Tensor:
+        """Shuffle the rows, because a test set may be sorted."""
+        return torch.randperm(size, generator=torch.Generator().manual_seed(int(seed)))
+
+    @staticmethod
     def draw(size: int, samples: int, most_held_out: int, seed: int) -> "Sample":
-        """Draw rows at random, because a test set may be sorted."""
-        order = torch.randperm(size, generator=torch.Generator().manual_seed(int(seed)))
+        """Take the first rows of `order` for the attacks, and the next ones for the calibration."""
+        order = Sample.order(size, seed)
         indices = order[:samples].sort().values
         held_out = order[samples : samples + most_held_out]
         if len(held_out) >= FEWEST_HELD_OUT:
