@@ -177,8 +177,7 @@ def test_by_default_nothing_outlives_a_run(tmp_path, monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"):
         monkeypatch.setenv(name, str(tmp_path))
     with ag.resumable(tmp_path / "out"):
-        (file,) = Runner.current().activation_files({"a" * 64: 100, "b" * 64: 10**10}).values()
-        assert file.parent == Runner.current().activation_folder == tmp_path / "out/.work"
+        assert not Runner.current().activation_files({"a" * 64: 100})
     assert len(run(tmp_path / "out")[1]) == len(run(tmp_path / "out")[1]) == 4
     assert not list(tmp_path.iterdir())
 

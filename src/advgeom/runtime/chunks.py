@@ -14,7 +14,7 @@ from torch import Tensor
 from advgeom.core.errors import AdvgeomError
 from advgeom.core.progress import console
 from advgeom.core.results import read_value, write_value
-from advgeom.runtime.cache import DEFAULT_BYTES, Cache, work_files
+from advgeom.runtime.cache import Cache, work_files
 
 # Outputs agree within this many machine epsilons, since another batch size may round differently.
 ROUNDING_EPSILONS = 100
@@ -73,7 +73,6 @@ class ChunkStore:
     def __init__(self, folder: Path, cache: Cache | None = None) -> None:
         self.folder = folder
         self.cache = cache
-        self.activation_folder = cache.folder if cache else folder
         self.notes: list[str] = []
         self._began = time.time()
         self._trusted = True
@@ -136,24 +135,25 @@ class ChunkStore:
 
     def activation_files(self, sizes: Mapping[str, int]) -> dict[str, Path]:
         """Create or find a file for each name that there is room for. See `Runner.activation_files`."""
+        if self.cache is None:
+            return {}
         files = {}
-        room = ACTIVATION_SHARE * (self.cache.max_bytes if self.cache else DEFAULT_BYTES)
+        room = ACTIVATION_SHARE * self.cache.max_bytes
         growth = 0
         with suppress(OSError):
-            free = FREE_DISK_SHARE * shutil.disk_usage(self.activation_folder).free
+            free = FREE_DISK_SHARE * shutil.disk_usage(self.cache.folder).free
             for name, size in sizes.items():
-                path = self.activation_folder / f"{name}.rows"
+                path = self.cache.folder / f"{name}.rows"
                 present = path.stat().st_size if path.exists() else 0
                 if size > room or growth + size - present > free:
                     continue
-                if self.cache and present and path.stat().st_mtime < self._began:
+                if present and path.stat().st_mtime < self._began:
                     self._announce_reuse()
                 path.touch()
                 files[name] = path
                 room -= size
                 growth += size - present
-        if self.cache:
-            self.cache.trim(reserve=growth)
+        self.cache.trim(reserve=growth)
         return files
 
     def finish(self) -> None:

@@ -130,13 +130,8 @@ class Runner:
         """Sentences for the report on what has been taken from other runs so far."""
         return list(self.store.notes) if self.store else []
 
-    @property
-    def activation_folder(self) -> Path | None:
-        """Where large activation files may be written: the cache if reuse is on, or else `OUT/.work`."""
-        return self.store.activation_folder if self.store else None
-
     def activation_files(self, sizes: Mapping[str, int]) -> dict[str, Path]:
-        """Return a file in `activation_folder` for each name that there is room for.
+        """Return a file in the cache for each name that there is room for. Without a cache there are none.
 
         `sizes` maps names, which come from `digest`, to the bytes that each file will take. The most
         valuable file comes first. A file may hold content already, and may be deleted at any time.
