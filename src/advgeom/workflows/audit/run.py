@@ -207,7 +207,7 @@ def audit(
     )
     data_options = DataOptions(shape, classes, label, bounds, levels, channel_axis, units, constraints, mask)
     seconds, given = None if time is None else as_seconds(time), Given(samples, effort, references, rubbish)
-    run_options = RunOptions(samples, 1 if effort is None else effort, references, k, seed)
+    run_options = RunOptions(samples, 1.0 if effort is None else effort, references, k, seed)
     standard = None if budget is None else Standard(budget, norm=norm, effort=run_options.effort)
     attacks, listed_spatial = split_spatial(attacks)
     options = AuditOptions(

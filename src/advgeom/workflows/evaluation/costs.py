@@ -207,8 +207,9 @@ class Costs:
             terms = np.array([[one[stage][name] for name in names] for one in typical])
             seconds = np.array([timing.seconds[stage] for timing in timings])
             shares = np.array([TIMING_ERROR + INPUT_SPREAD / math.sqrt(one.work.attacked) for one in timings])
-            errors = shares * seconds + [timing.noise for timing in timings]
-            corrections[stage] = dict(zip(names, _likeliest_factors(terms, seconds, errors), strict=True))
+            noises = np.array([timing.noise for timing in timings])
+            factors = _likeliest_factors(terms, seconds, shares, noises)
+            corrections[stage] = dict(zip(names, factors, strict=True))
         return replace(self, corrections=corrections)
 
     def _terms(self, work: Workload) -> Terms:
@@ -309,16 +310,21 @@ def _pass_seconds(classifier: OpenClassifier, rows: int) -> float:
     return seconds if seconds > 1 else min(timer.repeat(2, 1))  # A short first pass is mostly setting up.
 
 
-def _likeliest_factors(terms: np.ndarray, seconds: np.ndarray, errors: np.ndarray) -> list[float]:
-    """Find a factor for each column of `terms`, so that each row sums to its `seconds` within its error.
+def _likeliest_factors(
+    terms: np.ndarray, seconds: np.ndarray, shares: np.ndarray, noises: np.ndarray
+) -> list[float]:
+    """Find a factor for each column of `terms`, so that each row sums to its `seconds`.
 
-    There are more terms than rows, so this is the mode of a posterior in which the factors are log-normal.
+    A row may be off by its share of those, and by its noise. There are more terms than rows, so this is the
+    mode of a posterior in which the factors are log-normal.
     """
     from scipy.optimize import least_squares  # slow to import, and only a timed audit needs it
 
+    floors = noises / shares  # Below these, the noise is the larger error.
+
     def misfit(logs: np.ndarray) -> np.ndarray:
         shared, own = logs[:1], logs[1:]
-        missed = (terms @ np.exp(shared + own) - seconds) / errors
+        missed = np.log((terms @ np.exp(shared + own) + floors) / (seconds + floors)) / shares
         return np.concatenate([missed, shared / STAGE_SPREAD, own / TERM_SPREAD])
 
     logs = least_squares(misfit, np.zeros(1 + terms.shape[1])).x
