@@ -9,7 +9,7 @@ from simulated_device import simulated
 
 from advgeom import AdvgeomError
 from advgeom.manifold import cpu_search, device_search, neighbour_search, neighbours, sketch
-from advgeom.manifold._kernels.int8_product import AVAILABLE
+from advgeom.manifold._kernels.codes import AVAILABLE
 from advgeom.manifold.buffers import Buffers
 from advgeom.manifold.device_search import DeviceSearch
 from advgeom.manifold.neighbour_search import new_search
@@ -43,8 +43,9 @@ INT8 = pytest.param("int8", marks=pytest.mark.skipif(not AVAILABLE, reason="the 
 @pytest.fixture(params=["float32", INT8, "tensors"])
 def kind(request, monkeypatch):
     """Force each kind of search, whatever the size of the job and its device would choose."""
-    monkeypatch.setattr(sketch, "COARSE_REFERENCES", 0)
-    monkeypatch.setattr(sketch, "COARSE_WORK", 0 if request.param == "int8" else math.inf)
+    monkeypatch.setattr(sketch, "AVAILABLE", request.param == "int8")
+    monkeypatch.setattr(sketch, "was_compiled", lambda kernel: True)
+    monkeypatch.setattr(sketch, "SECOND_BOUND_FEATURES", 0)
     if request.param == "tensors":
         monkeypatch.setattr(neighbour_search, "CpuSearch", lambda *given, buffers: DeviceSearch(*given))
     return request.param
@@ -126,7 +127,7 @@ def test_bound_is_below_every_distance_and_close_to_it(kind, rank, m, n, d, monk
 
 @pytest.mark.parametrize("kind", [INT8], indirect=True)
 def test_the_bound_for_a_far_query_errs_in_proportion_to_the_references_length(kind):
-    points, queries = torch.randn(100, 256), 100 * torch.randn(20, 256)
+    points, queries = torch.randn(100, 1024), 100 * torch.randn(20, 1024)
     coder = sketch.sketches(points, 20, 100, 1)[0]
     own, codes = (coder.encode(x, Buffers(), references=x is points) for x in (queries, points))
     bounds = (torch.from_numpy(coder.bounds(own, codes, Buffers())).int() << 16).view(torch.float32)
@@ -169,13 +170,13 @@ def test_blocks_tiles_and_class_pairs(kind, monkeypatch):
 def test_reduced_precision_settings_are_ignored_and_restored(monkeypatch):
     """Few processors honour the switch for bfloat16, so the products also report how it stands."""
     reference = torch.randn(2, 32)[torch.arange(3000) % 2] * 30 + torch.randn(3000, 32)
-    matmul, multiply, seen = torch.backends.mkldnn.matmul, sketch.linear, set()
+    matmul, multiply, seen = torch.backends.mkldnn.matmul, torch.mm, set()
 
     def reporting(*factors, **options):
         seen.add((matmul.fp32_precision, torch.is_autocast_enabled("cpu")))
         return multiply(*factors, **options)
 
-    monkeypatch.setattr(sketch, "linear", reporting)
+    monkeypatch.setattr(torch, "mm", reporting)
     try:
         matmul.fp32_precision = "bf16"
         with torch.autocast("cpu"):
@@ -194,6 +195,14 @@ def test_points_on_a_gpu_are_searched_there(device):
         with pytest.raises(AdvgeomError, match="reference has NaN"):
             neighbours(queries.to(device), reference.log().to(device), 1)
     torch.testing.assert_close((distances, indices), neighbours(queries, reference, 20))
+
+
+@pytest.mark.parametrize("kind", [INT8], indirect=True)
+def test_only_a_large_search_compiles_the_int8_kernel(kind, monkeypatch):
+    monkeypatch.setattr(sketch, "was_compiled", lambda kernel: False)
+    block = torch.randn(50, 1000)
+    sizes = (10, 60_000), (4000, 4000), (1000, 60_000)
+    assert [sketch.sketches(block, *size, 100)[0].coarse for size in sizes] == [False, False, True]
 
 
 def test_other_forms_of_input():

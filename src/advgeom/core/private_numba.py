@@ -27,3 +27,11 @@ def compiles_for(feature: str) -> bool:
 def can_emit_loops() -> bool:
     """Say whether `code_generation` has the helpers for a loop that keeps sums in registers."""
     return all(hasattr(code_generation, helper) for helper in ("for_range", "alloca_once_value"))
+
+
+def was_compiled(kernel: Any) -> bool:
+    """Say whether a kernel's machine code is in memory or on disk. If Numba does not say, it is not."""
+    try:
+        return bool(kernel.signatures or kernel._cache._cache_file._load_index())
+    except (AttributeError, OSError):
+        return False

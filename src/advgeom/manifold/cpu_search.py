@@ -36,44 +36,54 @@ class CpuSearch(Search):
         super().__init__(*arguments)
         self.buffers = buffers
         self.sketches: list[Sketch] = []
+        self.seeding = True
+        self.longest = 0
         self.kept: dict[tuple[Sketch, int, int], Encoded] = {}  # the codes of runs of queries
 
     def _take_in(self, block: Tensor, labels: Tensor, indices: Tensor) -> None:
+        self.seeding = 2 * len(block) > self.seen  # Otherwise the lists so far already bar most of the block.
         self.sketches = self.sketches or sketches(block, len(self.queries), self.references, self.k)
-        self._descend(self.sketches, torch.arange(len(self.queries)), block, labels, indices)
+        self._descend(
+            self.sketches, torch.arange(len(self.queries)), (block, labels, indices), repeated=False
+        )
 
-    def _descend(self, to_try: list[Sketch], rows: Tensor, *references: Tensor) -> None:
+    def _descend(
+        self, to_try: list[Sketch], rows: Tensor, references: tuple[Tensor, ...], repeated: bool
+    ) -> None:
         """Merge a block, with its labels and indices, into the lists of `rows` by each sketch in turn."""
         sketch, *finer = to_try
         room = min(CODE_BYTES, LEAST_CODE_BYTES + CODE_BYTES_PER_QUERY * len(rows))
         spans = math.ceil(len(references[0]) * sketch.code_bytes / room)
         for part in zip(*(values.chunk(spans) for values in references), strict=True):
             patience = self._patience(len(part[0]), finer[0]) if finer else len(part[0])
-            left = self._settle(sketch, rows, part, patience) if sketch in self.sketches else rows
+            left = self._settle(sketch, rows, part, patience, repeated) if sketch in self.sketches else rows
             if len(left) > USELESS_SHARE * len(self.queries):
                 self.sketches = [other for other in self.sketches if other is not sketch]
             if len(left):
-                self._descend(finer, left, *part)
+                self._descend(finer, left, part, repeated=True)
 
     def _patience(self, references: int, finer: Sketch) -> int:
         """Return how many exact distances for one query are still cheaper than trying the finer sketch."""
         products = COARSE_PRODUCTS_PER_DISTANCE if finer.coarse else FINE_PRODUCTS_PER_DISTANCE
         return CANDIDATES_PER_NEIGHBOUR * self.k + references // products
 
-    def _settle(self, sketch: Sketch, rows: Tensor, part: tuple[Tensor, ...], patience: int) -> Tensor:
+    def _settle(
+        self, sketch: Sketch, rows: Tensor, part: tuple[Tensor, ...], patience: int, repeated: bool
+    ) -> Tensor:
         """Merge a block into the lists of `rows`, and return the rows for which the bound was too loose."""
         block = part[0]
         codes = self._encode(sketch, block, self.buffers, references=True)
         state = tuple(values.numpy() for values in (self.queries, self.pairs, self.squares, self.indices))
-        row_bytes = len(block) * (2 if sketch.coarse else 4) + sketch.code_bytes
+        self.longest = max(self.longest, len(block))  # A short last block must not change the tiles.
+        row_bytes = self.longest * (2 if sketch.coarse else 4) + sketch.code_bytes
         left = []
-        for tile in rows.split(1 << max(1, TILE_BYTES // row_bytes).bit_length() >> 1):
+        for tile in rows.chunk(math.ceil(len(rows) * row_bytes / TILE_BYTES)):
             again = sketch.coarse and len(rows) == len(self.queries) and len(block) < self.references
             bounds = sketch.bounds(self._own_codes(sketch, tile, keep=again), codes, self.buffers)
             done = torch.empty(len(tile), dtype=torch.bool)
             dropped_bits = 32 - 8 * bounds.itemsize
-            references = *(values.numpy() for values in part), sketch.scale**2, dropped_bits
-            limits = patience, QUEUE, CACHE_BYTES
+            references = *(values.numpy() for values in part), sketch.scale**2, dropped_bits, repeated
+            limits = self.seeding, patience, QUEUE, CACHE_BYTES
             over_rows(scan, len(tile), tile.numpy(), bounds, limits, state, references, done.numpy(), grain=8)
             left.append(tile[~done])
         return torch.cat(left)

@@ -23,12 +23,12 @@ BYTES_PER_QUERY = 250_000  # ... and grows with the queries, which else need fur
 MOST_DEFAULT_BYTES = 2_000_000_000  # leaves room for the model and the data on a small computer
 WORTH_DOUBLING = 0.75  # the default memory is doubled if that leaves at most this share of the work
 STREAMED_SHARE = 4 / 5  # of the memory, for streamed activations; the queries' codes take the rest
-QUERIES_PER_REFERENCE = 8  # each block reads all queries again, so a useful one grows with them ...
-USEFUL_BLOCK = 256  # ... up to this many references
-BLOCK_VALUES = 1 << 25, 1 << 27  # the range of a block's size; touching more is slower than more blocks
+QUERIES_PER_REFERENCE = 4  # each block reads all queries again, so a useful one grows with them ...
+USEFUL_BLOCK = 512  # ... up to this many references
+BLOCK_VALUES = 1 << 27  # the most in a larger block, since touching more memory is slower than more blocks
 VERTEX_SHARE = 1 / 4  # of a hull's vertices are its own; it shares the others with other hulls
 PRODUCT_COST = 1 / 4  # of one multiplication in the search's products, beside one of the model's
-STREAMING_COST = 10  # multiplications that streaming adds for each feature of each neighbour
+STREAMING_COST = 60  # multiplications that streaming adds for each feature of each neighbour
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,18 +124,15 @@ class Planner:
 
     def _streamed(self, layers: Sequence[Layer]) -> list[Pass]:
         """Return as few streamed passes as possible. Only a single layer ever has its queries divided."""
-        useful = min(
-            self.references, max(self.batch_size, min(USEFUL_BLOCK, self.queries // QUERIES_PER_REFERENCE))
-        )
+        wanted = min(USEFUL_BLOCK, self.queries // QUERIES_PER_REFERENCE)
+        useful = min(self.references, max(self.batch_size, wanted))
         passes = []
         for group in pack(layers, lambda group: self._capacity(group) >= self.queries + useful):
             capacity = self._capacity(group)
             most_queries = max(capacity - useful, 2 * capacity // 3)
+            largest = min(self.references, max(useful, BLOCK_VALUES // total_width(group)))
             for rows in torch.arange(self.queries).chunk(math.ceil(self.queries / most_queries)):
-                least, most = (values // total_width(group) for values in BLOCK_VALUES)
-                block = min(
-                    capacity - len(rows), self.references, max(useful, least, min(most, 2 * len(rows)))
-                )
+                block = min(capacity - len(rows), largest)
                 passes.append(Pass(group, rows, block // self.batch_size * self.batch_size or block))
         return passes
 

@@ -27,17 +27,18 @@ from torch import Tensor
 
 from advgeom.core.kernels import over_rows
 from advgeom.core.matmul import linear
-from advgeom.manifold._kernels.centring import centre_rows
-from advgeom.manifold._kernels.int8_product import (
+from advgeom.core.private_numba import was_compiled
+from advgeom.manifold._kernels.codes import (
     AVAILABLE,
     COLUMNS,
     LANES,
     ROWS,
     SEGMENT,
+    bound_rows,
+    centre_rows,
     multiply,
     quantise,
 )
-from advgeom.manifold._kernels.neighbour_scan import bound_rows
 from advgeom.manifold.buffers import Buffers
 
 ROUNDOFF = 2.0**-24  # the unit roundoff of float32
@@ -55,23 +56,25 @@ CHECK_ROWS = 64  # are held out to test a basis
 EXPLAINED_VARIANCE = 0.7  # a basis that explains less gives bounds too loose to rule out much
 RANK_STEP = 64  # short codes fill whole tiles of the product
 COARSE_FEATURES = 32  # rows of at most this many features gain nothing from int8
-COARSE_REFERENCES = 48  # for each neighbour; with fewer, a looser bound costs more than int8 saves
-COARSE_WORK = 1 << 33  # multiplications below which float32 is so quick that int8 is not worth compiling
+COARSE_REFERENCES = 48  # for each neighbour: with fewer, int8 saves too little to repay compiling it ...
+COARSE_WORK = 1 << 33  # ... and so it does in a search with fewer multiplications than this
+SECOND_BOUND_FEATURES = 1024  # from which the second bound costs little beside the product
+LINEAR_FEATURES = 256  # from which a product takes longer than touching the memory for its result
 LARGEST_EXPONENT = 120  # of the scale, which must itself be a normal float32
-NO_TERMS = (np.empty((4, 0), np.float32),) * 2  # makes `multiply` return products, and not bounds
+NO_TERMS = (np.empty((2, 0), np.float32),) * 2  # makes `multiply` return products, and not bounds
 
 
 class Codes(NamedTuple):
     """The codes c of some points, in the symbols of the module's docstring."""
 
-    values: Any  # a float32 matrix, or a code of `int8_product`
+    values: Any  # a float32 matrix, or an 8-bit code of `_kernels.codes`
     squares: ndarray  # |c|^2
     errors: ndarray  # e
-    unrounded: ndarray  # |z|^2, from float32 sums of at most SEGMENT terms
+    unrounded: ndarray  # |z|^2, for int8 codes only
 
 
 class Encoded(NamedTuple):
-    """The values of some points' codes, and the bounds' terms: (1 - g) |c|^2, e, |z|^2 - g |c|^2 and l."""
+    """Some points' codes, and the bounds' terms: (1 - g) |c|^2, e, and maybe |z|^2 - g |c|^2, l."""
 
     values: Any
     terms: ndarray
@@ -109,10 +112,13 @@ class Sketch:
             # The margin of 64 roundings covers the bounds' own arithmetic, and 1e-28 covers underflow.
             rounding = math.expm1(((self.width // SEGMENT if self.coarse else self.width) + 64) * ROUNDOFF)
             slack = np.where(codes.squares < 1e30, codes.squares * rounding + 1e-28, math.inf)
-            errors = codes.errors + moved
-            shortest = (np.sqrt(codes.unrounded) * (1 - SEGMENT * ROUNDOFF) - moved).clip(0)
-            floors = [np.fmax(squares - slack, -math.inf) for squares in (codes.squares, shortest**2)]
-            terms = floors[0], errors, floors[1], 1.001 * (np.sqrt(codes.squares) + errors)
+            terms = [np.fmax(codes.squares - slack, -math.inf), codes.errors + moved]
+            if self.coarse and self.basis is None and self.width >= SECOND_BOUND_FEATURES:
+                unrounded = codes.unrounded * (1 - 2 * SEGMENT * ROUNDOFF)
+                terms += [
+                    np.fmax(unrounded - slack, -math.inf),
+                    1.001 * (np.sqrt(codes.squares) + codes.errors),
+                ]
             return Encoded(codes.values, np.stack(terms).astype(np.float32))
 
     def bounds(self, queries: Encoded, references: Encoded, buffers: Buffers) -> ndarray:
@@ -125,7 +131,7 @@ class Sketch:
         if self.coarse:
             over_rows(multiply, m, own, codes, terms, out, grain=1 + (1 << 26) // (n * self.width))
         else:
-            over_rows(bound_rows, m, linear(own, codes).numpy(), terms, out, grain=1 + (1 << 19) // n)
+            over_rows(bound_rows, m, _product(own, codes, buffers), terms, out, grain=1 + (1 << 19) // n)
         return out
 
     def _shorten(self, points: Tensor, basis: Tensor, buffers: Buffers) -> tuple[Tensor, ndarray]:
@@ -184,7 +190,7 @@ def sketches(points: Tensor, queries: int, references: int, k: int) -> list[Sket
     exponent = min(max(math.frexp(spread)[1], -LARGEST_EXPONENT), LARGEST_EXPONENT)
     fine = Sketch(torch.from_numpy(centre), 2.0**-exponent, coarse=False)
     large = references >= COARSE_REFERENCES * k and queries * references * d >= COARSE_WORK
-    coarse = AVAILABLE and large and d > COARSE_FEATURES
+    coarse = AVAILABLE and d > COARSE_FEATURES and (large or was_compiled(multiply))
     full_length = [replace(fine, coarse=True), fine] if coarse else [fine]
 
     # More queries repay a longer code, up to a quarter of the features or of the sample.
@@ -195,6 +201,13 @@ def sketches(points: Tensor, queries: int, references: int, k: int) -> list[Sket
         return full_length
     basis = _basis((sample - fine.centre).mul_(fine.scale).float(), rank - 1)
     return full_length if basis is None else [replace(full_length[0], basis=basis), *full_length]
+
+
+def _product(own: Tensor, codes: Tensor, buffers: Buffers) -> ndarray:
+    """Multiply float32 codes. Only long ones repay the fresh memory that the faster `linear` takes."""
+    if own.shape[1] >= LINEAR_FEATURES:
+        return linear(own, codes).numpy()
+    return torch.mm(own, codes.T, out=buffers.get("sums", len(own), len(codes))).numpy()
 
 
 def _basis(sample: Tensor, rank: int) -> Tensor | None:
@@ -212,7 +225,7 @@ def _basis(sample: Tensor, rank: int) -> Tensor | None:
 def _round(
     points: Tensor, centre: Tensor, scale: float, coarse: bool, packed: bool, buffers: Buffers, role: str
 ) -> Codes:
-    """Encode (points - centre) scale in the buffer `role`. `packed` is as in `int8_product`."""
+    """Encode (points - centre) scale in the buffer `role`. `packed` is as in `quantise`."""
     n, d = points.shape
     sums = np.zeros((3, n))  # |c|^2, the squared error of rounding to integers, and |z|^2
     grain = 1 + (1 << 18) // d
@@ -226,7 +239,6 @@ def _round(
     else:
         values = buffers.get(role, n, d)
         over_rows(centre_rows, n, *arguments, values.numpy(), sums[0], grain=grain)
-        sums[2] = sums[0]
     # The margins cover the rounding of the error's own sum, that of the centring, and underflow.
     errors = 1.001 * np.sqrt(sums[1]) + 8 * ROUNDOFF * np.sqrt(sums[0]) + 1e-14
     return Codes(values, sums[0], errors, sums[2])

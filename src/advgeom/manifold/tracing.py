@@ -255,19 +255,17 @@ def _queries(
     """
     x = torch.cat([one.examples for one in sets]).contiguous()
     pairs = torch.cat([one.pairs for one in sets])
+    hulls = torch.cat(list(projected))
     contents = x.flatten(1).view(torch.uint8).numpy()
-    pair_of = pairs.tolist()
+    demands = torch.cat([pairs, hulls[:, None]], 1).tolist()
     distinct: dict[tuple, tuple[int, int]] = {}  # each query's place, and its first row
     places = [0] * len(x)
     for row in _query_order(sets, classes).tolist():
-        identity = hashlib.sha256(contents[row]).digest(), *pair_of[row]
+        identity = hashlib.sha256(contents[row]).digest(), *demands[row]
         places[row], _ = distinct.setdefault(identity, (len(distinct), row))
     first = pairs.new_tensor([row for _, row in distinct.values()])
-    place_of = pairs.new_tensor(places)
-    wanted = torch.zeros(len(first), dtype=torch.bool).index_fill_(
-        0, place_of[torch.cat(list(projected))], True
-    )
-    return Queries(x[first], pairs[first], wanted), place_of.split([len(one.rows) for one in sets])
+    by_set = pairs.new_tensor(places).split([len(one.rows) for one in sets])
+    return Queries(x[first], pairs[first], hulls[first]), by_set
 
 
 def _query_order(sets: Sequence[ExampleSet], classes: int) -> Tensor:

@@ -14,16 +14,12 @@ STRIDE = 32  # bounds that are passed over at once if none of them is wanted
 
 
 @subroutine
-def _admit(squares: ndarray, indices: ndarray, square: float, index: int) -> None:
-    """Replace the top of a heap by a reference, if that is nearer and not in the heap yet."""
-    if not (square < squares[0] or (square == squares[0] and index < indices[0])):
-        return
+def _admit(squares: ndarray, indices: ndarray, square: float, index: int, repeated: bool) -> None:
+    """Replace the top of a heap by a reference. In a `repeated` scan it may be in the heap already."""
     size = len(squares)
-    known = False
-    for at in range(size):
-        known |= indices[at] == index
-    if known:
-        return
+    for at in range(size if repeated else 0):
+        if indices[at] == index:
+            return
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -101,29 +97,6 @@ def _measure(query: ndarray, block: ndarray, rows: ndarray) -> tuple[float, floa
 
 
 @subroutine
-def bound(products: ndarray, row: int, first: int, terms: tuple, out: ndarray) -> None:
-    """Write the better squared bound of `Sketch`, for one query and the references from `first` on."""
-    own, theirs = terms
-    square, error, unrounded, length = own[0, row], own[1, row], own[2, row], own[3, row]
-    zero = np.float32(0)
-    two = np.float32(2)
-    shift = 16 if isinstance(out[0], np.int16) else 0
-    for j in range(len(out)):
-        at = np.uint64(first + j)
-        near = np.sqrt(square + theirs[0, at] - two * products[j]) - (error + theirs[1, at])
-        near = near * near if near > zero else zero  # NaN becomes 0 as well
-        far = unrounded + theirs[2, at] - two * (products[j] + error * theirs[3, at] + length * theirs[1, at])
-        out[j] = np.float32(far if far > near else near).view(np.int32) >> shift
-
-
-@kernel
-def bound_rows(start: int, stop: int, products: ndarray, terms: tuple, out: ndarray) -> None:
-    """Write the `bound` of the products in the rows start:stop."""
-    for row in range(start, stop):
-        bound(products[row], row, 0, terms, out[row])
-
-
-@subroutine
 def _worst(squares: ndarray, pair: ndarray, scale: float, shift: int) -> tuple:
     """Return the bound above which a reference cannot join each of a query's lists, or -1 for no list."""
     second = np.float32(squares[-1, 0] * scale).view(np.int32) >> shift if pair[0] >= 0 else -1
@@ -136,10 +109,11 @@ def _offer(
 ) -> int:
     """Measure the (reference, bound) in queue[:, at:end], up to reference `edge`. Returns the next `at`."""
     points, pairs, squares, indices = queries
-    block, labels, numbers, scale, shift = references
-    original, predicted = pairs[row, 0], pairs[row, 1]
+    block, labels, numbers, scale, shift, repeated = references
+    point, pair, worst, listed = points[row], pairs[row], squares[row], indices[row]
+    original, predicted = pair[0], pair[1]
     while at < end and queue[0, at] < edge:
-        (limit, pair_limit), size = _worst(squares[row], pairs[row], scale, shift), 0
+        (limit, pair_limit), size = _worst(worst, pair, scale, shift), 0
         while at < end and size < 4:
             j = queue[0, at]
             in_pair = (labels[j] == original) | (labels[j] == predicted)
@@ -150,11 +124,13 @@ def _offer(
             at += 1
         if size == 0:
             break
-        measured = _measure(points[row], block, four)
+        measured = _measure(point, block, four)
         for i in range(size):
             in_pair = (original >= 0) & ((labels[four[i]] == original) | (labels[four[i]] == predicted))
+            square, index = measured[i], numbers[four[i]]
             for which in range(1 + in_pair):
-                _admit(squares[row, which], indices[row, which], measured[i], numbers[four[i]])
+                if square < worst[which, 0] or (square == worst[which, 0] and index < listed[which, 0]):
+                    _admit(worst[which], listed[which], square, index, repeated)
     return at
 
 
@@ -164,21 +140,21 @@ def scan(
     stop: int,
     rows: ndarray,
     bounds: ndarray,
-    limits: tuple[int, int, int],
+    limits: tuple[bool, int, int, int],
     queries: tuple,
     references: tuple,
     done: ndarray,
 ) -> None:
     """Merge a block of references into the lists of the queries rows[start:stop].
 
-    List 0 admits every reference; list 1 admits those whose label is in the query's pair. The
-    likeliest references are measured first, and then all that could still beat a list's worst.
-    A query with more than `patience` of those is left unfinished, with `done` false. The others'
-    wait in a queue, and are measured one cache-sized span of the block at a time.
+    List 0 admits every reference; list 1 admits those whose label is in the query's pair. With `seeding`
+    the likeliest references are measured first, and then all that could still beat a list's worst.
+    A query with more than `patience` of those is left unfinished, with `done` false, for a repeated
+    scan. The others' wait in a queue, and are measured one cache-sized span of the block at a time.
     """
-    patience, capacity, cache_bytes = limits
+    seeding, patience, capacity, cache_bytes = limits
     _, pairs, squares, _ = queries
-    block, labels, _, scale, shift = references
+    block, labels, _, scale, shift, _ = references
     n = len(block)
     k = squares.shape[2]
     barred = bounds.dtype.type(0x7FFFFFFF >> shift)
@@ -201,7 +177,7 @@ def scan(
             for j in range(n):
                 paired[j] = every[j] | (barred * ((labels[j] != original) & (labels[j] != predicted)))
         count = 0
-        for step in range(2):  # first the likeliest references, then all that remain in doubt
+        for step in range(0 if seeding else 1, 2):
             _offer(queue, used, used + count, n, row, queries, references, four)
             limit, pair_limit = _worst(squares[row], pairs[row], scale, shift)
             if step == 0:

@@ -142,7 +142,7 @@ class Tracing:
         if self.hulls is not None and any(len(adv.examples) > self.hulls for adv in usable.values()):
             notes.append(
                 f"To save time, the trace's distances are measured on {self.hulls} random examples of each "
-                "set. Its neighbours and crossings are those of all examples."
+                "set. Its neighbours and crossings are those of all examples. advgeom.trace measures all."
             )
         traces = trace(
             self.classifier,

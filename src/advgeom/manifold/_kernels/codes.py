@@ -1,9 +1,11 @@
-"""Points rounded to 8-bit integers, and their products: four times as fast as in float32 by VNNI, and about
-twice as fast by plain AVX2.
+"""The kernels of a `Sketch`: float32 and 8-bit codes, the products of the latter, and the bounds from both.
 
-A code is a tuple of the integers, each segment's unit, and each segment's sum times -LEVELS. The instructions
+8-bit products are four times as fast as float32 ones by VNNI, and twice as fast by plain AVX2. Such a code
+is a tuple of the integers, each segment's unit, and each segment's sum times -LEVELS. The instructions
 multiply unsigned by signed bytes, so one side is `packed`: raised by LEVELS, and with sixteen rows
 interleaved four bytes at a time. The other side's sums take that off again. A segment's product is exact.
+
+Numba's cache sees changes only in a kernel's own file, so all that these kernels call stays in this one.
 """
 
 from typing import Any
@@ -15,7 +17,6 @@ from numpy import ndarray
 
 from advgeom.core.kernels import intrinsic, kernel, llvm_function, subroutine
 from advgeom.core.private_numba import can_emit_loops, code_generation, compiles_for
-from advgeom.manifold._kernels.neighbour_scan import bound
 
 AVAILABLE = can_emit_loops() and compiles_for("avx2")
 WIDE = compiles_for("avx512vnni")
@@ -28,6 +29,55 @@ ROWS = 6 if VNNI else 4  # of a tile, whose sums then take all registers that th
 COLUMNS = 64 if WIDE else 16  # of a tile
 SPAN = 512  # columns whose float32 sums exist at one time, so that they stay in the cache
 BAND = 96  # rows whose sums exist at one time
+
+
+@kernel
+def centre_rows(
+    start: int, stop: int, points: ndarray, centre: ndarray, scale: float, out: ndarray, squares: ndarray
+) -> None:
+    """Write (points - centre) scale to `out`, and each row's squared length to `squares`."""
+    for row in range(start, stop):
+        point = points[row]
+        code = out[row]
+        square = 0.0
+        for j in range(len(centre)):
+            code[j] = value = np.float32((point[j] - centre[j]) * scale)
+            square += np.float64(value) ** 2
+        squares[row] = square
+
+
+@subroutine
+def _bound(products: ndarray, top: int, first: int, last: int, terms: tuple, out: ndarray) -> None:
+    """Write the squared bound of `Sketch` for the queries from `top` on and the references first:last.
+
+    If the terms for the second bound are there too, it is the better of the two.
+    """
+    own, theirs = terms
+    zero = np.float32(0)
+    two = np.float32(2)
+    shift = 16 if isinstance(out[0, 0], np.int16) else 0
+    for i in range(len(products)):
+        row = top + i
+        square, error = own[0, row], own[1, row]
+        for j in range(last - first):
+            at = np.uint64(first + j)
+            least = np.sqrt(square + theirs[0, at] - two * products[i, j]) - (error + theirs[1, at])
+            least = least if least > zero else zero  # NaN becomes 0 as well
+            out[row, at] = np.float32(least * least).view(np.int32) >> shift
+        if shift and len(own) > 2:
+            square, length = own[2, row], own[3, row]
+            for j in range(last - first):
+                at = np.uint64(first + j)
+                most = products[i, j] + error * theirs[3, at] + length * theirs[1, at]
+                least = square + theirs[2, at] - two * most
+                bits = np.float32(least if least > zero else zero).view(np.int32) >> shift
+                out[row, at] = max(out[row, at], bits)
+
+
+@kernel
+def bound_rows(start: int, stop: int, products: ndarray, terms: tuple, out: ndarray) -> None:
+    """Write the bounds that follow from the products in the rows start:stop."""
+    _bound(products[start:stop], start, 0, out.shape[1], terms, out)
 
 
 @kernel
@@ -165,7 +215,7 @@ def _address(array: ndarray, i: int, j: int) -> np.int64:
 
 @kernel
 def multiply(start: int, stop: int, own: tuple, packed: tuple, terms: tuple, out: ndarray) -> None:
-    """Multiply the rows start:stop with all packed rows. An integer `out` gets the products' `bound`."""
+    """Multiply the rows start:stop with all packed rows. An integer `out` gets the products' bounds."""
     (values, units, offsets), (panels, panel_units, _) = own, packed
     n = out.shape[1]
     width = values.shape[1]
@@ -195,9 +245,9 @@ def multiply(start: int, stop: int, own: tuple, packed: tuple, terms: tuple, out
                             )
                         )
                         ahead = min(end, ahead + 64 * steps)
-            for i in range(top, bottom):
-                if out.itemsize == 2:
-                    bound(sums[i - top], i, first, terms, out[i, first:last])
-                else:
+            if out.itemsize == 2:
+                _bound(sums[: bottom - top], top, first, last, terms, out)
+            else:
+                for i in range(top, bottom):
                     for j in range(last - first):
                         out[i, np.uint64(first + j)] = sums[i - top, j]
