@@ -4,6 +4,7 @@ import json
 import re
 from array import array
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -123,6 +124,16 @@ def test_an_audit_fits_its_time_though_the_usual_prices_are_wrong(clock, monkeyp
     result = ag.audit(slow, data, time="10m", attacks="l2", references=0, certify=0)
     assert 450 < clock() < 750 and result.plan.expected == pytest.approx(clock(), rel=0.2)
     assert 30 < len(result) == result.plan.samples < 3000 and result.settings["effort"] == 1
+
+
+def test_one_rehearsal_shows_a_stage_that_usually_costs_nothing():
+    counts = {"tested": 100, "effort": 1, "large": False, "attacks": 4, "budgets": 0, "proofs": False}
+    one = costs.Workload(**counts, audited=1, attacked=1, traced=0, references=0, k=0, widths=[])
+    usual = costs.Costs(row=0.001, call=0, values=10, chunk=1000, has_gradients=True, workers=1)
+    stage = "Attacking without gradients"
+    corrected = usual.corrected([costs.Timing(one, {stage: 20}, noise=0.5)])
+    assert corrected.seconds(one)[stage] == pytest.approx(20, rel=0.2)
+    assert corrected.seconds(replace(one, attacked=100))[stage] > 1000
 
 
 def test_a_plan_is_followed_on_resuming_and_repeating_and_elsewhere(clock, tmp_path, monkeypatch, capsys):

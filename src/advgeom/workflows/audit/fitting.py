@@ -23,16 +23,16 @@ from advgeom.workflows.evaluation.options import RunOptions
 from advgeom.workflows.evaluation.plan import is_large
 from advgeom.workflows.evaluation.setup import Sample, Setup, Subjects
 
-AIM = 0.97  # of the time, which leaves some for starting Python and for opening the model once more
 OVERRUN = 0.15  # of the time, which the fewest samples may take on top before their effort is cut
 LEAST_LEFT = 0.4  # of the time, which the audit gets even if loading and compiling have taken longer
 PROBED = 100  # inputs that show how many the model gets right. They calibrate the rehearsals too.
 PROBED_IF_LARGE = 16
 REHEARSED = 0, 0.02, 0.12  # shares of the planned samples. The first is one input, to warm everything up.
 LEAST_GROWTH = 3  # of the samples from one rehearsal to the next, or it would show nothing new
-FIRST_SHARE = 0.35  # the most of the time that the first rehearsal may take ...
-LATER_SHARE = 0.15  # ... and each later one, ...
-LONGEST_REHEARSAL = 120  # ... which also has this many seconds at most, since no result shows meanwhile
+USUAL_SHARE = 0.15  # of the time, which is the most that a rehearsal may take ...
+NEEDED_SHARE = 0.35  # ... unless it is the first, or the last chance of a second one and ...
+FURTHEST_REACH = 20  # ... the plan has over this many times the first one's samples
+LONGEST_REHEARSAL = 120  # seconds for any but the first, since no result is shown meanwhile
 FIRST_NOISE = 0.5  # seconds that a stage may spend on imports and caches when it first runs ...
 LATER_NOISE = 0.02  # ... and by which it may vary later
 
@@ -98,8 +98,7 @@ class Fitter:
         for share in REHEARSED:
             sizes = self._best(costs, seconds, stage.elapsed)
             spare = _left(seconds, stage.elapsed) - costs.total(self.workloads[self.least])
-            allowance = min(LATER_SHARE * seconds, LONGEST_REHEARSAL) if share else FIRST_SHARE * seconds
-            small = self._miniature(costs, sizes, share, min(allowance, spare))
+            small = self._miniature(costs, sizes, share, min(self._allowance(sizes, seconds, share), spare))
             if small is not None:
                 self.timings.append(self._rehearse(small))
                 costs = self.typical.corrected(self.timings)
@@ -120,6 +119,14 @@ class Fitter:
             f"This audit cannot end in {duration(seconds)}. Even with {self.least.as_options()}, it takes "
             f"about {duration(elapsed + needed)}. {cure}."
         )
+
+    def _allowance(self, sizes: Sizes, seconds: float, share: float) -> float:
+        """Return how long the rehearsal of a share of some sizes may take."""
+        if not self.timings:
+            return NEEDED_SHARE * seconds
+        is_far = sizes.samples > FURTHEST_REACH * self.timings[-1].work.audited
+        is_needed = share == REHEARSED[-1] and len(self.timings) == 1 and is_far
+        return min((NEEDED_SHARE if is_needed else USUAL_SHARE) * seconds, LONGEST_REHEARSAL)
 
     def _miniature(self, costs: Costs, sizes: Sizes, share: float, allowance: float) -> Sizes | None:
         """Shrink the sizes for the next rehearsal. There is none if it would be too long, or too small."""
@@ -148,7 +155,7 @@ class Fitter:
 
 def _left(seconds: float, elapsed: float) -> float:
     """Return the seconds that are left for the audit's own stages."""
-    return max(AIM * seconds - elapsed, LEAST_LEFT * seconds)
+    return max(seconds - elapsed, LEAST_LEFT * seconds)
 
 
 class _Rehearsal(Stages, event.Listener):

@@ -39,6 +39,7 @@ CONFIDENT_STEPS = 20
 DECISION_STEPS = 500
 STANDARD_STEPS = 250
 CHECK_STEPS = 100
+GRADIENT_FREE_STEPS = 5  # Sound gradients need none, and masked ones thousands, which a rehearsal shows.
 BOUNDARY_STEPS = 25
 RUBBISH_STEPS = 15
 SPATIAL_STEPS = 1150
@@ -50,7 +51,7 @@ CONTROLS = 6  # that it follows for each of the first inputs
 BATCH_SHARE = 0.7
 STRAGGLER_SHARE = 0.15
 # Typical seconds of the work around the model, on one core of a server.
-STAGE_SECONDS = 0.02  # for setting a stage up
+START_SECONDS = 0.05  # for a small fit, whatever the number of inputs
 STEP_SECONDS = 1e-3  # for a step of a batch, whatever its size
 VALUE_SECONDS = 2e-8  # for a step of one input value
 SEARCH_SECONDS = 6e-12  # for one activation value of an example and a reference
@@ -216,14 +217,14 @@ class Costs:
         """List every stage's terms at their typical prices."""
         plan = Plan.of(work.large, math.ceil(work.attacked), work.effort)
         checked, curved = min(plan.checked, work.attacked), min(plan.boundaries, work.attacked)
-        terms = {
+        return {
             "Classifying": {"passes": work.tested * self.row / self.workers},
-            "Calibrating": {},
+            "Calibrating": {"fit": START_SECONDS},
             "Rotating and shifting": self._steps(work.spatial * SPATIAL_STEPS, work.audited),
             "Corrupting": self._steps(work.corruptions * CORRUPTION_STEPS, work.audited),
             "Attacking": self._attacking(work),
             "Checking": self._steps(CHECK_STEPS, checked),
-            "Attacking without gradients": self._steps(1, work.attacked),  # Sound gradients need none.
+            "Attacking without gradients": self._steps(GRADIENT_FREE_STEPS, work.attacked),
             "Measuring accuracy in single passes": {"passes": work.budgets * work.audited * self.row},
             "Growing rubbish": self._steps(RUBBISH_STEPS, work.rubbish)
             | {"noise": NOISE_SECONDS * (work.rubbish > 0)},
@@ -236,7 +237,6 @@ class Costs:
             },
             "Writing the report": {"page": REPORT_SECONDS, "inputs": REPORTED_SECONDS * work.audited},
         }
-        return {stage: {"start": STAGE_SECONDS, **parts} for stage, parts in terms.items()}
 
     def _steps(self, steps: float, rows: float, jobs: int = 1, name: str = "") -> dict[str, float]:
         """Price some jobs, each of so many steps on so many inputs. Workers share their chunks."""
@@ -285,7 +285,8 @@ class Costs:
         most, references = (16, 100) if work.large else (100, 500)
         points = work.traced * min(work.attacked, most) + min(work.references, references)
         points *= work.references > 0
-        return {"passes": points * self.row, "pairs": SEARCH_SECONDS * points**2 * sum(work.widths)}
+        pairs = SEARCH_SECONDS * points**2 * sum(work.widths)
+        return {"fit": START_SECONDS, "passes": points * self.row, "pairs": pairs}
 
 
 def announce_duration(runs: Sequence[tuple[OpenClassifier, Workload]]) -> float:
@@ -327,5 +328,7 @@ def _likeliest_factors(
         missed = np.log((terms @ np.exp(shared + own) + floors) / (seconds + floors)) / shares
         return np.concatenate([missed, shared / STAGE_SPREAD, own / TERM_SPREAD])
 
-    logs = least_squares(misfit, np.zeros(1 + terms.shape[1])).x
+    start = np.zeros(1 + terms.shape[1])
+    start[0] = np.log((seconds.sum() + noises.min()) / (terms.sum() + noises.min()))
+    logs = least_squares(misfit, start).x
     return np.exp(logs[0] + logs[1:]).tolist()
