@@ -18,6 +18,7 @@ from advgeom.models.converted import Converted, in_torch
 from advgeom.models.open_model import is_compiled
 from advgeom.models.outputs import OutputReader, select
 from advgeom.verification import rules
+from advgeom.verification.call import Call
 from advgeom.verification.call_log import CallLog
 from advgeom.verification.errors import UnsupportedModelError
 from advgeom.verification.graph import SQUASHES, Graph
@@ -151,7 +152,7 @@ def _on_call(recording: Recording, function: Any, args: Any, kwargs: dict[str, A
     for symbol in symbols_in([args, kwargs]):
         _require_readable(recording, symbol, first if in_place else None)
     result = function(*samples(args, in_place), **samples(kwargs, in_place))
-    call = rules.Call(recording, known.name, function, result)
+    call = Call(recording, known.name, function, result)
     call.require(isinstance(result, Tensor), "for several results")
     try:
         symbol = _result(call, known.rule, first, args, kwargs)
@@ -172,7 +173,7 @@ def _require_readable(recording: Recording, operand: Symbol, overwritten: Symbol
             recording.refuse("an in-place operation reads another view of the tensor that it changes")
 
 
-def _result(call: rules.Call, rule: Any, first: Any, args: Any, kwargs: dict[str, Any]) -> Symbol:
+def _result(call: Call, rule: Any, first: Any, args: Any, kwargs: dict[str, Any]) -> Symbol:
     """Apply a function's rule, and return the symbol of its result."""
     if rule is None:
         return _squash(call, *args, **kwargs)
@@ -187,7 +188,7 @@ def _result(call: rules.Call, rule: Any, first: Any, args: Any, kwargs: dict[str
     return symbol
 
 
-def _squash(call: rules.Call, input: Symbol, dim: int | None = None, dtype: Any = None, **_: Any) -> Symbol:
+def _squash(call: Call, input: Symbol, dim: int | None = None, dtype: Any = None, **_: Any) -> Symbol:
     """Note a softmax or sigmoid on the symbol. It adds no node, since it keeps the order of the classes."""
     squashes = (*input.squashes, call.name)
     call.require(squashes in SQUASH_CHAINS, "where it is not supported")

@@ -4,77 +4,19 @@ A rule takes the `Call` and then the function's own arguments under torch's name
 the result. An argument that a rule does not declare, such as `rounding_mode=`, is thereby refused.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from advgeom.verification.linear_maps import Convolution, Dense, Gather, LinearMap, Scale
-from advgeom.verification.symbols import Recording, Symbol, samples
+from advgeom.verification import pooling
+from advgeom.verification.call import Call
+from advgeom.verification.linear_maps import Convolution, Dense, Scale
+from advgeom.verification.symbols import Symbol, samples
 
 LEAST_VARIANCE = 1e-30  # below this, batch norm's own arithmetic may underflow or overflow
-MOST_MAGNIFICATION = 8  # of a constant that underflows: the allowance for underflow covers no more
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of a torch function, with its result for the sample."""
-
-    graph: Recording
-    name: str
-    function: Callable[..., Any]
-    result: Tensor
-
-    def require(self, condition: Any, what: str) -> None:
-        """Refuse a form of the function that its rule does not cover."""
-        if not condition:
-            self.graph.refuse(f"it calls {self.name} {what}")
-
-    def require_batch(self, x: Any, axes: int) -> None:
-        """Refuse anything but a symbol with a batch axis and `axes` more."""
-        self.require(isinstance(x, Symbol), "with weights that depend on the input")
-        self.require(x.ndim == axes + 1 and len(x) == self.graph.rows, "across the inputs of a batch")
-
-    def spread(self, value: Any) -> Tensor:
-        """Broadcast a constant to one flat row of the result."""
-        return self.graph.per_row(self.graph.constant(value), self.result.shape)
-
-    def per_channel(self, value: Tensor | None, default: float = 0.0) -> Tensor:
-        """Broadcast one number for each channel to one flat row of the result."""
-        channels = self.graph.constant(default if value is None else value)
-        return self.spread(channels.view(-1, *[1] * (self.result.ndim - 2)))
-
-    def product(self, first: Tensor, second: Tensor) -> Tensor:
-        """Multiply two constants, unless one underflows in the model and the other magnifies that error."""
-        smaller, larger = torch.stack([first, second]).abs().aminmax(dim=0)
-        underflows = (smaller > 0) & (smaller < torch.finfo(self.result.dtype).tiny)
-        self.require(
-            not (underflows & (larger > MOST_MAGNIFICATION)).any(), "with a constant that underflows"
-        )
-        return first * second
-
-    def broadcast(self, x: Symbol) -> int:
-        """Return the node of a symbol after broadcasting to the result's shape."""
-        if x.shape == self.result.shape:
-            return x.node
-        term = self.graph.picking(x, self.graph.positions(x).expand(self.result.shape))
-        return self.graph.affine([term], self.spread(0))
-
-    def weighted_sum(self, *operands: tuple[Any, Any]) -> int:
-        """Add up symbols and constants, each with a factor."""
-        weights: list[tuple[int, Tensor | float]] = [
-            (self.broadcast(x), self.spread(factor)) for x, factor in operands if isinstance(x, Symbol)
-        ]
-        constants = [
-            self.product(self.spread(x), self.spread(factor))
-            for x, factor in operands
-            if not isinstance(x, Symbol)
-        ]
-        return self.graph.combine(weights, sum(constants))
 
 
 def add(call: Call, input: Any, other: Any, *, alpha: float = 1) -> int:
@@ -134,8 +76,9 @@ def convolution(
     axes = kernel.ndim - 2
     call.require_batch(input, axes + 1)
     node, shape = input.node, input.shape[1:]
+    gaps = pooling.per_axis(dilation, axes)
     if padding == "same":  # it can be wider on one side, so it becomes a node of its own
-        totals = [gap * (side - 1) for gap, side in zip(_each(dilation, axes), kernel.shape[2:], strict=True)]
+        totals = [gap * (side - 1) for gap, side in zip(gaps, kernel.shape[2:], strict=True)]
         sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
         padded = functional.pad(graph.positions(input), sides)
         node = graph.affine([graph.picking(input, padded)], torch.zeros_like(padded[0]).flatten())
@@ -145,9 +88,9 @@ def convolution(
         kernel.reshape(*kernel.shape[:2], *height, *kernel.shape[2:]),
         input_shape=(shape[0], *height, *shape[1:]),
         output_shape=(len(kernel), *height, *call.result.shape[2:]),
-        stride=height + _each(stride, axes),
-        padding=(0,) * len(height) + _each(0 if isinstance(padding, str) else padding, axes),
-        dilation=height + _each(dilation, axes),
+        stride=height + pooling.per_axis(stride, axes),
+        padding=(0,) * len(height) + pooling.per_axis(0 if isinstance(padding, str) else padding, axes),
+        dilation=height + gaps,
         groups=groups,
     )
     return graph.affine([(node, layer)], call.per_channel(bias))
@@ -238,11 +181,12 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> int:
-    return _maximum(call, input, _sliding_windows(call, input, kernel_size, stride, padding, dilation))
+    windows = pooling.sliding_windows(call, input, kernel_size, stride, padding, dilation)
+    return pooling.maximum(call, input, windows)
 
 
 def adaptive_max_pool(call: Call, input: Symbol, output_size: Any, return_indices: bool = False) -> int:
-    return _maximum(call, input, _adaptive_windows(call, input))
+    return pooling.maximum(call, input, pooling.adaptive_windows(call, input))
 
 
 def average_pool(
@@ -255,27 +199,27 @@ def average_pool(
     **named: Any,
 ) -> int:
     """Pool a tensor of ones, which shows the divisor that the remaining options give each window."""
-    windows = _sliding_windows(call, input, kernel_size, stride, padding, 1)
+    windows = pooling.sliding_windows(call, input, kernel_size, stride, padding, 1)
     ones = torch.ones_like(call.graph.positions(input))
     totals = call.function(ones, kernel_size, stride or kernel_size, padding, *rest, **named)
-    return _average(call, input, windows, totals[0].reshape(-1, 1))
+    return pooling.average(call, input, windows, totals[0].reshape(-1, 1))
 
 
 def adaptive_average_pool(call: Call, input: Symbol, output_size: Any) -> int:
-    return _average(call, input, _adaptive_windows(call, input), 1)
+    return pooling.average(call, input, pooling.adaptive_windows(call, input), 1)
 
 
 def mean(call: Call, input: Symbol, dim: Any, keepdim: bool = False) -> int:
-    return _average(call, input, _reduced_axes(call, input, dim), 1)
+    return pooling.average(call, input, pooling.reduced_axes(call, input, dim), 1)
 
 
 def total(call: Call, input: Symbol, dim: Any, keepdim: bool = False) -> int:
-    windows = _reduced_axes(call, input, dim)
-    return _average(call, input, windows, windows.shape[1])
+    windows = pooling.reduced_axes(call, input, dim)
+    return pooling.average(call, input, windows, windows.shape[1])
 
 
 def largest(call: Call, input: Symbol, dim: Any, keepdim: bool = False) -> int:
-    return _maximum(call, input, _reduced_axes(call, input, dim))
+    return pooling.maximum(call, input, pooling.reduced_axes(call, input, dim))
 
 
 def unchanged(call: Call, input: Symbol, *options: Any, **named: Any) -> int:
@@ -324,85 +268,6 @@ def _placed(call: Call, moves: list[tuple[Symbol, Tensor]]) -> int:
     if len(terms) == 1 and isinstance(first, Scale) and filled.all():
         return source
     return call.graph.affine(terms, call.spread(call.result.to(filled.device).masked_fill(filled, 0)))
-
-
-def _each(value: Any, axes: int) -> tuple[int, ...]:
-    """Give an option one number for each spatial axis."""
-    values = tuple(value) if isinstance(value, list | tuple) else (value,)
-    return values * axes if len(values) == 1 else values
-
-
-def _pooled_sides(call: Call, x: Symbol) -> list[tuple[int, int]]:
-    """Return the length of each spatial axis before and after pooling."""
-    call.require_batch(x, 2 if call.name.endswith("1d") else 3)
-    return list(zip(x.shape[2:], call.result.shape[2:], strict=True))
-
-
-def _sliding_windows(call: Call, x: Symbol, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    sides = _pooled_sides(call, x)
-    options = (_each(option, len(sides)) for option in (kernel, stride or kernel, padding, dilation))
-    along_axes = []
-    for (before, after), width, step, margin, gap in zip(sides, *options, strict=True):
-        index = torch.arange(after)[:, None] * step - margin + torch.arange(width) * gap
-        along_axes.append(index.where((index >= 0) & (index < before), -1))
-    return _windows(call, x, along_axes)
-
-
-def _adaptive_windows(call: Call, x: Symbol) -> Tensor:
-    along_axes = []
-    for before, after in _pooled_sides(call, x):
-        starts = torch.arange(after)[:, None] * before // after
-        ends = (torch.arange(1, after + 1)[:, None] * before + after - 1) // after
-        index = starts + torch.arange(int((ends - starts).max()))
-        along_axes.append(index.where(index < ends, -1))
-    return _windows(call, x, along_axes)
-
-
-def _windows(call: Call, x: Symbol, along_axes: list[Tensor]) -> Tensor:
-    """List the flat positions in each window, as (outputs, window), with -1 for those outside the input."""
-    index = torch.arange(x.shape[1])[:, None]
-    for side, along in zip(x.shape[2:], along_axes, strict=True):
-        outer, inner = index[:, None, :, None], along[None, :, None, :]
-        index = (outer * side + inner).where((outer >= 0) & (inner >= 0), -1).flatten(2).flatten(0, 1)
-    call.require((index >= 0).any(1).all(), "with a window that holds only padding")
-    return index.to(call.graph.device)
-
-
-def _reduced_axes(call: Call, x: Symbol, dim: Any) -> Tensor:
-    """List the flat positions that a reduction combines into each output."""
-    call.require_batch(x, x.ndim - 1)
-    axes = [] if dim is None else [axis % x.ndim - 1 for axis in _each(dim, 1)]
-    call.require(axes and -1 not in axes, "across the inputs of a batch")
-    index = call.graph.positions(x)[0].long() - 1
-    window = math.prod(index.shape[axis] for axis in axes)
-    return index.movedim(axes, list(range(-len(axes), 0))).reshape(-1, window)
-
-
-def _average(call: Call, x: Symbol, windows: Tensor, totals: Tensor | int) -> int:
-    """Add a weighted sum over each window, whose equal weights add up to `totals`."""
-    inside = (windows >= 0).double()
-    weights = inside * totals / inside.sum(1, keepdim=True)
-    pooling = Gather(weights, windows.clamp_min(0), call.graph.nodes[x.node].size)
-    return call.graph.affine([(x.node, pooling)], call.spread(0))
-
-
-def _maximum(call: Call, x: Symbol, windows: Tensor) -> int:
-    """Halve each window until one value is left, with max(a, b) = a + relu(b - a)."""
-    graph, node = call.graph, x.node
-    windows = windows.where(windows >= 0, windows.amax(1, keepdim=True))
-    while True:
-        if windows.shape[1] % 2:
-            windows = torch.cat([windows, windows[:, -1:]], 1)
-        pairs = windows.reshape(-1, 2)
-        size = graph.nodes[node].size
-        signs = graph.constant([-1, 1]) * (pairs[:, :1] != pairs[:, 1:])
-        zeros = signs.new_zeros(len(pairs))
-        excess = graph.relu(graph.affine([(node, Gather(signs, pairs, size))], zeros))
-        first: LinearMap = Gather(zeros[:, None] + 1, pairs[:, :1], size)
-        node = graph.affine([(node, first), (excess, Scale(zeros + 1))], zeros)
-        if windows.shape[1] == 2:
-            return node
-        windows = torch.arange(len(pairs), device=graph.device).view(len(windows), -1)
 
 
 # The names are looked up in `torch`, `Tensor`, `torch.nn.functional` and `torch.ops.aten`.
