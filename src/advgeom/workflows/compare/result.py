@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advgeom.attacks import Calibration, Check
-from advgeom.attacks.result import Adversarial, median, share
+from advgeom.attacks.result import Adversarial
 from advgeom.core.results import Result
 from advgeom.manifold import Trace
 from advgeom.report import latex, words
@@ -17,7 +17,7 @@ from advgeom.report.intervals import Interval, gain_interval, mean_interval
 from advgeom.runtime.folder import csv_text
 from advgeom.threat.norms import NORMS
 from advgeom.verification import Certificate
-from advgeom.workflows.compare import methods, table
+from advgeom.workflows.compare import methods, summary, table
 from advgeom.workflows.compare.robustness import Robustness
 from advgeom.workflows.evaluation.accuracy import Accuracy
 from advgeom.workflows.evaluation.rules import Rules
@@ -351,60 +351,11 @@ class Comparison(Result):
 
     def columns(self) -> dict[str, Tensor | list[Any]]:
         """Return one record per model and attacked input."""
-        rows, names = self.indices[self.attacked], self.models
-        distances = {
-            f"{key}_distance": torch.cat([self.attacks[name][key].distance for name in names])
-            for key in self.attacks[names[0]]
-        }
-        return {
-            "model": [name for name in names for _ in rows],
-            "index": rows.repeat(len(names)),
-            "label": self.labels[self.attacked].repeat(len(names)),
-            **distances,
-        }
+        return summary.columns(self)
 
     def summary(self) -> dict[str, Any]:
         """Return the content of summary.json."""
-        return {
-            "format": 2,
-            "data": self.data,
-            **self.rules.summary(),
-            "samples": len(self),
-            "attacked": int(self.attacked.sum()),
-            "baseline": self.models[0],
-            "verdicts": {name: self.verdict(name) for name in self.differences},
-            "differences": {
-                name: {key: interval._asdict() for key, interval in row.items()}
-                for name, row in self.differences.items()
-            },
-            "robust_gains": {
-                name: {title: gain._asdict() for title, gain in row.items()}
-                for name, row in self.robust_gains.items()
-            },
-            "models": {name: self._model_entry(name) for name in self.models},
-            "methods": self.methods(),
-            "notes": [*self.caveats, *self.notes],
-            "settings": self.settings,
-            "seconds": self.seconds,
-            "versions": self.versions,
-        }
-
-    def _model_entry(self, name: str) -> dict[str, Any]:
-        confident = self.attacks[name].get("confident")
-        return {
-            "access": self.access(name),
-            "accuracy": share(self.predicted[name] == self.labels),
-            **self.test_answers(name).summary(),
-            **self.checks[name].summary(),
-            "calibration": self.calibrations[name].summary() if name in self.calibrations else None,
-            "attacks": {
-                key: {"success_rate": share(adv.success), "median_distance": median(adv.distance)}
-                for key, adv in self.attacks[name].items()
-            },
-            "budgets": [one.summary() for one in self.robustness.get(name, ())],
-            "mean_squared_distance": None if confident is None else _mean_squared_distance(confident),
-            "trace": self.traces[name].summary() if name in self.traces else None,
-        }
+        return summary.summary(self)
 
     def __repr__(self) -> str:
         verdicts = {name: self.verdict(name) for name in self.differences}
@@ -415,11 +366,6 @@ class Comparison(Result):
         from advgeom.workflows.compare.findings import findings
 
         return as_html(self, list(findings(self).values()))
-
-
-def _mean_squared_distance(adv: Adversarial) -> float:
-    """Return the mean over the examples of the squared change per feature."""
-    return float(adv.distance[adv.success].double().square().mean() / adv.inputs[0].numel())
 
 
 def _gains(before: Accuracy, after: Accuracy, error_rate: float) -> dict[str, Interval]:
