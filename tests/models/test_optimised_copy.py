@@ -126,6 +126,18 @@ def test_a_batch_norm_is_folded_only_where_that_is_exact_beyond_the_sample(wire,
     assert folded != bool(calls)
 
 
+class ClampsTensors(Wired):
+    def forward(self, x):
+        h = self.norm(self.conv(x))
+        return self.head((h.clamp(-50, 50) if torch.is_tensor(h) else h).mean((2, 3)))
+
+
+def test_a_branch_that_only_real_tensors_take_is_kept():
+    x = torch.rand(4, 2, 3, 3)
+    with open_classifier(ClampsTensors(None), x) as original:
+        torch.testing.assert_close(optimised_copy(original)(1000 * x), original(1000 * x))
+
+
 @pytest.mark.parametrize(("names", "folded"), [("head", True), ("conv", False), ("norm", False)])
 def test_a_copy_for_layers_folds_the_others(names, folded):
     model, x = Wired(lambda net, x: net.norm(net.conv(x))), torch.rand(4, 2, 3, 3)

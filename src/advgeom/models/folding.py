@@ -20,6 +20,7 @@ from advgeom.core.seeding import generator_states
 from advgeom.models.convolution import FixedConvolution
 
 IN_PLACE = "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul", "iand", "ior", "ixor"
+TYPE_TESTS = {"isinstance", "is_tensor"}  # the tracer's values are no tensors, so they take the other branch
 
 
 def fold_batch_norms(module: nn.Module, kept: Collection[nn.Module], *, coarse: bool) -> None:
@@ -62,9 +63,13 @@ def _part(module: nn.Module, node: fx.Node, kept: Collection[nn.Module]) -> Any:
 def _traced(module: nn.Module) -> fx.Graph | None:
     """Return a module's steps, or None if a graph could miss something that its `forward` does.
 
-    A graph holds no choice between optional arguments, no random number from outside it, and no attribute
-    that is set. The tracer sets one for each tensor that it takes as constant, so those are refused too.
+    A graph holds no choice by optional arguments or by types, no random number from outside it, and no
+    attribute that is set. The tracer sets one for each tensor that it takes as constant, so those are refused
+    too.
     """
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    if code is None or TYPE_TESTS & set(code.co_names):
+        return None
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
     tracer, stand_in, states = _Tracer(), copy.copy(module), generator_states()
