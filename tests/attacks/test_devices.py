@@ -69,15 +69,20 @@ def far(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"levels": 256, "confidence": 0.6}], ids=["plain", "levels"])
 def test_no_step_waits_for_the_device(attack, options, far, monkeypatch):
     model, x, y = problem(n=3)
-    waits, unseen = Waits(), method._step_without_reading
+    waits = Waits()
 
-    def watched(*arguments):
-        waits.counts["looks"] += 1
-        with waits:
-            return unseen(*arguments)
+    def watch(owner, loop):
+        def watched(*arguments):
+            waits.counts["looks"] += 1
+            with waits:
+                return unseen(*arguments)
+
+        unseen = getattr(owner, loop)
+        monkeypatch.setattr(owner, loop, watched)
 
     far()
-    monkeypatch.setattr(method, "_step_without_reading", watched)
+    watch(method, "_step_without_reading")
+    watch(A.Task, "follow")
     monkeypatch.setattr(linearised, "cross", lambda base, direction, *rest: base + 0.1 * direction)  # quicker
     quick = replace(attack, **FEWER_STEPS.get(type(attack), {}))
     ag.attack(

@@ -89,13 +89,13 @@ class BestSoFar:
         """Keep the points that beat their input's best. Of several for one input, the first best wins."""
         slots = rows.where(met, rows + self._inputs)
         lowest = self._scores.scatter_reduce(0, slots, scores, "amin")
-        wins = (scores == lowest[slots]) & (scores < self._scores[slots])
+        wins = (scores == lowest.index_select(0, slots)) & (scores < self._scores.index_select(0, slots))
         none = len(rows)
         order = torch.arange(none, device=rows.device).masked_fill_(~wins, none)
         first = order.new_full(lowest.shape, none).scatter_reduce_(0, slots, order, "amin")
         if free_to_read(rows.device):
             improved = (first < none).nonzero()[:, 0]
-            self._points.index_copy_(0, improved, points.index_select(0, first[improved]))
+            self._points.index_copy_(0, improved, points.index_select(0, first.index_select(0, improved)))
         else:
             self._points = points[first % none].where((first < none)[:, None], self._points)
         self._scores = lowest

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,22 @@ from advgeom.models.outputs import Scores, decide
 
 # The targeted DLR loss is scaled by the gap between the first and the third and fourth logits.
 DLR_CLASSES = 4
+
+
+class Assessment(NamedTuple):
+    """What one batch of logits shows.
+
+    Attributes
+    ----------
+    margin, value
+        Each row's margin toward the goal, and its loss. Neither has a gradient.
+    objective
+        Terms whose sum has the same gradient as the sum of the losses.
+    """
+
+    margin: Tensor
+    value: Tensor
+    objective: Tensor
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,20 @@ class Goal:
         top = logits.topk(DLR_CLASSES).values
         return margin / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2).nan_to_num(posinf=1).clamp_min(1e-12)
 
+    def assess(self, loss: "Loss", logits: Tensor, label: Tensor, target: Tensor | None) -> Assessment:
+        """Return the goal's margin together with one of the three losses, sharing the work between them."""
+        goal_target = target if self.targeted else None
+        plain = self.confidence is None and self.reject is None and self.temperature == 1
+        if loss is Goal.cross_entropy and plain and goal_target is target:
+            if target is None:
+                return _against(logits, label)
+            return Assessment(*(-part for part in _against(logits, target)))
+        objective = loss(self, logits, label, target)
+        value = objective.detach()
+        if loss is Goal.margin and goal_target is target:
+            return Assessment(value, value, objective)
+        return Assessment(self.margin(logits.detach(), label, goal_target), value, objective)
+
     def strongest_wrong_classes(self, logits: Tensor, label: Tensor, count: int) -> Tensor:
         """Return each row's wrong classes of highest logit, at most `count` of them."""
         available = logits.shape[1] - 1 - (self.reject in range(logits.shape[1]))
@@ -123,6 +154,21 @@ class Goal:
 
 
 Loss = Callable[[Goal, Tensor, Tensor, Tensor | None], Tensor]  # `Goal.margin`, `.cross_entropy` or `.dlr`
+
+
+def _against(logits: Tensor, classes: Tensor) -> Assessment:
+    """Assess the log odds against one class per row, with their gradient in closed form.
+
+    That gradient is the softmax of the other classes, and -1 at the class itself. The classes are put on the
+    first axis, since a CPU's softmax over a short last axis is many times slower.
+    """
+    index = classes[None]
+    others = logits.detach().T.clone(memory_format=torch.contiguous_format)
+    own = others.gather(0, index)[0]
+    shares = others.scatter_(0, index, -math.inf).softmax(0)
+    margin = others.amax(0).sub_(own)
+    value = margin - shares.amax(0).log_().nan_to_num_(0)  # an infinite logit has no share, but decides alone
+    return Assessment(margin, value, logits * shares.scatter_(0, index, -1).T)
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

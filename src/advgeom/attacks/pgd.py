@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -65,7 +66,11 @@ class PGD(Method):
 
     def run(self, task: Task) -> None:
         for restart in range(self.restarts):
-            iterate(self, (task if self.strongest else task[~task.found]).fork(restart))
+            if self.strongest:
+                run = task.fork(restart)
+                run.follow(random_start(run), Goal.cross_entropy, partial(self._move, run), self.steps)
+            else:
+                iterate(self, task[~task.found].fork(restart))
 
     def start(self, task: Task) -> State:
         return State(perturbation=random_start(task))
@@ -74,10 +79,12 @@ class PGD(Method):
         now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=index < self.steps)
         if index == self.steps:
             return True
-        step_size = self.step_size or PATH_LENGTH * self.budget / self.steps
-        direction = steepest_ascent(now.gradient, self.norm)
-        state.perturbation = task.project(state.perturbation.add_(direction, alpha=step_size))
+        state.perturbation = self._move(task, state.perturbation, now.gradient)
         return False if self.strongest else now.met
+
+    def _move(self, task: Task, perturbation: Tensor, gradient: Tensor) -> Tensor:
+        step_size = self.step_size or PATH_LENGTH * self.budget / self.steps
+        return task.project(perturbation.add_(steepest_ascent(gradient, self.norm), alpha=step_size))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The rows under attack. Every pass of a search goes through `Task.evaluate`, which keeps the best."""
+"""The rows under attack. A search's passes go through `Task.evaluate` or `.follow`, which keep the best."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advgeom.attacks import row_noise
 from advgeom.attacks.best_so_far import BestSoFar
-from advgeom.attacks.goal import Goal, Loss
+from advgeom.attacks.goal import Assessment, Goal, Loss
 from advgeom.attacks.references import References
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.smoothing import TRUE_GRADIENT, SmoothedBackward, Smoothing
@@ -21,6 +21,7 @@ from advgeom.threat import ThreatModel
 PER_ROW = ("rows", "source", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
 MISSING_BOUND = 10  # times an input's largest value: the reach of methods that need a finite box
 MAJORITY = 0.51  # of a stochastic model's passes, which the judge asks an example to fool
+HELD_VALUES = 1 << 20  # of the points that wait to be recorded together; so many stay in a CPU's cache
 
 
 class Evaluation(NamedTuple):
@@ -238,16 +239,31 @@ class Task:
         """
         point = self.threat.apply(self.clean, perturbation)
         margins, value, slope = self._pooled_passes(point, loss, gradient, smoothing)
-        queries = torch.full_like(self.rows, self.search.draws)
-        self.best_so_far.queries.index_add_(0, self.rows, self._if_live(queries, 0))
-        if gradient:
-            steepness = self._if_live(torch.linalg.vector_norm(slope, dim=1), -1)
-            self.best_so_far.steepest.scatter_reduce_(0, self.rows, steepness, "amax")
-            slope = self.threat.gradient(slope)
         tried = self.toward(point)
-        value = value.to(point.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
-        met = self._record(point, tried, margins.to(point.dtype), value)
-        return Evaluation(tried, met, value, slope)
+        met, value = self._record(point, *self._sizes(tried), margins, value)
+        return Evaluation(tried, met, value, self._steering(slope) if gradient else slope)
+
+    def follow(self, start: Tensor, loss: Loss, move: Callable[[Tensor, Tensor], Tensor], steps: int) -> None:
+        """Evaluate a start, and `steps` more perturbations that each are `move(last, its gradient)`.
+
+        The outcome is that of calling `evaluate` on each. But no step waits to hear whether the last one met
+        the goal, so many are recorded at once, which costs far less.
+        """
+        if not len(self):
+            return
+        perturbation = start
+        held = []
+        for index in range(steps + 1):
+            point = self.threat.apply(self.clean, perturbation)
+            sizes = self._sizes(self.toward(point))
+            margins, value, slope = self._pooled_passes(point, loss, index < steps, TRUE_GRADIENT)
+            held.append((point, *sizes, margins, value))
+            if index < steps:
+                perturbation = move(perturbation, self._steering(slope))
+            if index == steps or (len(held) + 1) * point.numel() > HELD_VALUES:
+                points, *others = zip(*held, strict=True)
+                self._record(torch.cat(points), *(torch.stack(column, -2) for column in others))
+                held.clear()
 
     def logits_at(self, perturbation: Tensor) -> Tensor:
         """Return the logits of each row's perturbed input. The query counts, but yields no candidate."""
@@ -266,21 +282,44 @@ class Task:
             self.best_so_far.fell_back[self.rows[lost]] = True
             self.fallback(self[lost])
 
-    def _record(self, point: Tensor, perturbation: Tensor, margins: Tensor, value: Tensor) -> Tensor:
-        """Offer each point as a candidate or as a near miss, and return which are candidates."""
+    def _steering(self, slope: Tensor) -> Tensor:
+        """Note the length of a gradient for the points, and turn it into one for the perturbations."""
+        steepness = self._if_live(torch.linalg.vector_norm(slope, dim=1), -1)
+        self.best_so_far.steepest.scatter_reduce_(0, self.rows, steepness, "amax")
+        return self.threat.gradient(slope)
+
+    def _sizes(self, perturbation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's distance, and the cost by which it competes with other candidates."""
         distance = self.threat.distance(perturbation)
+        if self.threat.norm == 0:  # among equally sparse candidates, prefer the fainter
+            return distance, distance + self.threat.distance(perturbation, 2).atan() / 4
+        return distance, distance
+
+    def _record(
+        self, points: Tensor, distance: Tensor, cost: Tensor, margins: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Count the queries, offer the points, and return which are candidates and their losses.
+
+        `distance`, `cost` and `value` are (rows,), or (steps, rows) for the points of several steps in turn.
+        `margins` has the draws as a further first axis.
+        """
+        steps = len(points) // len(self)
+        queries = torch.full_like(self.rows, steps * self.search.draws)
+        self.best_so_far.queries.index_add_(0, self.rows, self._if_live(queries, 0))
+        margins = margins.to(points.dtype)
+        value = value.to(points.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
         allowed = self.threat.within(distance)
         met = (_reached_by(margins, self.search.fooled_share) > self.tolerance) & allowed
-        if self.threat.norm == 0:  # among equally sparse candidates, prefer the fainter
-            distance = distance + self.threat.distance(perturbation, 2).atan() / 4
         # Within a budget, the best near miss is the one that the judge is likeliest to accept after all.
         share = self.search.fooled_share if self.threat.budget == math.inf else MAJORITY
         shortfall = -_reached_by(margins, share).nan_to_num(-math.inf, math.inf, -math.inf)
         if self.threat.budget == math.inf:  # of the points that only just meet the goal, prefer the nearest
-            shortfall = shortfall.where(shortfall > 0, -1 / distance)
-        score = (-value if self.best_so_far.strongest else distance).where(met, shortfall)
-        self.best_so_far.offer(self.rows, point, self._if_live(score.where(allowed, math.inf), math.inf), met)
-        return met
+            shortfall = shortfall.where(shortfall > 0, -1 / cost)
+        score = (-value if self.best_so_far.strongest else cost).where(met, shortfall)
+        score = self._if_live(score.where(allowed, math.inf), math.inf)
+        rows = self.rows if steps == 1 else self.rows.repeat(steps)
+        self.best_so_far.offer(rows, points, score.flatten(), met.flatten())
+        return met, value
 
     def _if_live(self, values: Tensor, neutral: float) -> Tensor:
         return values if self.live is None else values.masked_fill(~self.live, neutral)
@@ -312,27 +351,26 @@ class Task:
             x = self.threat.unflatten(point[rows])
             search = self.search.at(self.source[rows])
             target = None if self.target is None else self.target[rows]
+            seen: list[Assessment] = []
 
-            def row_losses(logits: Tensor) -> Tensor:
-                return loss(self.goal, logits, self.label[rows], target)
+            def objective(logits: Tensor) -> Tensor:
+                seen.append(self.goal.assess(loss, logits, self.label[rows], target))
+                return seen[-1].objective
 
             if not gradient:
-                logits = search.logits(x)
-                return logits, row_losses(logits), point[rows, :0]
+                objective(search.logits(x))
+                return seen[0].margin, seen[0].value, point[rows, :0]
             smoothed = SmoothedBackward(smoothing, self.key[rows]) if smoothing.temperature else None
-            logits, value, slope = search.gradient(x, row_losses, smoothed)
-            return logits, value, self.threat.flatten(slope).contiguous().nan_to_num_(0, 0, 0)
+            slope = self.threat.flatten(search.gradient(x, objective, smoothed)[2])
+            return seen[-1].margin, seen[-1].value, slope.contiguous().nan_to_num_(0, 0, 0)
 
         parts = list(self.search.classifier.batches.map(run, len(self)))
-        logits, value, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        goal_target = self.target if self.goal.targeted else None
-        if loss is Goal.margin and goal_target is self.target:
-            return value, value, slope
-        return self.goal.margin(logits, self.label, goal_target), value, slope
+        margin, value, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        return margin, value, slope
 
 
 def _reached_by(draws: Tensor, share: float) -> Tensor:
-    """Return the value that a share of the draws reaches, for values of shape (draws, rows)."""
+    """Return the value that a share of the draws reaches, for values whose first axis is the draws."""
     if len(draws) == 1:
         return draws[0]
     return draws.kthvalue(len(draws) + 1 - math.ceil(share * len(draws)), 0).values
