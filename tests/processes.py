@@ -19,7 +19,7 @@ from torch import distributed, nn
 import advgeom as ag
 from advgeom.attacks import run
 from advgeom.core.storage import write_atomically
-from advgeom.manifold import Trace
+from advgeom.manifold import Trace, neighbourhoods
 from advgeom.response import fits
 from advgeom.runtime import folder
 from advgeom.runtime.runner import Job, Runner
@@ -43,6 +43,7 @@ def job(kind, out):
         return ag.compare(models, data, out=out, references=0, **QUICK | {"samples": 3})
     if kind == "neurons":
         return ag.neurons(model, data, out=out, layer="head", planes=4)
+    neighbourhoods.LEAST_SHARE = 8  # Only child processes get here.
     with folder.running(out, False):  # so little memory that the references come in blocks
         x, y = data.x_test[1::10], (data.y_test[1::10] + 1) % 3
         path = ag.trace(model, x, labels=y, reference=(data.x_train, data.y_train), k=3, memory=600)

@@ -37,20 +37,22 @@ class CpuSearch(Search):
         self.buffers = buffers
         self.sketches: list[Sketch] = []
         self.seeding = True
-        self.longest = 0
+        self.longest = 0  # of the blocks so far
         self.kept: dict[tuple[Sketch, int, int], Encoded] = {}  # the codes of runs of queries
 
     def _take_in(self, block: Tensor, labels: Tensor, indices: Tensor) -> None:
         self.seeding = 2 * len(block) > self.seen  # Otherwise the lists so far already bar most of the block.
         self.sketches = self.sketches or sketches(block, len(self.queries), self.references, self.k)
-        self._descend(
-            self.sketches, torch.arange(len(self.queries)), (block, labels, indices), repeated=False
-        )
+        rows = torch.arange(len(self.queries))
+        self._descend(self.sketches, rows, (block, labels, indices), repeated=False)
 
     def _descend(
         self, to_try: list[Sketch], rows: Tensor, references: tuple[Tensor, ...], repeated: bool
     ) -> None:
-        """Merge a block, with its labels and indices, into the lists of `rows` by each sketch in turn."""
+        """Merge a block, with its labels and indices, into the lists of `rows` by each sketch in turn.
+
+        The block is `repeated` if a looser sketch may have put some of it in those lists already.
+        """
         sketch, *finer = to_try
         room = min(CODE_BYTES, LEAST_CODE_BYTES + CODE_BYTES_PER_QUERY * len(rows))
         spans = math.ceil(len(references[0]) * sketch.code_bytes / room)

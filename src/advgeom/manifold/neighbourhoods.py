@@ -26,6 +26,7 @@ from advgeom.runtime.runner import Job
 
 CHUNKS = 12  # of a streamed pass, so that workers can share it and a killed run loses little ...
 MOST_BLOCKS = 16  # ... or more, if a chunk would have more blocks than this
+LEAST_SHARE = 128  # references in a chunk, so that the inputs that its replay runs add little
 HELD_SHARE = 1 / 32  # of the memory, on top of it, for narrow layers that then need not be computed again
 UNSORTED_LISTS = 2  # the entries of chunks pile up to this many times k before they are sorted
 
@@ -157,10 +158,9 @@ class _SearchStage:
             for layer, (squares, indices, limits) in zip(one.layers, outcome, strict=True):
                 merged[layer] = self._merge(merged.get(layer), Lists(squares, indices), limits)
             if piece.stop == len(self.reference):
-                short = torch.stack(
-                    [self._store(one, layer, *merged.pop(layer)) for layer in one.layers]
-                ).any(0)
-                unsettled += [replace(one, rows=one.rows[short])] if short.any() else []
+                short = [self._store(one, layer, *merged.pop(layer)) for layer in one.layers]
+                rows = one.rows[torch.stack(short).any(0)]
+                unsettled += [replace(one, rows=rows)] if len(rows) else []
         return unsettled
 
     def _pieces(self, one: Pass) -> Sequence[Layer | range]:
@@ -168,7 +168,7 @@ class _SearchStage:
         if one.block is None:
             return one.layers
         n = len(self.reference)
-        step = one.block * min(MOST_BLOCKS, math.ceil(n / one.block / CHUNKS))
+        step = one.block * min(MOST_BLOCKS, math.ceil(max(LEAST_SHARE, n / CHUNKS) / one.block))
         return [range(start, min(n, start + step)) for start in range(0, n, step)]
 
     def _search(self, part: SearchPart) -> list:
@@ -184,16 +184,16 @@ class _SearchStage:
             indices = search.finish().indices
             points = points if projected.all() else points[projected]
             return [indices, *self.work.project(points, table, indices[projected, 0])]
+        assert one.block is not None
         share = self.order[piece.start : piece.stop]
-        for block in share.split(one.block or 0):
+        for block in share.split(one.block):
             rows = block.sort().values  # the order in which they are quickest to read
             for layer, table in self._load_references(one, rows).items():
                 self.searches[layer].add(table, self.reference.labels[rows], rows)
                 if self.guessing:
                     self.searches[layer].guess()
-        return [
-            [*lists, limits] for lists, limits in (search.among(share) for search in self.searches.values())
-        ]
+        candidates = (search.among(share) for search in self.searches.values())
+        return [[*lists, limits] for lists, limits in candidates]
 
     def _replay(self, part: SearchPart, outcome: list) -> Tensor:
         number, piece = part
@@ -208,9 +208,9 @@ class _SearchStage:
         """Add a share's candidates to those of earlier shares, whoever searched them."""
         if before is not None:
             lists, limits = Lists.joined([before[0], lists]), limits.minimum(before[1])
-        return lists.nearest(self.work.k) if lists.indices.shape[
-            2
-        ] > UNSORTED_LISTS * self.work.k else lists, limits
+        if lists.indices.shape[2] > UNSORTED_LISTS * self.work.k:
+            lists = lists.nearest(self.work.k)
+        return lists, limits
 
     def _store(self, one: Pass, layer: Layer, lists: Lists, limits: Tensor) -> Tensor:
         """Store a layer's neighbours, and return the mask of the queries for which they are not certain."""
