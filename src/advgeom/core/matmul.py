@@ -19,16 +19,16 @@ AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `x @ weight.T + bias` as `nn.functional.linear` does, up to rounding."""
     parameters = [weight] if bias is None else [weight, bias]
-    if x.numel() * len(weight) < WORK or not _suits_onednn(x, parameters):
+    if x.numel() * len(weight) < WORK or not suits_onednn(x, parameters):
         return nn.functional.linear(x, weight, bias)
-    product = _Linear.apply if x.requires_grad and torch.is_grad_enabled() else _product
+    product = _Linear.apply if x.requires_grad and torch.is_grad_enabled() else plain_product
     if x.ndim == 2:
         return product(x, weight, bias)
     return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
-def _suits_onednn(x: Tensor, parameters: list[Tensor]) -> bool:
-    """Say whether `_Linear` applies: to plain float32 on the CPU, with no derivative but the input's."""
+def suits_onednn(x: Tensor, parameters: list[Tensor]) -> bool:
+    """Say whether oneDNN applies: to plain float32 on the CPU, with no derivative but the input's."""
     if not (AVAILABLE and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
         return False
     if torch.compiler.is_compiling() or under_func_transform():
@@ -44,7 +44,8 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and forward_ad.unpack_dual(tensor).tangent is None
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `linear` of a matrix that `suits_onednn`, without autograd."""
     dense = weight if weight.T.is_contiguous() else weight.contiguous()
     return onednn_linear(x.contiguous(), dense, None if bias is None else bias.contiguous())
 
@@ -55,7 +56,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        return _product(x, weight, bias)
+        return plain_product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -77,4 +77,4 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
     if product is None:
         return torch.nn.functional.linear(x, weight, bias)
-    return product(x, weight, bias, "none", [], "")
+    return product.default(x, weight, bias, "none", [], "")

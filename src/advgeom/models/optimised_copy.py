@@ -1,9 +1,9 @@
 """A faster copy of a network, for searching and for computing activations.
 
 Every rewrite computes the same function on any input, up to rounding: the channels-last layout, quicker
-forms of single layers, and a batch norm folded into the convolution before it, where nothing else can see the
-value between them. A convolution's gradient may be coarser than the model's own. The user's model is never
-touched, and the copy never decides whether an attack has succeeded.
+forms of single layers and of stacks of dense ones, and a batch norm folded into the convolution before it,
+where nothing else can see the value between them. A convolution's gradient may be coarser than the model's
+own. The user's model is never touched, and the copy never decides whether an attack has succeeded.
 """
 
 import copy
@@ -25,6 +25,7 @@ from advgeom.models.borrowing import Model, owner
 from advgeom.models.classifier import OpenClassifier
 from advgeom.models.converted import in_torch
 from advgeom.models.convolution import FixedConvolution, channels_last
+from advgeom.models.dense import join_dense_layers
 from advgeom.models.folding import fold_batch_norms
 from advgeom.models.layers import Layer, capture
 from advgeom.models.open_model import differentiate
@@ -127,6 +128,8 @@ def _rewrite(model: nn.Module, layers: Sequence[Layer], *, bold: bool) -> Any:
         if bold:
             fold_batch_norms(part, kept, coarse=not layers)
         _rewrite_layer(part, coarse=bold and not layers)
+        if not layers:
+            join_dense_layers(part)
     return fast
 
 
