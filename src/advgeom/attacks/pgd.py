@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -68,7 +67,7 @@ class PGD(Method):
         for restart in range(self.restarts):
             if self.strongest:
                 run = task.fork(restart)
-                run.follow(random_start(run), Goal.cross_entropy, partial(self._move, run), self.steps)
+                run.follow(random_start(run), Goal.cross_entropy, self._move, self.steps)
             else:
                 iterate(self, task[~task.found].fork(restart))
 
@@ -79,12 +78,12 @@ class PGD(Method):
         now = task.evaluate(state.perturbation, Goal.cross_entropy, gradient=index < self.steps)
         if index == self.steps:
             return True
-        state.perturbation = self._move(task, state.perturbation, now.gradient)
+        state.perturbation = task.project(self._move(state.perturbation, now.gradient))
         return False if self.strongest else now.met
 
-    def _move(self, task: Task, perturbation: Tensor, gradient: Tensor) -> Tensor:
+    def _move(self, perturbation: Tensor, gradient: Tensor) -> Tensor:
         step_size = self.step_size or PATH_LENGTH * self.budget / self.steps
-        return task.project(perturbation.add_(steepest_ascent(gradient, self.norm), alpha=step_size))
+        return perturbation.add_(steepest_ascent(gradient, self.norm), alpha=step_size)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from advgeom.attacks.goal import Assessment, Goal, Loss
 from advgeom.attacks.references import References
 from advgeom.attacks.search import SearchModel
 from advgeom.attacks.smoothing import TRUE_GRADIENT, SmoothedBackward, Smoothing
+from advgeom.core.synchronisation import all_set
 from advgeom.threat import ThreatModel
 
 PER_ROW = ("rows", "source", "clean", "logits", "label", "target", "tolerance", "key", "warm_start", "live")
@@ -246,23 +247,27 @@ class Task:
     def follow(self, start: Tensor, loss: Loss, move: Callable[[Tensor, Tensor], Tensor], steps: int) -> None:
         """Evaluate a start, and `steps` more perturbations that each are `move(last, its gradient)`.
 
-        The outcome is that of calling `evaluate` on each. But no step waits to hear whether the last one met
-        the goal, so many are recorded at once, which costs far less.
+        The start is clipped to `box`, and each move is projected. The outcome is that of calling `evaluate`
+        on each. But no step waits for the verdict on the last, so many are recorded at once, which costs
+        far less.
         """
         if not len(self):
             return
-        perturbation = start
-        held = []
+        together = min(steps + 1, max(1, HELD_VALUES // self.clean.numel()))
+        points = self.clean.new_empty(together, *self.clean.shape)
+        reach = self._reach_within_budget() if self.best_so_far.strongest else None
+        perturbation = start.clamp(*self.box)
+        held: list[tuple[Tensor, ...]] = []
         for index in range(steps + 1):
-            point = self.threat.apply(self.clean, perturbation)
-            sizes = self._sizes(self.toward(point))
+            points[len(held)] = point = self.threat.apply(self.clean, perturbation)
+            sizes = self._sizes(self.toward(point)) if reach is None else (reach, reach)
             margins, value, slope = self._pooled_passes(point, loss, index < steps, TRUE_GRADIENT)
-            held.append((point, *sizes, margins, value))
+            held.append((*sizes, margins, value))
             if index < steps:
-                perturbation = move(perturbation, self._steering(slope))
-            if index == steps or (len(held) + 1) * point.numel() > HELD_VALUES:
-                points, *others = zip(*held, strict=True)
-                self._record(torch.cat(points), *(torch.stack(column, -2) for column in others))
+                perturbation = self.project(move(perturbation, self._steering(slope)))
+            if index == steps or len(held) == together:
+                columns = (torch.stack(column, -2) for column in zip(*held, strict=True))
+                self._record(points[: len(held)].flatten(0, 1), *columns)
                 held.clear()
 
     def logits_at(self, perturbation: Tensor) -> Tensor:
@@ -287,6 +292,19 @@ class Task:
         steepness = self._if_live(torch.linalg.vector_norm(slope, dim=1), -1)
         self.best_so_far.steepest.scatter_reduce_(0, self.rows, steepness, "amax")
         return self.threat.gradient(slope)
+
+    def _reach_within_budget(self) -> Tensor | None:
+        """Return the Linf distance that no projected point can exceed, if that surely is within the budget.
+
+        Adding, clipping and subtracting keep each feature's order, even with rounding. So no point is
+        further away than the corners of the box.
+        """
+        threat = self.threat
+        if threat.norm != math.inf or threat.discrete or threat.unit is not None:
+            return None
+        low, high = (threat.distance(self.toward(threat.apply(self.clean, side))) for side in self.box)
+        reach = low.maximum(high)
+        return reach if all_set(threat.within(reach)) else None
 
     def _sizes(self, perturbation: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's distance, and the cost by which it competes with other candidates."""

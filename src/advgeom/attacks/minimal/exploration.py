@@ -32,7 +32,8 @@ class Exploration:
 
     def run(self, task: Task) -> None:
         """Improve each row's candidate."""
-        task = task[task.found & (_has_few_features(task) | (len(task.threat.shape) == 1))]
+        task = task[task.found]
+        task = task[_has_few_features(task) | (len(task.threat.shape) == 1)]
         for repeat in range(REPEATS):
             if not len(task):
                 return
