@@ -13,7 +13,7 @@ from toys import NORMS, A, Then, problem, trained, with_gradient
 
 import advgeom as ag
 from advgeom.attacks.diagnostics.calibration import reliability
-from advgeom.attacks.diagnostics.masking import PacedSquare
+from advgeom.attacks.diagnostics.masking import PacedSquare, Rivals
 from advgeom.attacks.run import attack_again
 from advgeom.models.classifier import open_classifier
 
@@ -82,11 +82,62 @@ def test_square_gives_up_only_where_it_is_too_slow(seen, beaten):
     assert (found.distance < 0.9 * linf.distance).tolist() == (found.queries > 200).tolist() == [beaten] * 2
 
 
-@pytest.mark.parametrize(("seen", "expected"), [(1, set()), (0.1, {"gradient-free attack"})])
-def test_large_inputs_whose_faint_examples_take_one_start_are_checked_too(seen, expected):
-    hide, x = with_gradient(torch.rand(3, 20, 20) < seen), torch.full((2, 3, 20, 20), 0.5)
-    model = Then(nn.Flatten(), lambda v: v.sum(1) - 0.5, lambda v: hide(v) - 0.5)
-    assert failures(model, x, [0, 0], effort=0.3) - {"noise", "true gradients"} == expected
+def wide_problem():
+    """A linear model of 3,072 features, and inputs that an Linf change of about 0.002 fools."""
+    weights, x = torch.randn(3, 32, 32), 0.5 + 1e-3 * torch.randn(4, 3, 32, 32)
+    return Then(nn.Flatten(), lambda v: v.sum(1) - 5, lambda v: weights * (v - 0.5)), x, [0] * 4
+
+
+def fine_ripple(x):
+    return x + 5e-4 * (9000 * x).sin()
+
+
+def hidden_branch(x):
+    """The identity, with a fifth of the features in a branch that passes no gradient."""
+    return x.where(torch.arange(3072).view(3, 32, 32) % 5 > 0, with_gradient(0)(x))
+
+
+def hidden_near_examples(x):
+    return x.where((x - 0.5).flatten(1).std(1).view(-1, 1, 1, 1) < 1.5e-3, hidden_branch(x))
+
+
+@pytest.mark.parametrize(
+    ("rig", "expected"),
+    [
+        (hidden_branch, "whole gradients"),
+        (hidden_near_examples, "whole gradients"),
+        (fine_ripple, "steady gradients"),
+    ],
+)
+def test_partial_masking_of_a_large_input_is_unreliable(rig, expected):
+    model, x, y = wide_problem()
+    assert expected in failures(Then(model, before=rig), x, y, effort=0.1)
+
+
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: z.bfloat16().float(), lambda z: (z / 4).tanh()])
+def test_honest_large_inputs_pass_in_coarse_arithmetic_too(after):
+    model, x, y = wide_problem()
+    assert failures(Then(model, after), x, y, effort=0.1) == set()
+
+
+def test_strengthening_averages_a_ripple_away():
+    model, x, y = wide_problem()
+    rippled = Then(model, before=fine_ripple)
+    honest, misled = (ag.attack(one, x, y, A.Minimal(math.inf, effort=0.3)) for one in (model, rippled))
+    better = A.strengthen(rippled, misled, steps=200)
+    assert better.distance.mean() < 1.05 * honest.distance.mean() < 0.9 * misled.distance.mean()
+
+
+def test_a_short_start_that_ends_far_off_is_seen_and_mended():
+    model, x, y = wide_problem()
+    l2, linf = (ag.attack(model, x, y, A.Minimal(norm)) for norm in (2, math.inf))
+    far_off = replace(linf, examples=x + 1.3 * (linf.examples - x))
+    with open_classifier(model, x) as classifier:
+        (good,), (bad,) = (Rivals(classifier).short_start_test(l2, adv) for adv in (linf, far_off))
+    assert good["passed"] and not bad["passed"]
+    assert bad["value"] == pytest.approx(1 - 1 / 1.3, abs=0.01)
+    mended = A.strengthen(model, far_off, steps=1)
+    torch.testing.assert_close(mended.distance, linf.distance, rtol=0.01, atol=0)
 
 
 def test_a_surrogate_repairs_masking_only_if_its_attacks_work():

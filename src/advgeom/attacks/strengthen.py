@@ -1,4 +1,4 @@
-"""Attacks that do not rely on the model's own gradient, for when it is masked."""
+"""Attacks that do not take the model's own gradient at its word, for when it is masked."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,8 +11,10 @@ from advgeom.attacks.decision import decision_based_for
 from advgeom.attacks.line_search import search_line
 from advgeom.attacks.method import Method
 from advgeom.attacks.minimal import Minimal
+from advgeom.attacks.minimal.method import WithoutShortStart
+from advgeom.attacks.minimal.rounds import Refinement
 from advgeom.attacks.references import References
-from advgeom.attacks.result import Adversarial
+from advgeom.attacks.result import Adversarial, Status
 from advgeom.attacks.run import attack_again
 from advgeom.attacks.square import ShrinkingSquare, Square
 from advgeom.attacks.task import Task
@@ -25,6 +27,7 @@ from advgeom.models.classifier import Classifier, OpenClassifier, as_classifier,
 from advgeom.models.outputs import Selector
 
 SOURCE_QUERIES = 1000  # per input at effort 1, for examples of a similar model that has no gradients either
+AVERAGED_STEPS = 200  # the most for `Averaged`, whose average spans a quarter of them
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ class Transfer(Method):
 
     def run(self, task: Task) -> None:
         search_line(task, task.warm_start)
+
+
+@dataclass(frozen=True)
+class Averaged(Method):
+    """Refine the warm start by a long average of gradients under noise, in which a fine ripple cancels."""
+
+    norm: float
+    steps: int
+
+    def run(self, task: Task) -> None:
+        Refinement(steps=self.steps, rate=0.3, noise=0.3, memory=0.98).run(task)
 
 
 def transfer(
@@ -94,6 +108,8 @@ def strengthen(
 
     `DecisionBased` runs on every model, and Square on those that give scores. Neither is always the better:
     the first wins in L2 and on tables, and the second in Linf and the sparse norms on images.
+    A result of `Minimal` is first refined with averaged gradients, after the usual rounds for any input that
+    took only the short start.
 
     Parameters
     ----------
@@ -125,11 +141,23 @@ def strengthen(
     with open_classifier(model, adv.inputs, batch_size=batch_size, seed=adv.settings["seed"]) as classifier:
         if twin is not None:
             adv = improved(adv, [transfer_from(twin, classifier, adv)])
+        if classifier.access == "gradients" and adv.settings["method"] == Minimal.__name__:
+            adv = _by_more_gradients(classifier, adv, min(steps, AVERAGED_STEPS))
         adv = improved(adv, [_by_decisions(classifier, adv, steps, references)])
         if classifier.access != "labels":
             found = attack_again(classifier, adv, square, adv, fallback=True, references=references)
             adv = improved(adv, [found])
     return replace(adv, settings={**adv.settings, "strengthened": True})
+
+
+def _by_more_gradients(classifier: OpenClassifier, adv: Adversarial, steps: int) -> Adversarial:
+    """Go on from a result of `Minimal` with the rounds that it left out, and then with `Averaged`."""
+    if len(rows := took_short_start(adv)):
+        usual = attack_again(
+            classifier, adv[rows], WithoutShortStart(adv.norm, effort=adv.settings["effort"])
+        )
+        adv = replace(with_nearer(adv, rows, usual), queries=adv.queries.index_add(0, rows, usual.queries))
+    return improved(adv, [attack_again(classifier, adv, Averaged(adv.norm, steps), adv)]) if adv.norm else adv
 
 
 def _by_decisions(
@@ -172,3 +200,19 @@ def _for_result(model: Model, adv: Adversarial, output: Selector) -> Classifier:
 def improved(adv: Adversarial, attempts: list[Adversarial]) -> Adversarial:
     """Merge further attempts into a result, keeping the nearest examples and adding up the queries."""
     return replace(adv.nearest(*attempts), queries=adv.queries + sum(attempt.queries for attempt in attempts))
+
+
+def with_nearer(adv: Adversarial, rows: Tensor, *others: Adversarial) -> Adversarial:
+    """Give a result the nearer examples of attacks on some of its rows."""
+    best = adv[rows].nearest(*others)
+    merged: dict[str, Any] = {
+        name: getattr(adv, name).index_put((rows,), getattr(best, name))
+        for name in ("examples", "predicted", "confidence", "status")
+    }
+    return replace(adv, **merged, notes=best.notes, adaptations=best.adaptations)
+
+
+def took_short_start(adv: Adversarial) -> Tensor:
+    """Return the rows that an attack by `Minimal` settled in a single start."""
+    single = adv.spread is not None and adv.spread.isnan()
+    return ((adv.status == Status.FOUND) & single).nonzero()[:, 0]

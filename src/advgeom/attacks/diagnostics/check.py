@@ -16,6 +16,7 @@ from advgeom.attacks.diagnostics.masking import Rivals, examine_gradients
 from advgeom.attacks.minimal import Minimal
 from advgeom.attacks.result import Adversarial, share
 from advgeom.attacks.run import AttackOptions, chunk_rows
+from advgeom.attacks.strengthen import with_nearer
 from advgeom.core.progress import progress
 from advgeom.core.results import Result
 from advgeom.core.validation import require_count, require_positive, warn_near_chance
@@ -36,7 +37,10 @@ DRAWN_PER_SAMPLE = 8  # ... or this many for each that is wanted
 LEAST_EFFORT = 0.3  # of `Minimal`: with less it lacks the two starts from which convergence is judged
 # The tests that describe the masking itself, under the method that answers them. The tests that set attacks
 # against each other run with that method, and must still pass.
-REPAIRS = {"BPDA": ("nonzero gradients", "true gradients"), "EOT": ("repeatable",)}
+REPAIRS = {
+    "BPDA": ("nonzero gradients", "true gradients", "whole gradients", "steady gradients"),
+    "EOT": ("repeatable",),
+}
 Tested = tuple[Adversarial, list[Finding], list[Adversarial]]
 
 
@@ -130,14 +134,7 @@ class Checked(NamedTuple):
 
     def improve(self, adv: Adversarial) -> Adversarial:
         """Give an attack with the check's inputs and goal the check's examples, where those are nearer."""
-        if not self.nearer:
-            return adv
-        best = adv[self.rows].nearest(*self.nearer)
-        merged: dict[str, Any] = {
-            name: getattr(adv, name).index_put((self.rows,), getattr(best, name))
-            for name in ("examples", "predicted", "confidence", "status")
-        }
-        return replace(adv, **merged, notes=best.notes, adaptations=best.adaptations)
+        return with_nearer(adv, self.rows, *self.nearer) if self.nearer else adv
 
 
 def check(

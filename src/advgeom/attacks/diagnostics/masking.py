@@ -10,17 +10,18 @@ from torch import Tensor
 
 from advgeom.attacks import row_noise
 from advgeom.attacks.decision import decision_based_for
-from advgeom.attacks.diagnostics.coverage import convergence
+from advgeom.attacks.diagnostics.coverage import POSSIBLE_FALL, convergence
+from advgeom.attacks.diagnostics.differences import Surroundings, margin_and_gradient
 from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.method import Method, State
+from advgeom.attacks.minimal.method import POLISH_EFFORT, WithoutShortStart
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial, median, share
 from advgeom.attacks.run import AttackOptions, PlannedAttack, attack_again
-from advgeom.attacks.search import SearchModel
 from advgeom.attacks.square import SHRINKING, ShrinkingSquare
-from advgeom.attacks.strengthen import transfer_from
+from advgeom.attacks.strengthen import took_short_start, transfer_from, with_nearer
 from advgeom.attacks.task import Task
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
@@ -31,6 +32,10 @@ FEW_INPUTS = 0.1  # the share of inputs on which a test may go wrong by chance
 SATURATED_LEAD = 80  # a float32 softmax has no gradient once the top logit leads by about this much
 UNEXPLAINED = 0.25  # of the margin's change; the kinks of honest ReLU networks leave under a tenth
 SEGMENTS = 16  # of the path along which the gradient is integrated
+HIDDEN = 0.25  # of the slope's length, or 6% of equal features; honest networks in bfloat16 show half of it
+TURN = 0.5  # one less a cosine; honest robust networks turn by a fifth
+WORST_INPUTS = 0.25  # the share of the inputs that may hide or turn more than that
+COMPARED_EVERY = 8  # of the inputs that took the short start, one in so many gets the usual ones in each norm
 UNBOUNDED_STEPS = 100
 UNBOUNDED_REACH = 10  # without bounds, times the inputs' size or their distance, whichever is larger
 GRADIENT_FREE_STEPS = 4  # for each step of the unbounded attack
@@ -98,6 +103,21 @@ class Rivals:
         found = attack_again(self.classifier, linf, method, linf)
         return self._beaten("gradient-free attack", "A gradient-free attack", linf, found)
 
+    def short_start_test(self, l2: Adversarial, linf: Adversarial) -> Iterator[Finding]:
+        """Test whether the usual starts get nearer, on a few of the inputs that took only the short one."""
+        falls = []
+        for adv, first in ((linf, 0), (l2, COMPARED_EVERY // 2)):
+            if len(rows := took_short_start(adv)[first::COMPARED_EVERY]):
+                usual = attack_again(
+                    self.classifier, adv[rows], WithoutShortStart(adv.norm, effort=POLISH_EFFORT)
+                )
+                self.keep_if_nearer(adv, with_nearer(adv, rows, usual))
+                falls.append((1 - usual.distance / adv.distance[rows]).clamp_min(0))
+        if falls:
+            fall = float(torch.cat(falls).mean())
+            detail = f"Where the search took one short start, the usual starts get {fall:.1%} nearer."
+            yield finding("short starts", fall, POSSIBLE_FALL, detail)
+
     def transfer_test(self, twin: Model, l2: Adversarial, effort: float) -> Finding:
         """Test whether examples from a similar model fool this one sooner than its own."""
         transferred = transfer_from(twin, self.classifier, l2, effort)
@@ -133,6 +153,7 @@ def examine_gradients(rivals: Rivals, l2: Adversarial, linf: Adversarial, effort
         _unbounded_test(rivals, l2, linf, possible, steps),
         rivals.noise_test(linf),
         *convergence("convergence", {"L2": l2[possible], "Linf": linf[possible]}),
+        *rivals.short_start_test(l2, linf),
     ]
     suspect = bool(l2.adaptations or linf.adaptations) or not all(one["passed"] for one in findings)
     return [*findings, rivals.gradient_free_test(linf, GRADIENT_FREE_STEPS * steps, suspect=suspect)]
@@ -161,6 +182,23 @@ def _inspect_gradients(classifier: OpenClassifier, l2: Adversarial) -> Iterator[
         error = median(unexplained_share([point.margin for point in path], [point.slope for point in path]))
         detail = f"On the way to the boundary, the gradient misses {error:.0%} of the margin's change."
         yield finding("true gradients", error, UNEXPLAINED, detail)
+        yield from _inspect_surroundings(classifier, l2)
+
+
+def _inspect_surroundings(classifier: OpenClassifier, l2: Adversarial) -> Iterator[Finding]:
+    """Test the gradients by small random steps, near the inputs and near their examples."""
+    places = [Surroundings(classifier, l2, points) for points in (l2.inputs, l2.examples)]
+
+    def worst(values: list[Tensor]) -> float:
+        return float(torch.stack(values).quantile(1 - WORST_INPUTS, dim=1).max())
+
+    hidden = worst([place.hidden_shares() for place in places])
+    detail = f"In random directions, the gradient hides up to about {hidden:.0%} of the margin's slope."
+    yield finding("whole gradients", hidden, HIDDEN, detail)
+
+    turn = worst([place.turns() for place in places])
+    detail = f"Within a fraction of the attack's distance, the gradient turns to a cosine of {1 - turn:.2f}."
+    yield finding("steady gradients", turn, TURN, detail)
 
 
 def _unbounded_test(
@@ -218,25 +256,9 @@ def _walk_to_examples(classifier: OpenClassifier, l2: Adversarial) -> list[_Path
     points = []
     for segment in range(SEGMENTS + 1):
         x = threat.unflatten(threat.nearest_valid(clean, segment / SEGMENTS * path))
-        value, gradient = _margin_and_gradient(classifier, x, labels, target)
+        value, gradient = margin_and_gradient(classifier, x, labels, target)
         gradient = threat.gradient(threat.flatten(gradient)).where(low < high, 0)
         points.append(
             _PathPoint(value, (gradient * path).sum(1), ~gradient.any(1), ~gradient.isfinite().all(1))
         )
     return points
-
-
-def _margin_and_gradient(
-    classifier: OpenClassifier, x: Tensor, labels: Tensor, target: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the margin, and its gradient as the model gives it, NaN included."""
-    own_gradient = classifier.without_surrogate()
-
-    def run(rows: slice) -> tuple[Tensor, Tensor]:
-        batch, own, other = (values[rows].to(classifier.device) for values in (x, labels, target))
-        return SearchModel(own_gradient).gradient(batch, lambda logits: Goal().margin(logits, own, other))[1:]
-
-    value, gradient = (
-        torch.cat(column).to(x.device) for column in zip(*classifier.batches.map(run, len(x)), strict=True)
-    )
-    return value, gradient

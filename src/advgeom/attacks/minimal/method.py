@@ -86,11 +86,14 @@ class Minimal(Method):
         require_positive("effort", self.effort)
 
     def run(self, task: Task) -> None:
-        settled = search_faint_examples(task, self.effort)
+        settled = self._run_short_start(task)
         if len(remaining := task if self.effort > 1 else task[~settled]):
             self._run_starts(remaining)
         if self.norm == 0:  # the same pixels, only fainter
             search_line(task, task.best, growths=1, tolerance=0.01)
+
+    def _run_short_start(self, task: Task) -> Tensor:
+        return search_faint_examples(task, self.effort)
 
     def _run_starts(self, task: Task) -> None:
         starts = Starts(task)
@@ -117,6 +120,14 @@ class Minimal(Method):
             starts.run(one, racing if isinstance(one, Race) else unsettled)
             if isinstance(one, Race):
                 racing = unsettled & ~starts.agree(2 + cycle)
+
+
+@dataclass(frozen=True)
+class WithoutShortStart(Minimal):
+    """The usual rounds for every input, against which the short start is measured."""
+
+    def _run_short_start(self, task: Task) -> Tensor:
+        return torch.zeros_like(task.found)
 
 
 def refine_on_boundary(task: Task) -> None:
