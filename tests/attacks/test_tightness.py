@@ -122,6 +122,24 @@ def test_a_gradient_that_falsely_promises_a_faint_example_costs_no_round():
     assert not adv.spread.isnan().any()
 
 
+@pytest.mark.parametrize(("norm", "dual", "slope"), [(2, 2, 0.2), (math.inf, 1, 0.01)])
+def test_the_short_start_finds_a_class_with_a_low_logit_wherever_its_guide_leads(norm, dual, slope):
+    weight = torch.eye(14, 1200)
+    weight[0], weight[-1] = 0, slope  # one class reads every pixel, and each other reads one
+    gaps = torch.linspace(0.05, 0.1, 14)
+    gaps[0] = 0
+    x, y = torch.full((1, 3, 20, 20), 0.5), torch.tensor([0])
+
+    def model(v):
+        return (v.flatten(1) - 0.5) @ weight.T - gaps
+
+    guide = None if norm == 2 else ag.attack(model, x, y, A.Minimal(2)).examples
+    with open_classifier(model, x) as classifier:
+        adv = PlannedAttack(classifier, x, y, A.Minimal(norm), AttackOptions(), guide=guide).run()
+    assert adv.predicted == 13 and adv.spread.isnan().all()
+    torch.testing.assert_close(adv.distance[0], gaps[-1] / weight[-1].norm(dual), rtol=5e-3, atol=0)
+
+
 def test_a_guide_saves_passes_and_a_row_without_one_is_searched_as_usual():
     model, x, y, _, _ = wide_linear_problem([0.02, 0.05])
     guide = torch.stack([ag.attack(model, x, y, A.Minimal(2)).examples[0], x[1]])

@@ -105,9 +105,9 @@ class PlannedAttack:
     """An attack on an open classifier, divided into chunks but not yet run.
 
     `warm_start` holds one earlier example per input. Each counts if it meets the goal. `guide` holds
-    one too, found in another norm, or else the input itself. `Minimal` aims at the classes that lead there,
-    in place of trying all. All rows that the model has run since its tally stood at `rows_before` count
-    against a method's query cap.
+    one too, found in another norm, or else the input itself. `Minimal` judges by it whether a short
+    start will do. All rows that the model has run since its tally stood at `rows_before` count against a
+    method's query cap.
     """
 
     def __init__(

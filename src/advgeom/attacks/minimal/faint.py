@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from advgeom.attacks.minimal.classes import shortlist
+from advgeom.attacks.minimal.classes import SHORTLIST, shortlist
 from advgeom.attacks.minimal.pruning import Pruning
 from advgeom.attacks.minimal.rounds import Race, Refinement
 from advgeom.attacks.minimal.starts import AS_ESTIMATED
@@ -21,10 +21,8 @@ from advgeom.attacks.task import Task
 LARGE = 1024  # features that may change; a smaller input is cheap to search in full
 FAINT = 0.008  # of the features' range: the root mean square of a faint perturbation
 LEEWAY = 2  # times that: the most for the example that is found, which in Linf is longer than in L2
-CLASSES = 9
-GUIDED_CLASSES = 4
 # No polish follows, so these end on more steps with the true gradient than other races, and a finer search.
-_RACE = Race(classes=CLASSES, stages=(), smoothing=0.2, smoothed_share=0.55, memory=0.4, tolerance=1e-4)
+_RACE = Race(classes=SHORTLIST, stages=(), smoothing=0.2, smoothed_share=0.55, memory=0.4, tolerance=1e-4)
 RACES = {
     0: replace(_RACE, stages=((3, 3), (1, 5)), behind=(2,), smoothing=0.35, swaps=64),
     1: replace(
@@ -57,8 +55,7 @@ def search_faint_examples(task: Task, effort: float) -> Tensor:
             length = vector_norm(task[rows].guide, dim=1) if with_guide else _linearised_length(task[rows])
             rows = rows[length < limit[rows]]
         if len(faint := task[rows]):
-            classes = _guided_classes(faint) if with_guide else shortlist(faint)
-            settled[rows] = _search(faint, classes, effort)
+            settled[rows] = _search(faint, shortlist(faint), effort)
     # A misleading gradient may have promised a faint example. One in L0 or L1 is long in L2 in any case.
     return settled & ((vector_norm(task.best, dim=1) < LEEWAY * limit) | (task.threat.norm < 2))
 
@@ -76,13 +73,9 @@ def _linearised_length(task: Task) -> Tensor:
     return now.value.abs() / vector_norm(now.gradient, dim=1)
 
 
-def _guided_classes(task: Task) -> Tensor:
-    return task.goal.strongest_wrong_classes(task.logits_at(task.guide), task.label, GUIDED_CLASSES)
-
-
 def _search(task: Task, classes: Tensor, effort: float) -> Tensor:
     """Race toward the classes, and mark the rows that ended where the linearised margin said they would."""
-    alone, estimates = _race(task, classes[:, :CLASSES])
+    alone, estimates = _race(task, classes)
     if task.threat.norm:
         return alone.found & (alone.best_score <= AS_ESTIMATED * estimates.amin(1))
     several = task.best_score >= SEVERAL_PIXELS
