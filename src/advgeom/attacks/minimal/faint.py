@@ -27,14 +27,22 @@ RACES = {
     0: replace(_RACE, stages=((3, 3), (1, 5)), behind=(2,), smoothing=0.35, swaps=64),
     1: replace(
         _RACE,
-        stages=((3, 3), (3, 6), (2, 12), (1, 11)),
+        stages=((3, 3), (3, 6), (2, 12), (1, 17)),
         behind=(3, 1.4, 1.2),
-        smoothing=0.25,
+        smoothing=0.15,
         smoothed_share=0.7,
         memory=0.5,
     ),
     2: replace(_RACE, stages=((4, 2), (3, 4), (2, 8), (1, 10)), behind=(1.8, 1.2, 1.06)),
-    math.inf: replace(_RACE, stages=((3, 2), (3, 4), (2, 8), (1, 13)), behind=(1.8, 1.2, 1.06), rate=1.4),
+    math.inf: replace(
+        _RACE,
+        stages=((3, 2), (3, 4), (2, 8), (1, 19)),
+        behind=(1.8, 1.2, 1.06),
+        rate=1.4,
+        smoothing=0.15,
+        smoothed_share=0.45,
+        memory=0.5,
+    ),
 }
 # `Swap` ends in one of many local optima, so without `Pruning` a row with this many pixels starts again.
 SEVERAL_PIXELS = 3
