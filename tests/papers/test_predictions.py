@@ -62,7 +62,7 @@ def test_a_weak_attack_on_one_model_is_made_good_by_the_examples_of_another(monk
     monkeypatch.setattr(predictions, "check", check)
     x, y = torch.tensor([[0.6, 0.4], [0.4, 0.6]]), torch.tensor([0, 1])
     lab = Lab(None, {}, replace(SIZES["smoke"], checked=2), seed=0)
-    found = predictions.nearest_examples(lab, ag.data.Data.from_arrays(x, y, x, y), models, 2)
+    found = predictions.nearest_examples(lab, ag.data.Data.from_arrays(x, y, x, y), models, norm=2, count=2)
     assert [one["masking"] for one in found.values()] == [[], ["Masked."]]
     assert found["masked"]["distance"].tolist() == pytest.approx([0.1 * math.sqrt(2)] * 2, rel=0.02)
 

@@ -178,3 +178,8 @@ def test_a_claim_about_order_fails_when_the_order_is_reversed():
     paths = {"l2": path(0.8), "linf": path(0.2)}
     assert proximity_claims._ahead("net", paths, ["l2"], ["linf"]).holds
     assert not proximity_claims._ahead("net", paths, ["linf"], ["l2"]).holds
+
+    paths["l2"].ratio[:20], paths["linf"].ratio[20:] = 0.1, math.nan  # Linf fools only the easy inputs.
+    case = proximity_claims._ahead("net", paths, ["l2"], ["linf"])
+    assert not case.holds
+    assert "L2 10%" in case.evidence

@@ -56,7 +56,7 @@ def _outcome(held: list[bool]) -> str:
     """Say in a few words how one case came out over its training seeds."""
     if len(set(held)) > 1:
         return f"Held with {sum(held)} of {len(held)} seeds"
-    outcome = "Held" if held[0] else "Did not hold"
+    outcome = "Held" if held[0] else "Failed"
     if is_settled(held):
         return f"{outcome} with all {len(held)} seeds"
     return f"{outcome} with {'both seeds' if len(held) > 1 else 'the one seed'} tried"

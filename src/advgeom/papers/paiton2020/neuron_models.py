@@ -52,7 +52,7 @@ def measure(lab: Lab) -> dict[str, dict[str, Any]]:
                 "accuracy": float(is_correct(models[kind], data.x_test, data.y_test).double().mean()),
                 "matched": matched,
             }
-        nearest = nearest_examples(lab, data, models, norm=2)
+        nearest = nearest_examples(lab, data, models, norm=2, count=lab.size.predicted["mnist"])
     return {kind: found[kind] | nearest[kind] for kind in found}
 
 

@@ -32,7 +32,7 @@ def labels_only(lab: Lab) -> dict[str, dict[str, Tensor]]:
         "with gradients": Minimal(norm=2, effort=lab.size.effort),
     }
     with lab.stage("labels"):
-        x, y = lab.inputs(data, models, lab.size.predicted)
+        x, y = lab.inputs(data, models, lab.size.predicted["mnist"])
         options: dict[str, Any] = {"reference": (data.x_train, data.y_train), "seed": lab.seed}
         return {
             access: {name: attack(model, x, y, method, **options).distance for name, model in models.items()}
@@ -67,7 +67,7 @@ def progress_toward_target(lab: Lab) -> dict[str, dict[str, Tensor]]:
     }
     found: dict[str, dict[str, Tensor]] = {}
     with lab.stage("meaningful"):
-        x, y = lab.inputs(data, models, lab.size.predicted)
+        x, y = lab.inputs(data, models, lab.size.predicted["mnist"])
         for name, model in models.items():
             goal: dict[str, Any] = {"target": "random", "confidence": CONFIDENCE}
             goal["temperature"] = lab.temperature(data, model)
@@ -109,7 +109,7 @@ def convolutional(lab: Lab) -> dict[str, dict[str, dict[str, Any]]]:
             for name, kind in CONVOLUTIONAL.items()
         }
         with lab.stage(f"convolutional{'-robust' if robust else ''}"):
-            nearest = nearest_examples(lab, data, models, math.inf)
+            nearest = nearest_examples(lab, data, models, math.inf, lab.size.predicted["cifar10"])
         found[title] = {
             name: nearest[name] | {"accuracy": networks.describe(model)["accuracy"]}
             for name, model in models.items()
@@ -117,13 +117,15 @@ def convolutional(lab: Lab) -> dict[str, dict[str, dict[str, Any]]]:
     return found
 
 
-def nearest_examples(lab: Lab, data: Data, models: Mapping[str, nn.Module], norm: float) -> dict[str, Any]:
-    """Return each model's minimal "distance" on the same inputs, and its signs of gradient "masking".
+def nearest_examples(
+    lab: Lab, data: Data, models: Mapping[str, nn.Module], norm: float, count: int
+) -> dict[str, Any]:
+    """Return each model's minimal "distance" on `count` inputs, and its signs of gradient "masking".
 
     Each model is also searched along the examples of the others, so that masking gains it little. The signs
     are the failed tests of `check`, or None at a size that leaves out both safeguards.
     """
-    x, y = lab.inputs(data, models, lab.size.predicted)
+    x, y = lab.inputs(data, models, count)
     options: dict[str, Any] = {"reference": (data.x_train, data.y_train), "seed": lab.seed}
     method = Minimal(norm=norm, effort=lab.size.effort)
     own = {name: attack(model, x, y, method, **options) for name, model in models.items()}

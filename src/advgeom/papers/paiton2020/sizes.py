@@ -42,7 +42,7 @@ class Size:
     compared
         The inputs of each comparison under minimal attacks.
     predicted
-        The inputs that each network is attacked on, in the tests of the paper's open predictions.
+        For each data set, the inputs that are attacked in the tests of the paper's open predictions.
     checked
         How many of those also go through the tests for gradient masking. With 0 there are none.
     corrupted
@@ -72,7 +72,7 @@ class Size:
     planes: int = 1
     images: dict[str, int]
     compared: int
-    predicted: int
+    predicted: dict[str, int]
     checked: int
     corrupted: int
     queries: int
@@ -118,7 +118,7 @@ SIZES = {
         curved=6,
         images={"mnist": 10, "gray-cifar10": 10},
         compared=12,
-        predicted=4,
+        predicted={"mnist": 4, "cifar10": 4},
         checked=0,
         corrupted=20,
         queries=60,
@@ -139,7 +139,7 @@ SIZES = {
         curved=300,
         images={"mnist": 1000, "gray-cifar10": 200},
         compared=100,
-        predicted=60,
+        predicted={"mnist": 60, "cifar10": 300},
         checked=8,
         corrupted=1000,
         queries=2000,
@@ -153,7 +153,7 @@ SIZES = {
         planes=300,
         images={"mnist": 5000, "gray-cifar10": 5000},
         compared=1000,
-        predicted=1000,
+        predicted={"mnist": 1000, "cifar10": 1000},
         checked=32,
         corrupted=10_000,
         queries=10_000,

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from advgeom.attacks.result import Adversarial
@@ -108,10 +109,18 @@ def _early(name: str, paths: dict[str, Trace], clean: Trace) -> Case:
 
 
 def _ahead(name: str, paths: dict[str, Trace], more: list[str], fewer: list[str]) -> Case:
-    """Test whether each attack in `more` keeps more true neighbours than each in `fewer`, input by input."""
+    """Test whether each attack in `more` keeps more true neighbours than each in `fewer`, input by input.
+
+    Only the inputs that every attack fooled count, because a budget lets PGD fool only the easier ones.
+    """
     ratios = {key: path.ratio[:, LAST_HIDDEN] for key, path in paths.items()}
+    shared = torch.stack(list(ratios.values())).isfinite().all(0)
+    ratios = {key: ratio[shared] for key, ratio in ratios.items()}
     holds = all(exceeds(ratios[high] - ratios[low], 0) for high in more for low in fewer)
-    return Case(name, holds, _shares(paths["l2"].layers[LAST_HIDDEN], ratios))
+    evidence = f"{_shares(paths['l2'].layers[LAST_HIDDEN], ratios)} "
+    return Case(
+        name, holds, evidence + f"These are the {int(shared.sum()):,} inputs that every attack fooled."
+    )
 
 
 def _falls(name: str, path: Trace) -> Case:
