@@ -30,8 +30,8 @@ PROBED_IF_LARGE = 16
 REHEARSED = 0, 0.02, 0.12  # shares of the planned samples. The first is one input, to warm everything up.
 LEAST_GROWTH = 3  # of the samples from one rehearsal to the next, or it would show nothing new
 USUAL_SHARE = 0.15  # of the time, which is the most that a rehearsal may take ...
-NEEDED_SHARE = 0.35  # ... unless it is the first, or the last chance of a second one and ...
-FURTHEST_REACH = 20  # ... the plan has over this many times the first one's samples
+NEEDED_SHARE = 0.35  # ... unless it is the first, or the last and ...
+FURTHEST_REACH = 20  # ... the plan has over this many times the samples of the one before
 LONGEST_REHEARSAL = 120  # seconds for any but the first, since no result is shown meanwhile
 FIRST_NOISE = 0.5  # seconds that a stage may spend on imports and caches when it first runs ...
 LATER_NOISE = 0.02  # ... and by which it may vary later
@@ -125,7 +125,7 @@ class Fitter:
         if not self.timings:
             return NEEDED_SHARE * seconds
         is_far = sizes.samples > FURTHEST_REACH * self.timings[-1].work.audited
-        is_needed = share == REHEARSED[-1] and len(self.timings) == 1 and is_far
+        is_needed = share == REHEARSED[-1] and is_far
         return min((NEEDED_SHARE if is_needed else USUAL_SHARE) * seconds, LONGEST_REHEARSAL)
 
     def _miniature(self, costs: Costs, sizes: Sizes, share: float, allowance: float) -> Sizes | None:
