@@ -1,8 +1,9 @@
 """The bare cost of a job: count its passes through models, then time as many on the plain models.
 
-python benchmarks/passes.py FILE ARGUMENTS...    runs `advgeom ARGUMENTS...`, and saves its passes there
+python benchmarks/passes.py FILE ARGUMENTS...    runs `advgeom ARGUMENTS...`, and writes its costs there
 """
 
+import json
 import math
 import random
 import re
@@ -96,4 +97,6 @@ if __name__ == "__main__":
         with passes.counting():
             main(sys.argv[2:])
     finally:
-        torch.save((vars(passes), resident()), sys.argv[1])
+        ended, peak = time.perf_counter(), resident()
+        facts = {"passes": str(passes), "peak": peak, "bare": passes.replay()}
+        Path(sys.argv[1]).write_text(json.dumps(facts | {"replaying": time.perf_counter() - ended}))

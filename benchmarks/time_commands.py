@@ -19,7 +19,6 @@ import subjects
 import torch
 import users_files
 from harness import Row, case, timed
-from passes import Passes
 from safetensors.numpy import load_file
 
 import advgeom as ag
@@ -39,7 +38,7 @@ def launch(*arguments, **environment):
     start = time.perf_counter()
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        raise RuntimeError(done.stderr)
     return time.perf_counter() - start, done.stdout.count("data saved to")
 
 
@@ -55,13 +54,14 @@ def words(line, out):
 
 def command(size, line, folder=None, **environment):
     with tempfile.TemporaryDirectory() as spare:
-        out, counts, passes = Path(folder or spare, "out"), Path(spare, "passes"), Passes()
+        out, counts = Path(folder or spare, "out"), Path(spare, "passes.json")
         seconds, compiled = launch(HERE / "passes.py", counts, *words(line, out), **environment)
-        counted, peak = torch.load(counts, weights_only=False)
-        vars(passes).update(counted)
+        costs = json.loads(counts.read_text())
         stages = longest_stages(out) if line.startswith("audit") else []
-    note = ", ".join([f"{peak:.1f} GB", *stages, *[f"{compiled} kernels compiled"] * bool(compiled)])
-    return Row(size, seconds, "its passes", importing("torch") + passes.replay(), f"{passes}, {note}")
+    notes = [costs["passes"], f"{costs['peak']:.1f} GB", *stages]
+    notes += [f"{compiled} kernels compiled"] if compiled else []
+    bare = importing("torch") + costs["bare"]
+    return Row(size, seconds - costs["replaying"], "its passes", bare, ", ".join(notes))
 
 
 def longest_stages(out):
@@ -97,7 +97,6 @@ LINES = {
         "time": ("30 s allowed", f"{ON_CIFAR} --time 30s"),
         "csv": ("default", "@table --data @table.csv"),
         "trees": ("20 inputs", "users_files:trees --data @table.csv --samples 20"),
-        "onnx": (FEW, f"@fashion.onnx --data fashion-mnist {FEW_OPTIONS}"),
         "spatial": (FEW, f"@fashion --data fashion-mnist {FEW_OPTIONS} --spatial 30,3 --corruptions"),
     },
     "harden": {
@@ -132,6 +131,17 @@ def plain(name, _, size, line):
 
 for name, lines in LINES.items():
     case(f"advgeom {name}", lines, LONG.get(name), name)(plain)
+
+
+@case("advgeom audit", {"onnx": []})
+def exported(_):
+    """The audit of an ONNX file, beside that of the same network's own file."""
+    times = []
+    for model in ("@fashion.onnx", "@fashion"):
+        with tempfile.TemporaryDirectory() as out:
+            line = f"-m advgeom audit {model} --data fashion-mnist {FEW_OPTIONS} --out OUT"
+            times.append(launch(*words(line, out))[0])
+    yield Row(FEW, times[0], "PyTorch", times[1])
 
 
 @case("advgeom audit", {"mnist": [16]})
