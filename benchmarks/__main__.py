@@ -47,7 +47,9 @@ REPEATED = [
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("names", nargs="*", help="patterns for cases, or topics: " + ", ".join(TOPICS))
     parser.add_argument("--long", action="store_true", help="also match the long cases, which take hours")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
