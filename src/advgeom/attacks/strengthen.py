@@ -153,9 +153,7 @@ def strengthen(
 def _by_more_gradients(classifier: OpenClassifier, adv: Adversarial, steps: int) -> Adversarial:
     """Go on from a result of `Minimal` with the rounds that it left out, and then with `Averaged`."""
     if len(rows := took_short_start(adv)):
-        usual = attack_again(
-            classifier, adv[rows], WithoutShortStart(adv.norm, effort=adv.settings["effort"])
-        )
+        usual = by_usual_starts(classifier, adv[rows], adv.settings["effort"])
         adv = replace(with_nearer(adv, rows, usual), queries=adv.queries.index_add(0, rows, usual.queries))
     return improved(adv, [attack_again(classifier, adv, Averaged(adv.norm, steps), adv)]) if adv.norm else adv
 
@@ -210,6 +208,11 @@ def with_nearer(adv: Adversarial, rows: Tensor, *others: Adversarial) -> Adversa
         for name in ("examples", "predicted", "confidence", "status")
     }
     return replace(adv, **merged, notes=best.notes, adaptations=best.adaptations)
+
+
+def by_usual_starts(classifier: OpenClassifier, adv: Adversarial, effort: float) -> Adversarial:
+    """Attack a result's inputs again with the rounds of `Minimal` that the short start replaces."""
+    return attack_again(classifier, adv, WithoutShortStart(adv.norm, effort=effort))
 
 
 def took_short_start(adv: Adversarial) -> Tensor:

@@ -56,9 +56,9 @@ class EvaluationOptions(RuleOptions):
 
     def keywords(self) -> dict[str, Any]:
         """Parse the options into the keywords of `advgeom.audit` and `advgeom.compare`."""
-        left_out = {field.name for field in fields(RuleOptions)} | (
-            {"effort"} if self.effort is None else set()
-        )
+        left_out = {field.name for field in fields(RuleOptions)}
+        if self.effort is None:  # Each function then takes its own default, which `--time` may choose.
+            left_out.add("effort")
         return {name: value for name, value in asdict(self).items() if name not in left_out} | {
             **options.reading(self.mean, self.std, self.shape, self.label),
             **self.rule_keywords(),

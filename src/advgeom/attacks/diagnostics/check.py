@@ -256,9 +256,8 @@ def _run_tests(
 
     def minimal(rivals: Rivals, norm: float) -> Adversarial:
         for adv in known:
-            if (adv.settings["method"], adv.norm) == ("Minimal", norm) and adv.settings[
-                "effort"
-            ] >= LEAST_EFFORT:
+            is_minimal = adv.settings["method"] == Minimal.__name__
+            if is_minimal and adv.norm == norm and adv.settings["effort"] >= LEAST_EFFORT:
                 return adv
         return rivals.run(x, y, Minimal(norm, effort=max(effort, LEAST_EFFORT)), options)
 
@@ -270,7 +269,8 @@ def _run_tests(
         return l2, examine_gradients(rivals, l2, linf, effort), rivals.nearer
 
     def replay(_: None, outcome: Tested) -> Tensor:
-        return torch.cat([classifier.logits(adv.examples) for adv in (outcome[0], *outcome[2])])
+        l2, _findings, nearer = outcome
+        return torch.cat([classifier.logits(adv.examples) for adv in (l2, *nearer)])
 
     if len(x) > chunk_rows(classifier):
         return examine(None)

@@ -16,12 +16,12 @@ from advgeom.attacks.diagnostics.findings import Finding, finding
 from advgeom.attacks.goal import Goal
 from advgeom.attacks.gradient_error import unexplained_share
 from advgeom.attacks.method import Method, State
-from advgeom.attacks.minimal.method import POLISH_EFFORT, WithoutShortStart
+from advgeom.attacks.minimal.method import POLISH_EFFORT
 from advgeom.attacks.pgd import SignDescent
 from advgeom.attacks.result import Adversarial, median, share
 from advgeom.attacks.run import AttackOptions, PlannedAttack, attack_again
 from advgeom.attacks.square import SHRINKING, ShrinkingSquare
-from advgeom.attacks.strengthen import took_short_start, transfer_from, with_nearer
+from advgeom.attacks.strengthen import by_usual_starts, took_short_start, transfer_from, with_nearer
 from advgeom.attacks.task import Task
 from advgeom.models.borrowing import Model
 from advgeom.models.classifier import OpenClassifier
@@ -108,9 +108,7 @@ class Rivals:
         falls = []
         for adv, first in ((linf, 0), (l2, COMPARED_EVERY // 2)):
             if len(rows := took_short_start(adv)[first::COMPARED_EVERY]):
-                usual = attack_again(
-                    self.classifier, adv[rows], WithoutShortStart(adv.norm, effort=POLISH_EFFORT)
-                )
+                usual = by_usual_starts(self.classifier, adv[rows], POLISH_EFFORT)
                 self.keep_if_nearer(adv, with_nearer(adv, rows, usual))
                 falls.append((1 - usual.distance / adv.distance[rows]).clamp_min(0))
         if falls:

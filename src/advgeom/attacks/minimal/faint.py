@@ -46,7 +46,7 @@ RACES = {
 }
 # `Swap` ends in one of many local optima, so without `Pruning` a row with this many pixels starts again.
 SEVERAL_PIXELS = 3
-SECOND_START_EFFORT = 0.5
+SECOND_START_EFFORT = 0.5  # the least effort that pays for that second start
 PIXEL_POLISH = Refinement(steps=0, swaps=100, swap_smoothing=0.25)
 
 

@@ -51,9 +51,8 @@ class Annealing:
             share = LEAST_RATE + (1 - 2 * LEAST_RATE) * (1 + math.cos(math.pi * progress)) / 2
             smoothing = TRUE_GRADIENT
             if self.smoothing and progress < self.smoothed_share:
-                fall = min(LAST_SMOOTHING / self.smoothing, LEAST_FALL) ** (
-                    step / steps / self.smoothed_share
-                )
+                whole_fall = min(LAST_SMOOTHING / self.smoothing, LEAST_FALL)
+                fall = whole_fall ** (step / steps / self.smoothed_share)
                 smoothing = Smoothing(self.smoothing * fall, self.jitter * share)
             phases.append(Phase(self.rate * share, smoothing, self.noise, self.memory))
         return tuple(phases)

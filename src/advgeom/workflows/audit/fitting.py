@@ -29,6 +29,7 @@ PROBED = 100  # inputs that show how many the model gets right. They calibrate t
 PROBED_IF_LARGE = 16
 REHEARSED = 0, 0.02, 0.12  # shares of the planned samples. The first is one input, to warm everything up.
 LEAST_GROWTH = 3  # of the samples from one rehearsal to the next, or it would show nothing new
+SHRINKING = 0.8  # the factor on the samples of a rehearsal that would take too long
 USUAL_SHARE = 0.15  # of the time, which is the most that a rehearsal may take ...
 NEEDED_SHARE = 0.35  # ... unless it is the first, or the last and ...
 FURTHEST_REACH = 20  # ... the plan has over this many times the samples of the one before
@@ -137,7 +138,7 @@ class Fitter:
             seconds = replace(costs, workers=1).seconds(self.choices.workload(small, self.probed))
             if sum(seconds.values()) - seconds["Writing the report"] <= allowance:
                 return small
-            samples = math.floor(samples * 0.8)
+            samples = math.floor(samples * SHRINKING)
         return None
 
     def _rehearse(self, sizes: Sizes) -> Timing:

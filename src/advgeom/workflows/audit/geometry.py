@@ -14,20 +14,21 @@ from advgeom.workflows.audit.neighbours import Neighbours
 from advgeom.workflows.audit.options import AuditOptions
 from advgeom.workflows.audit.result import Audit
 from advgeom.workflows.evaluation.evaluator import Evaluator
+from advgeom.workflows.evaluation.plan import (
+    ENTANGLED,
+    ENTANGLED_IF_LARGE,
+    TRACE_CONTROLS,
+    TRACE_CONTROLS_IF_LARGE,
+)
 from advgeom.workflows.evaluation.threats import shared_by_all
 from advgeom.workflows.evaluation.tracing import Traced, Tracing
 
 NOISE_KINDS = ("uniform", "pixels")
 DONORS = 1000  # training inputs that lend their pixels to noise; checking them all would take seconds
 RUBBISH_STRIDE = 16  # 8-bit levels; longer steps save little more
-TRACE_CONTROLS = 100  # rows of each traced set that get controls ...
-TRACE_IMAGES = 32  # ... and projected images
-TRACE_CONTROLS_IF_LARGE = 16
+TRACE_IMAGES = 32  # rows of each traced set that get projected images
 TRACE_IMAGES_IF_LARGE = 4
-# The examples of each set whose entanglement is measured, and the references among which they lie. The cost
-# grows with the square of their sum. Maps get more, so that they show most of the audited inputs.
-ENTANGLED = 100, 500
-ENTANGLED_IF_LARGE = 16, 100
+# Maps get more examples and references than `ENTANGLED`, so that they show most of the audited inputs.
 MAPPED = 500, 2000
 MAPPED_IF_LARGE = 100, 500
 SUBSET_NOTE = (

@@ -22,7 +22,13 @@ from advgeom.report.words import duration
 from advgeom.runtime import stages
 from advgeom.runtime.runner import Runner
 from advgeom.workflows.evaluation.evaluator import Evaluator
-from advgeom.workflows.evaluation.plan import Plan
+from advgeom.workflows.evaluation.plan import (
+    ENTANGLED,
+    ENTANGLED_IF_LARGE,
+    TRACE_CONTROLS,
+    TRACE_CONTROLS_IF_LARGE,
+    Plan,
+)
 from advgeom.workflows.evaluation.proofs import LARGEST_ROW_BYTES
 from advgeom.workflows.evaluation.tracing import ENDS, Tracing
 
@@ -45,7 +51,7 @@ RUBBISH_STEPS = 15
 SPATIAL_STEPS = 1150
 CORRUPTION_STEPS = 15
 REFERENCE_PASSES = 1.5  # of the trace over each reference
-CONTROLS = 6  # that it follows for each of the first inputs
+CONTROLS = 6  # that it follows, over all sets, for each input that gets any
 # A batch takes this share of an input's steps, since one step can try several points. It goes on until its
 # hardest input is done, which adds the second share for each factor of e in its size.
 BATCH_SHARE = 0.7
@@ -269,7 +275,8 @@ class Costs:
 
     def _tracing(self, work: Workload) -> dict[str, float]:
         examples = work.traced * work.attacked + work.rubbish if work.references else 0
-        controls = CONTROLS * min(work.attacked, 16 if work.large else 100) if work.references else 0
+        controlled = min(work.attacked, TRACE_CONTROLS_IF_LARGE if work.large else TRACE_CONTROLS)
+        controls = CONTROLS * controlled if work.references else 0
         values, cores = sum(work.widths), self.workers * torch.get_num_threads()
         per_example = (HULL_SECONDS * work.k * values + SOLVE_SECONDS * len(work.widths)) / cores
         per_example += self.row
@@ -282,7 +289,7 @@ class Costs:
         }
 
     def _entangling(self, work: Workload) -> dict[str, float]:
-        most, references = (16, 100) if work.large else (100, 500)
+        most, references = ENTANGLED_IF_LARGE if work.large else ENTANGLED
         points = work.traced * min(work.attacked, most) + min(work.references, references)
         points *= work.references > 0
         pairs = SEARCH_SECONDS * points**2 * sum(work.widths)

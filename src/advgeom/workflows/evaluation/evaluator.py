@@ -211,7 +211,8 @@ class Evaluator:
 def _suits_check(adv: Adversarial) -> bool:
     """Say whether an attack seeks what the check's do: the nearest example of any class, on no levels."""
     nearest = adv.settings["method"] in (kind.__name__ for kind in NEAREST)
-    return nearest and adv.targets is None and adv.settings["confidence"] is adv.settings["levels"] is None
+    any_wrong_class = adv.targets is None and adv.settings["confidence"] is None
+    return nearest and any_wrong_class and adv.settings["levels"] is None
 
 
 def run_attacks(

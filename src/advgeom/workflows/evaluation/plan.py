@@ -8,6 +8,12 @@ from advgeom.models.classifier import OpenClassifier
 LARGE_BYTES = 16 << 20  # of one input's activations: any ImageNet model, but no CIFAR-10 ResNet-20
 LARGE_VALUES = 100_000  # of one input, for models whose activations cannot be seen
 LARGE_SAMPLES = 100  # inputs that are attacked by default if a model is large
+TRACE_CONTROLS = 100  # rows of each set in an audit's trace that get controls
+TRACE_CONTROLS_IF_LARGE = 16
+# The examples of each set whose entanglement is measured, and the references among which they lie. The cost
+# grows with the square of their sum.
+ENTANGLED = 100, 500
+ENTANGLED_IF_LARGE = 16, 100
 
 
 def is_large(classifier: OpenClassifier) -> bool:
