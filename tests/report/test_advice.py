@@ -131,3 +131,22 @@ def test_no_command_names_the_home_folder(monkeypatch, folder, tmp_path):
     command = called(home / "my net.onnx", folder / "x.csv", norm=math.inf).in_shell("audit")
     words = subprocess.run(["sh", "-c", f"printf '%s\\n' {command}"], capture_output=True, text=True).stdout
     assert "alice" not in command and Path(words.splitlines()[2]) == home / "my net.onnx"
+
+
+@pytest.mark.parametrize(
+    ("here", "given", "written"),
+    [
+        ("{top}/alice/work", "{top}/alice/work/data/x.csv", "data/x.csv"),
+        ("{top}/alice/work", "{top}/alice/data/x.csv", "~/data/x.csv"),
+        ("{top}", "{top}/alice/x.csv", "~/x.csv"),
+        ("{top}", "{top}/data/x.csv", "data/x.csv"),
+        ("{top}/alice/work", "{top}/bob/study/x.csv", "path/to/x.csv"),
+        ("/", "{top}/bob/study/x.csv", "path/to/x.csv"),
+        ("{top}/alice/work", "../x.csv", "../x.csv"),
+    ],
+)
+def test_no_command_spells_out_an_absolute_path(monkeypatch, tmp_path, here, given, written):
+    (tmp_path / "alice" / "work").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "alice"))
+    monkeypatch.chdir(here.format(top=tmp_path))
+    assert called("net.onnx", given.format(top=tmp_path)).values["data"] == written

@@ -23,6 +23,7 @@ FORGOTTEN = ("out", "overwrite", "name", "png", "time")
 POSITIONAL = ("model", "data")
 PATHS = ("model", "data", "weights", "twin", "surrogate", "classes", "mask")
 HOME = "~/"
+ELSEWHERE = "path/to/"  # stands for folders that the reader of a command has to fill in
 PYTHON_ONLY = "channel_axis"  # the one argument that has no option
 
 
@@ -125,13 +126,20 @@ def _is_plain(value: Any) -> bool:
 
 
 def _relative(name: str | os.PathLike[str]) -> str:
-    """Write a path without the home folder, which names its owner, since reports get mailed."""
-    path, home = Path(name), Path.home()
-    if path.anchor != Path.cwd().anchor:
+    """Write a path without the folders above the current or the home folder, since reports get mailed.
+
+    Those folders name people and projects. A file that lies in neither keeps only its own name.
+    """
+    path = Path(name)
+    if not path.is_absolute():
         return os.fspath(name)
-    if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
+    home, here = Path.home(), Path.cwd()
+    # Seen from a folder above it, the way to the home folder spells out its name.
+    if path.is_relative_to(home) and not (here.is_relative_to(home) and path.is_relative_to(here)):
         return f"{HOME}{path.relative_to(home).as_posix()}"
-    return os.path.relpath(path)
+    if path.is_relative_to(here) and here != here.parent:
+        return str(path.relative_to(here))
+    return f"{ELSEWHERE}{path.name}"
 
 
 def _quoted(word: str) -> str:
