@@ -121,6 +121,25 @@ def test_any_one_part_lays_out_only_its_own_claims_and_tables(run, part, monkeyp
     assert figures.headline({part: [found]})
 
 
+@pytest.mark.parametrize("run", ["selectivity"], indirect=True)
+def test_each_point_of_a_learning_curve_is_a_network_of_that_length(run):
+    out, result = run
+    for row, epochs in zip(result.tables["curves"], (1, 2), strict=True):
+        file = out / "networks" / f"gray-cifar10-mlp2-1568-{epochs}epochs-seed0.safetensors"
+        record = ag.networks.describe(ag.networks.load(file))
+        assert record["training"]["epochs"] == row["control's epochs"] == epochs
+        assert row["test accuracy %"] == 100 * record["accuracy"]
+
+
+@pytest.mark.parametrize(("short", "long", "holds"), [(3.0, 1.0, True), (1.0, 3.0, False)])
+def test_the_control_that_trained_longest_decides_the_claim(short, long, holds):
+    spread = torch.linspace(1, 1.1, 20)
+    curve = {1500: long, 10: short, "with LCA": 2.0}
+    found = {("gray-cifar10", 2, 1568): {name: {"squared": size * spread} for name, size in curve.items()}}
+    (case,) = selectivity_claims.cases("curves", found)["trained"]
+    assert case.holds == holds and case.name.endswith("1,500 epochs")
+
+
 @pytest.mark.parametrize(
     ("outcomes", "conclusion"),
     [

@@ -11,7 +11,7 @@ from advgeom.cli import options, pipeline, terminal
 PAPER = "proximity (Pócoš, Bečková and Farkaš 2022) or selectivity (Paiton et al. 2020)."
 ONLY = (
     "Run only these parts, with commas between them. proximity: fc, conv, vgg. selectivity: neurons, mnist, "
-    "cifar10, minimal, adversarial, labels, corruptions, meaningful, curvature, convolutional."
+    "cifar10, curves, minimal, adversarial, labels, corruptions, meaningful, curvature, convolutional."
 )
 SEEDS = "Training seeds for each part. A claim needs three to be settled.  [default: by size]"
 

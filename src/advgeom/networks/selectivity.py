@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advgeom.networks.augmentation import mirror_half
+from advgeom.networks.dropout import ByteDropout
 from advgeom.sparse import LCA
 
 # The slope of the leaky ReLUs below zero.
@@ -93,7 +94,7 @@ def classifier(
         layers |= {
             "fc1": nn.Linear(inputs, neurons),
             "relu1": nn.LeakyReLU(SLOPE),
-            "drop1": nn.Dropout(dropout),
+            "drop1": ByteDropout(dropout),
         }
     else:
         layers["lca"] = LCA(inputs, neurons, **lca)
@@ -101,6 +102,6 @@ def classifier(
         layers |= {
             "fc2": nn.Linear(neurons, hidden),
             "relu2": nn.LeakyReLU(SLOPE),
-            "drop2": nn.Dropout(dropout),
+            "drop2": ByteDropout(dropout),
         }
     return nn.Sequential(layers | {"logits": nn.Linear(hidden if depth == 3 else neurons, classes)})

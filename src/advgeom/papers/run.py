@@ -77,7 +77,8 @@ def reproduce(
     only
         The parts to run, as a list or with commas between them. The default is all. "proximity" has "fc",
         "conv" and "vgg". "selectivity" has the paper's "neurons", "mnist" and "cifar10", and the new
-        "minimal", "adversarial", "labels", "corruptions", "meaningful", "curvature" and "convolutional".
+        "curves", "minimal", "adversarial", "labels", "corruptions", "meaningful", "curvature" and
+        "convolutional".
     seeds
         How many training seeds each part gets. A claim needs three to be settled. That is the default, except
         at the size "smoke" and for the costliest parts at "standard", which get one.

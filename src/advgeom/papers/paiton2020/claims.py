@@ -78,6 +78,7 @@ CLAIMS = {
     "gratings": "LCA neurons are more selective for orientation",
     "natural": "LCA neurons are more selective among natural patches",
     "larger": "An LCA layer makes the paper's attack need larger perturbations",
+    "trained": "New: on CIFAR-10, LCA needs larger perturbations than the control that trained longest",
     "minimal": "New: LCA's advantage survives minimal attacks in all four norms",
     "adds": "New: LCA adds to adversarial training",
     "longer": "New: LCA keeps adversarial examples near their true class for longer",
@@ -92,6 +93,8 @@ def cases(part: str, found: Any) -> dict[str, list[Case]]:
             return _neuron_cases(found["models"], found["overcomplete"])
         case "mnist" | "cifar10":
             return {"larger": [_larger(_name(key), pair) for key, pair in found["pairs"].items()]}
+        case "curves":
+            return {"trained": [_against_longest(key, curve) for key, curve in found.items()]}
         case "minimal":
             return {"minimal": [_wins(found)], "longer": [_longer(found)]}
         case "adversarial":
@@ -114,6 +117,8 @@ def tables(part: str, found: Any) -> dict[str, Table]:
             }
         case "mnist" | "cifar10":
             return _classifier_tables(found["pairs"])
+        case "curves":
+            return {"curves": [row for key, curve in found.items() for row in _curve(key, curve)]}
         case "minimal":
             return {"minimal": _minimal(found)}
         case "adversarial":
@@ -232,6 +237,28 @@ def _larger(name: str, pair: dict[str, Any]) -> Case:
     ratio = float(ours.sum() / theirs.sum())
     evidence = f"Mean squared distance is {ratio:.2f} times the control network's, on {len(ours):,} inputs."
     return Case(name, exceeds(ours - theirs, 0), evidence)
+
+
+def _against_longest(key: tuple[str, int, int], curve: dict[Any, Any]) -> Case:
+    epochs = max(name for name in curve if name != LCA)
+    return _larger(f"{_name(key)}, {epochs:,} epochs", {LCA: curve[LCA], CONTROL: curve[epochs]})
+
+
+def _curve(key: tuple[str, int, int], curve: dict[Any, Any]) -> Table:
+    return [
+        {
+            "network": _name(key),
+            "control's epochs": epochs,
+            "training accuracy %": 100 * control["training_accuracy"],
+            "test accuracy %": 100 * control["accuracy"],
+            "paper's accuracy %": PAPER[key][CONTROL].accuracy,
+            "success %": 100 * mean(control["squared"].isfinite().double()),
+            "mean squared distance": mean(control["squared"]),
+            "with LCA": mean(curve[LCA]["squared"]),
+        }
+        for epochs, control in curve.items()
+        if epochs != LCA
+    ]
 
 
 def _wins(result: Comparison) -> Case:

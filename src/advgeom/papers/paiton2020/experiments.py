@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from advgeom.papers.paiton2020 import neuron_models, predictions
+from advgeom.papers.paiton2020 import learning_curves, neuron_models, predictions
 from advgeom.papers.paiton2020.lab import Lab
 from advgeom.papers.paiton2020.sizes import DATA, SIZES, Size
 from advgeom.papers.workspace import Workspace
@@ -14,6 +14,7 @@ PARTS: dict[str, Callable[[Lab], Any]] = {
     "neurons": Lab.study_scenes,
     "mnist": lambda lab: {"pairs": lab.attack_pairs("mnist"), "classifier": lab.study_classifier()},
     "cifar10": lambda lab: {"pairs": lab.attack_pairs("gray-cifar10")},
+    "curves": learning_curves.measure,
     "minimal": lambda lab: lab.compare_pair(robust=False),
     "adversarial": lambda lab: lab.compare_pair(robust=True),
     "labels": predictions.labels_only,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advgeom.manifold import figures as trace_figures
 from advgeom.papers.blocks import Block, Row, figure
-from advgeom.papers.paiton2020 import prediction_figures
+from advgeom.papers.paiton2020 import curve_figures, prediction_figures
 from advgeom.papers.paiton2020.lab import CONTROL, LCA
 from advgeom.report import canvas, images
 from advgeom.report.canvas import Drawing
@@ -36,7 +36,8 @@ def headline(found: dict[str, list[Any]]) -> list[Drawing]:
     first = _first_seed(found)
     drawings = [_curvatures(first)[2], _variances(first)] if "neurons" in found else []
     compared = [*found.get("minimal", []), *found.get("adversarial", [])]
-    return [*drawings, *_boxes(first)] or prediction_figures.headline(found) or _ratios(compared)
+    curves = curve_figures.drawings(found["curves"][0]) if "curves" in found else []
+    return [*drawings, *_boxes(first), *curves] or prediction_figures.headline(found) or _ratios(compared)
 
 
 def sections(found: dict[str, list[Any]]) -> dict[str, list[Block]]:
@@ -46,6 +47,7 @@ def sections(found: dict[str, list[Any]]) -> dict[str, list[Block]]:
         "Curvature": _curvature_section(first) if "neurons" in found else [],
         "Selectivity": _selectivity_section(first) if "neurons" in found else [],
         "Robustness": _robustness_section(first) if first["pairs"] else [],
+        "Learning curves": curve_figures.blocks(found["curves"][0]) if "curves" in found else [],
         "Beyond the paper": _new_section(found),
         "The paper's open predictions": prediction_figures.blocks(found),
     }

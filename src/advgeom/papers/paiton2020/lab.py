@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -80,57 +81,69 @@ class Lab:
         self.workspace.network(name, "dictionary", self.sources[data], **options)
         return self.workspace.file(name)
 
-    def network(self, data: str, kind: str, width: int, robust: bool = False) -> nn.Module:
-        """Train or load a classifier or an autoencoder. A `robust` one is trained adversarially."""
+    def network(
+        self, data: str, kind: str, width: int, robust: bool = False, epochs: int | None = None
+    ) -> nn.Module:
+        """Train or load a classifier or an autoencoder.
+
+        A `robust` one is trained adversarially. `epochs` replaces the usual length, and joins the name.
+        """
         options = self.options("fitting", f"{'robust' if robust else data}/{kind}")
         options["budget"] = BUDGET if robust else None
+        name = f"{data}-{kind}-{width}{'-robust' if robust else ''}"
+        if epochs is not None:
+            options["epochs"] = epochs
+            name += f"-{epochs}epochs"
         if kind.startswith("lca"):
             options["dictionary"] = self.dictionary(data, width)
         else:
             options["neurons"] = width // self.size.shrink
-        name = f"{data}-{kind}-{width}{'-robust' if robust else ''}-seed{self.seed}"
-        return self.workspace.network(name, kind, self.sources[data], **options)
+        return self.workspace.network(f"{name}-seed{self.seed}", kind, self.sources[data], **options)
 
     def pair(self, data: str, depth: int, width: int, robust: bool = False) -> dict[str, nn.Module]:
         """Train or load an LCA classifier and its control network."""
-        kinds = {CONTROL: f"mlp{depth}", LCA: f"lca{depth}"}
-        return {name: self.network(data, kind, width, robust) for name, kind in kinds.items()}
+        return {
+            CONTROL: self.network(data, f"mlp{depth}", width, robust, self.size.control_epochs.get(data)),
+            LCA: self.network(data, f"lca{depth}", width, robust),
+        }
 
     def attack_pairs(self, data: str) -> dict[tuple[str, int, int], Any]:
         """Run the paper's attack at both depths and both widths."""
-        keys = [(data, depth, width) for width in THRESHOLDS[data] for depth in (2, 3)]
-        return {key: self.attack_pair(*key) for key in keys}
+        found = {}
+        for width, depth in product(THRESHOLDS[data], (2, 3)):
+            models = self.pair(data, depth, width)
+            with self.stage(f"pair-{data}-{depth}-{width}"):
+                found[data, depth, width] = self.papers_attack(data, models)
+        return found
 
-    def attack_pair(self, data: str, depth: int, width: int) -> dict[str, Any]:
-        """Run the paper's attack on both calibrated networks, with the same inputs and target classes."""
-        models = self.pair(data, depth, width)
+    def papers_attack(self, data: str, models: Mapping[Any, nn.Module]) -> dict[Any, Any]:
+        """Calibrate each network and run the paper's attack, with the same inputs and target classes."""
         source = self.sources[data]
         x, y = source.x_test, source.y_test
         tested, held_out = shuffled(source, self.seed).chunk(2)
+        rows = correct(source, list(models.values()), tested, self.size.images[data])
         method = SignDescent(step_size=STEP_SIZES[data], steps=self.size.steps)
         found = {}
-        with self.stage(f"pair-{data}-{depth}-{width}"):
-            rows = correct(source, list(models.values()), tested, self.size.images[data])
-            for name, model in models.items():
-                calibration = calibrate(model, x[held_out], y[held_out], test=(x[tested], y[tested]))
-                adv = attack(
-                    model,
-                    x[rows],
-                    y[rows],
-                    method,
-                    target="random",
-                    confidence=CONFIDENCE,
-                    temperature=calibration.temperature,
-                    fallback=False,  # the paper measures the path of this one attack
-                    seed=self.seed,
-                )
-                found[name] = {
-                    "accuracy": networks.describe(model)["accuracy"],
-                    "calibration": calibration,
-                    "squared": adv.distance.double().square() / x[0].numel(),
-                    "examples": adv[:PICTURED],
-                    "classes": list(source.classes),
-                }
+        for name, model in models.items():
+            calibration = calibrate(model, x[held_out], y[held_out], test=(x[tested], y[tested]))
+            adv = attack(
+                model,
+                x[rows],
+                y[rows],
+                method,
+                target="random",
+                confidence=CONFIDENCE,
+                temperature=calibration.temperature,
+                fallback=False,  # the paper measures the path of this one attack
+                seed=self.seed,
+            )
+            found[name] = {
+                "accuracy": networks.describe(model)["accuracy"],
+                "calibration": calibration,
+                "squared": adv.distance.double().square() / x[0].numel(),
+                "examples": adv[:PICTURED],
+                "classes": list(source.classes),
+            }
         return found
 
     def study_scenes(self) -> dict[str, Any]:

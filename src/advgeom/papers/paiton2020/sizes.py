@@ -9,6 +9,7 @@ DATA = {
     "neurons": ("vanhateren",),
     "mnist": ("mnist",),
     "cifar10": ("gray-cifar10",),
+    "curves": ("gray-cifar10",),
     "minimal": ("mnist",),
     "adversarial": ("mnist",),
     "labels": ("mnist",),
@@ -39,6 +40,10 @@ class Size:
         How many planes of each kind each of those neurons gets.
     images
         For each data set, the images that the paper's attack gets.
+    control_epochs
+        The epochs of the control networks, for each data set on which they depart from the default.
+    lengths
+        For each depth, the epochs of the gray CIFAR-10 controls that make up its learning curve.
     compared
         The inputs of each comparison under minimal attacks.
     predicted
@@ -71,6 +76,8 @@ class Size:
     curved: int
     planes: int = 1
     images: dict[str, int]
+    control_epochs: dict[str, int]
+    lengths: dict[int, tuple[int, ...]]
     compared: int
     predicted: dict[str, int]
     checked: int
@@ -89,7 +96,7 @@ def _training(scale: int) -> dict[str, TrainingOptions]:
 
     Step sizes and weight decay were chosen on the last tenth of the training set, and lengths by their cost.
     """
-    control: TrainingOptions = {"epochs": 100 * scale, "batch_size": 500}
+    control: TrainingOptions = {"batch_size": 500}
     return {
         "gray-cifar10/mlp2": control,
         "gray-cifar10/mlp3": control,
@@ -117,6 +124,8 @@ SIZES = {
         tuned=6,
         curved=6,
         images={"mnist": 10, "gray-cifar10": 10},
+        control_epochs={"gray-cifar10": 2},
+        lengths={2: (1, 2)},
         compared=12,
         predicted={"mnist": 4, "cifar10": 4},
         checked=0,
@@ -138,13 +147,15 @@ SIZES = {
         batches=400,
         curved=300,
         images={"mnist": 1000, "gray-cifar10": 200},
+        control_epochs={"gray-cifar10": 300},
+        lengths={2: (10, 30, 100, 300, 1500), 3: (10, 30, 100, 300)},
         compared=100,
         predicted={"mnist": 60, "cifar10": 300},
         checked=8,
         corrupted=1000,
         queries=2000,
         coded=20_000,
-        seeds=dict.fromkeys(DATA, 3) | {"neurons": 1, "mnist": 1, "cifar10": 1},
+        seeds=dict.fromkeys(DATA, 3) | {"neurons": 1, "mnist": 1, "cifar10": 1, "curves": 1},
         training=_training(1),
     ),
     "paper": Size(
@@ -152,6 +163,8 @@ SIZES = {
         curved=100,
         planes=300,
         images={"mnist": 5000, "gray-cifar10": 5000},
+        control_epochs={"gray-cifar10": 7700},  # as in the authors' code
+        lengths=dict.fromkeys((2, 3), (10, 30, 100, 300, 1500, 7700)),
         compared=1000,
         predicted={"mnist": 1000, "cifar10": 1000},
         checked=32,
