@@ -91,19 +91,21 @@ class Size:
     training: dict[str, TrainingOptions] = field(default_factory=dict)
 
 
-def _training(scale: int) -> dict[str, TrainingOptions]:
+def _training(scale: int, views: int) -> dict[str, TrainingOptions]:
     """Return the options of the networks that depart from their defaults, for runs `scale` times as long.
 
     Step sizes and weight decay were chosen on the last tenth of the training set, and lengths by their cost.
+    A two-layer LCA classifier of gray CIFAR-10 learns from `views` crops of each image, and a deeper one from
+    twice as many.
     """
     control: TrainingOptions = {"batch_size": 500}
     return {
         "gray-cifar10/mlp2": control,
         "gray-cifar10/mlp3": control,
-        "gray-cifar10/lca2": {"step_size": 3e-3, "views": 2 * scale, "epochs": 4},
+        "gray-cifar10/lca2": {"step_size": 3e-3, "views": views, "epochs": 4},
         "gray-cifar10/lca3": {
             "step_size": 3e-3,
-            "views": 4 * scale,
+            "views": 2 * views,
             "epochs": 6,
             "batch_size": 500,
             "weight_decay": 0.3,
@@ -156,7 +158,7 @@ SIZES = {
         queries=2000,
         coded=20_000,
         seeds=dict.fromkeys(DATA, 3) | {"neurons": 1, "mnist": 1, "cifar10": 1, "curves": 1},
-        training=_training(1),
+        training=_training(1, views=4),
     ),
     "paper": Size(
         batches=None,
@@ -172,6 +174,6 @@ SIZES = {
         queries=10_000,
         coded=50_000,
         seeds=dict.fromkeys(DATA, 3),
-        training=_training(4),
+        training=_training(4, views=8),
     ),
 }
