@@ -1,6 +1,8 @@
+import functools
 import gc
 import random
 import weakref
+from collections.abc import Reversible
 
 import pytest
 import torch
@@ -126,15 +128,32 @@ def test_a_batch_norm_is_folded_only_where_that_is_exact_beyond_the_sample(wire,
     assert folded != bool(calls)
 
 
-class ClampsTensors(Wired):
-    def forward(self, x):
-        h = self.norm(self.conv(x))
-        return self.head((h.clamp(-50, 50) if torch.is_tensor(h) else h).mean((2, 3)))
+@functools.singledispatch
+def is_dispatched(value):
+    return False
 
 
-def test_a_branch_that_only_real_tensors_take_is_kept():
+is_dispatched.register(torch.Tensor, lambda value: True)
+
+
+@pytest.mark.parametrize(
+    "is_real",
+    [
+        torch.is_tensor,
+        is_dispatched,
+        lambda h: isinstance(h, torch.Tensor),
+        lambda h: isinstance(h, Reversible),
+        lambda h: isinstance(h.shape[1], int),
+        lambda h: isinstance(h.shape, tuple),
+    ],
+)
+def test_a_branch_that_only_real_tensors_take_is_kept(is_real):
+    def wire(net, x):
+        h = net.norm(net.conv(x))
+        return h.clamp(-50, 50) if is_real(h) else h
+
     x = torch.rand(4, 2, 3, 3)
-    with open_classifier(ClampsTensors(None), x) as original:
+    with open_classifier(Wired(wire), x) as original:
         torch.testing.assert_close(optimised_copy(original)(1000 * x), original(1000 * x))
 
 

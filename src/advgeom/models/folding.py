@@ -8,6 +8,8 @@ folded is still called and can be hooked.
 import copy
 import inspect
 import operator
+import sys
+import traceback
 import weakref
 from collections.abc import Collection
 from functools import partial, partialmethod
@@ -20,7 +22,6 @@ from advgeom.core.seeding import generator_states
 from advgeom.models.convolution import FixedConvolution
 
 IN_PLACE = "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul", "iand", "ior", "ixor"
-TYPE_TESTS = {"isinstance", "is_tensor"}  # the tracer's values are no tensors, so they take the other branch
 
 
 def fold_batch_norms(module: nn.Module, kept: Collection[nn.Module], *, coarse: bool) -> None:
@@ -67,10 +68,8 @@ def _traced(module: nn.Module) -> fx.Graph | None:
     attribute that is set. The tracer sets one for each tensor that it takes as constant, so those are refused
     too.
     """
-    code = getattr(inspect.unwrap(module.forward), "__code__", None)
-    if code is None or TYPE_TESTS & set(code.co_names):
-        return None
-    if len(inspect.signature(module.forward).parameters) != 1:
+    forward = module.forward
+    if not hasattr(inspect.unwrap(forward), "__code__") or len(inspect.signature(forward).parameters) != 1:
         return None
     tracer, stand_in, states = _Tracer(), copy.copy(module), generator_states()
     try:
@@ -92,9 +91,27 @@ class _Value(fx.Proxy):
     def _write(self, function: Any, other: Any) -> fx.Proxy:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
 
+    def __getattr__(self, name: str) -> "_Attribute":
+        return _Attribute(self, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Refuse the model's type tests, which ask for this. A tensor might take the other branch."""
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package == "torch" and frame.f_code is not torch.is_tensor.__code__:
+                return type(self)  # The tracer itself is asking.
+            if package not in sys.stdlib_module_names:
+                break
+        raise fx.proxy.TraceError("The step depends on a type.")
+
 
 for _name in IN_PLACE:
     setattr(_Value, f"__{_name}__", partialmethod(_Value._write, getattr(operator, _name)))
+
+
+class _Attribute(_Value, fx.proxy.Attribute):
+    """An attribute of a value, such as its shape, which refuses type tests too."""
 
 
 class _Tracer(fx.Tracer):
