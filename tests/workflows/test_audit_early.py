@@ -193,6 +193,15 @@ def test_given_options_are_kept_and_a_gate_keeps_its_effort(chooser):
         chooser(fail_under={"l2": 0.1})(10)
 
 
+def test_a_gate_is_never_left_to_a_few_inputs(chooser):
+    assert chooser()(640).samples < 30
+    gated = chooser(fail_under={"l2": 0.1})
+    with pytest.raises(ag.AdvgeomError, match="--samples 30 "):
+        gated(640)
+    assert gated(3000).samples >= 30
+    assert chooser(fail_under={"l2": 0.1}, samples=5)(640).samples == 5
+
+
 def test_a_time_that_cannot_be_met_is_refused_at_once(clock):
     model, data = prototype_problem(per_class=200)
     with pytest.raises(ag.AdvgeomError, match=r"cannot end in 10 min.*--samples 500 .* or lower --samples\."):

@@ -15,6 +15,7 @@ from advgeom.workflows.evaluation.setup import most_held_out
 from advgeom.workflows.evaluation.tracing import default_neighbours
 
 FEWEST_ATTACKED = 4  # inputs; a median of fewer says next to nothing
+FEWEST_GATED = 30  # with which a share that decides a build is known to within about 18 points
 MOST_SAMPLES = 10_000  # give a share to one point, beyond which time is better spent on effort ...
 MOST_VALUES = 1 << 27  # ... and so it is if each attack's examples would hold more values than this
 GROWTH = 1.04  # from one number of samples to the next
@@ -35,7 +36,7 @@ class Choices:
     given, k
         What the user has settled.
     is_gated
-        Whether there are thresholds. A slow machine must not weaken the attacks that decide them.
+        Whether there are thresholds. A slow machine must not leave them to weak attacks or to a few inputs.
     probe
         The workload of the audit on a few inputs, with all the references that it may use.
     attackable
@@ -103,7 +104,7 @@ class Choices:
 
     def _scales(self) -> Iterator[int]:
         """Yield growing numbers of samples, until neither those nor the references can grow."""
-        scale = self.samples_for(FEWEST_ATTACKED)
+        scale = self.samples_for(FEWEST_GATED if self.is_gated else FEWEST_ATTACKED)
         while scale < max(self._most_samples, self.probe.references / REFERENCES_PER_SAMPLE):
             yield scale
             scale = math.ceil(GROWTH * scale)
