@@ -119,6 +119,7 @@ def test_any_one_part_lays_out_only_its_own_claims_and_tables(run, part, monkeyp
     assert {block.claim for block in blocks} - {None} == selectivity_claims.cases(part, found).keys()
     assert {block.table for block in blocks} - {None} == selectivity_claims.tables(part, found).keys()
     assert figures.headline({part: [found]})
+    assert any(figures.CIFAR_CAVEAT in block.text for block in blocks) == (part == "cifar10")
 
 
 @pytest.mark.parametrize("run", ["selectivity"], indirect=True)

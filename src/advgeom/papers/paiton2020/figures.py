@@ -23,6 +23,10 @@ MODELS = {"linear-ae": canvas.MUTED, "sigmoid-ae": canvas.AMBER, "lca": canvas.B
 SHADES = {2: "#8db8dc", 4: "#3d83c0", 10: "#123c6b"}
 # The neurons whose weights are pictured, which is as many as fit across the page.
 FILTERS = 10
+CIFAR_CAVEAT = (
+    " A gray CIFAR-10 control becomes easier to fool the longer it trains, and only the size “paper” trains "
+    "it for as long as the authors' code. The part “curves” shows how much this matters."
+)
 
 
 def by_part(released: dict[str, Any]) -> dict[str, list[Any]]:
@@ -126,6 +130,7 @@ def _attack_paths(found: dict[str, Any]) -> list[Drawing]:
 
 def _robustness_section(found: dict[str, Any]) -> list[Block]:
     paths = _attack_paths(found)
+    caveat = CIFAR_CAVEAT if any(data == "gray-cifar10" for data, _, _ in found["pairs"]) else ""
     return [
         *([figure("Figure 6: attack paths", paths)] if paths else []),
         Block(
@@ -142,7 +147,7 @@ def _robustness_section(found: dict[str, Any]) -> list[Block]:
         ),
         Block(
             "",
-            "Mean squared distances per pixel. The paper's are read off its figure.",
+            f"Mean squared distances per pixel. The paper's are read off its figure.{caveat}",
             table="distances",
         ),
         Block("", claim="larger"),
