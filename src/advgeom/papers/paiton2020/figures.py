@@ -23,6 +23,7 @@ MODELS = {"linear-ae": canvas.MUTED, "sigmoid-ae": canvas.AMBER, "lca": canvas.B
 SHADES = {2: "#8db8dc", 4: "#3d83c0", 10: "#123c6b"}
 # The neurons whose weights are pictured, which is as many as fit across the page.
 FILTERS = 10
+# This ends the text on the distances, since the part "cifar10" can run without "curves".
 CIFAR_CAVEAT = (
     " A gray CIFAR-10 control becomes easier to fool the longer it trains, and only the size “paper” trains "
     "it for as long as the authors' code. The part “curves” shows how much this matters."
